@@ -1,0 +1,65 @@
+// One attention call, as every back end receives it.
+//
+// The caller has checked the shapes and dealt with empty tensors: every size here is at least 1, batch * heads fits in
+// 31 bits, and lengths are at most kMaxLength. A back end writes every element of every result that is present, apart
+// from the rows of packed tensors that belong to no sequence, which the caller zeroes.
+#pragma once
+
+#include "core/dropout.h"
+#include "core/views.h"
+#include "core/visibility.h"
+
+namespace sdpa_memeff {
+
+struct Problem {
+  DType dtype;    // Of Q, K, V, the output and their gradients.
+  int batch;      // Samples, or packed sequences.
+  int heads;      // A multiple of key_heads.
+  int key_heads;  // Query head h reads head h / (heads / key_heads) of K and V.
+  int queries;    // When packed, the longest sequence's.
+  int keys;
+  int head_dim;   // Of Q and K.
+  int value_dim;  // Of V and the output.
+  float scale;
+
+  RowView query;  // [batch, heads, queries, head_dim]
+  RowView key;    // [batch, key_heads, keys, head_dim]
+  RowView value;  // [batch, key_heads, keys, value_dim]
+
+  // A key is visible when the packing, the band and the mask all allow it.
+  Packing packing;
+  Band band;
+  ScoreView mask;  // Bool; any strides and alignment.
+  ScoreView bias;  // In `dtype` or fp32; any strides and alignment. Added after scaling.
+  Dropout dropout;
+
+  SDPA_HOST_DEVICE int group() const { return heads / key_heads; }
+  SDPA_HOST_DEVICE Sequence sequence(int index) const { return find_sequence(packing, band, queries, keys, index); }
+};
+
+struct ForwardParams {
+  Problem problem;
+  RowView out;  // [batch, heads, queries, value_dim]. Zeros for a row that sees no key.
+  // Optional. Natural log, before dropout; 0 for a row that sees no key, +inf past a sequence's last query.
+  StatView logsumexp;
+};
+
+struct BackwardParams {
+  Problem problem;
+  RowView out;
+  RowView grad_out;
+  StatView logsumexp;       // If the forward pass saved none, the caller runs it again.
+  StatView grad_logsumexp;  // Optional.
+
+  // Each is optional.
+  RowView grad_query;
+  RowView grad_key;
+  RowView grad_value;
+  ScoreView grad_bias;  // In the bias's dtype, summed over each dimension whose stride here is 0.
+};
+
+// Past this magnitude an fp32 logsumexp has lost too much of log(sum) beside a row's largest score, as in a row whose
+// bias is finfo.min throughout. With a bias, a backward pass recomputes such a row's sum.
+inline constexpr float kLargeLogsumexp = 256.f;
+
+}  // namespace sdpa_memeff

@@ -1,0 +1,51 @@
+// Tensors as the kernels see them: a pointer and strides, counted in elements. A null pointer means "absent".
+#pragma once
+
+#include "core/host_device.h"
+
+namespace sdpa_memeff {
+
+enum class DType : int32_t { f16, bf16, f32, boolean };
+
+SDPA_HOST_DEVICE constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype == DType::boolean ? 1 : 2; }
+
+// [batch, head, row, channel] with dense channels: Q, K, V, the output, and their gradients.
+struct RowView {
+  void* data = nullptr;
+  int64_t batch_stride = 0;  // For packed sequences, zero.
+  int64_t head_stride = 0;
+  int64_t row_stride = 0;
+
+  template <class T>
+  SDPA_HOST_DEVICE T* row(int64_t batch, int64_t head, int64_t row) const {
+    return static_cast<T*>(data) + batch * batch_stride + head * head_stride + row * row_stride;
+  }
+  SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// [batch, head, query, key]: a mask, a bias, or a bias's gradient. A broadcast or size-1 dimension has stride 0.
+struct ScoreView {
+  void* data = nullptr;
+  DType dtype = DType::boolean;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t query_stride = 0;
+  int64_t key_stride = 0;
+
+  SDPA_HOST_DEVICE int64_t offset(int64_t batch, int64_t head, int64_t query, int64_t key) const {
+    return batch * batch_stride + head * head_stride + query * query_stride + key * key_stride;
+  }
+  SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// [batch, head, query] in fp32, contiguous: the logsumexp or its gradient.
+struct StatView {
+  float* data = nullptr;
+  int64_t length = 0;  // Of the last dimension, padding included; at least the number of queries.
+
+  // `batch_head` is batch * heads + head.
+  SDPA_HOST_DEVICE float* row(int64_t batch_head) const { return data + batch_head * length; }
+  SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+}  // namespace sdpa_memeff

@@ -1,0 +1,83 @@
+// Which keys a query may see by position alone: packed sequences, causal masks and windows.
+#pragma once
+
+#include "core/host_device.h"
+
+namespace sdpa_memeff {
+
+// Lengths stay below this, so that a position plus or minus a reach always fits in 32 bits.
+inline constexpr int kMaxLength = 1 << 29;
+
+// The half-open interval [begin, end). It is empty when end <= begin.
+struct Range {
+  int begin;
+  int end;
+};
+
+// Query i sees the keys from `before` ahead of its diagonal to `after` behind it. Causal is after = 0, and a causal
+// window of w keys adds before = w - 1. Both lie in [0, kUnbounded].
+struct Band {
+  static constexpr int kUnbounded = 2 * kMaxLength;
+
+  int before = kUnbounded;
+  int after = kUnbounded;
+  bool bottom_right = false;  // The diagonal ends at the last key instead of starting at the first.
+
+  SDPA_HOST_DEVICE bool bounded() const { return before != kUnbounded || after != kUnbounded; }
+};
+
+// Sequences laid end to end along the rows of Q, and of K and V. The arrays live where the tensors do.
+struct Packing {
+  const int32_t* query_starts = nullptr;  // [sequences + 1]
+  const int32_t* key_starts = nullptr;    // [sequences + 1]
+  const int32_t* key_counts = nullptr;    // [sequences], optional: use only the first so many keys of each.
+  int query_rows = 0;                     // Rows in Q, spare ones included.
+  int key_rows = 0;
+
+  SDPA_HOST_DEVICE explicit operator bool() const { return query_starts != nullptr; }
+};
+
+// One sample of a batch, or one of the packed sequences. Queries and keys are counted from its own start.
+struct Sequence {
+  int query_start;  // First row in Q; zero unless packed.
+  int key_start;
+  int queries;
+  int keys;
+  int lowest;  // Query i sees key j when lowest <= j - i <= highest.
+  int highest;
+
+  // The keys that at least one of these queries sees, and those that all of them see.
+  SDPA_HOST_DEVICE Range keys_seen_by_any(Range rows) const {
+    return {larger(rows.begin + lowest, 0), smaller(rows.end + highest, keys)};
+  }
+  SDPA_HOST_DEVICE Range keys_seen_by_all(Range rows) const { return keys_seen_by_any({rows.end - 1, rows.begin + 1}); }
+  SDPA_HOST_DEVICE Range keys_seen_by(int query) const { return keys_seen_by_any({query, query + 1}); }
+
+  // The queries that see at least one of these keys, and those that see all of them.
+  SDPA_HOST_DEVICE Range queries_seeing_any(Range columns) const {
+    return {larger(columns.begin - highest, 0), smaller(columns.end - lowest, queries)};
+  }
+  SDPA_HOST_DEVICE Range queries_seeing_all(Range columns) const {
+    return queries_seeing_any({columns.end - 1, columns.begin + 1});
+  }
+  SDPA_HOST_DEVICE Range queries_seeing(int key) const { return queries_seeing_any({key, key + 1}); }
+};
+
+// `queries` and `keys` are the dense lengths, or the longest packed ones. Offsets are clamped to the tensors, because
+// nobody can check them on the host without waiting for the GPU.
+SDPA_HOST_DEVICE Sequence find_sequence(const Packing& packing, const Band& band, int queries, int keys, int batch) {
+  int query_start = 0, key_start = 0;
+  if (packing) {
+    query_start = clamp(packing.query_starts[batch], 0, packing.query_rows);
+    key_start = clamp(packing.key_starts[batch], 0, packing.key_rows);
+    const int query_end = clamp(packing.query_starts[batch + 1], query_start, packing.query_rows);
+    const int key_count = packing.key_counts ? packing.key_counts[batch]
+                                             : larger(packing.key_starts[batch + 1], key_start) - key_start;
+    queries = smaller(query_end - query_start, queries);
+    keys = clamp(key_count, 0, smaller(keys, packing.key_rows - key_start));
+  }
+  const int diagonal = band.bottom_right ? keys - queries : 0;
+  return {query_start, key_start, queries, keys, diagonal - band.before, diagonal + band.after};
+}
+
+}  // namespace sdpa_memeff

@@ -1,0 +1,29 @@
+// What the CUDA back end needs from its host: a device, a stream, scratch memory, and the user's settings.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace sdpa_memeff::cuda {
+
+struct Device {
+  int compute_capability;  // 90 for sm90.
+  int multiprocessors;
+  int shared_memory;  // Bytes that one block may opt in to.
+};
+
+struct Settings {
+  bool deterministic = false;   // Gradients must repeat bit for bit.
+  bool allow_tf32 = false;      // fp32 products may be as coarse as TF32.
+  bool force_portable = false;  // Use the portable family on Hopper too.
+};
+
+struct Context {
+  Device device;  // The current device.
+  Settings settings;
+  void* stream;  // A cudaStream_t.
+  // Uninitialised device memory, aligned to 256 bytes, that stays valid for the work queued on `stream` by this call.
+  std::function<void*(size_t bytes)> allocate;
+};
+
+}  // namespace sdpa_memeff::cuda

@@ -1,0 +1,43 @@
+// Synchronisation and reductions between blocks, and between one kernel and the next.
+#pragma once
+
+#include "cuda/ptx/common.cuh"
+
+namespace sdpa_memeff::ptx {
+
+// Spins until another block has released `value`.
+SDPA_DEVICE void acquire_when_equal(const int* flag, int value) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (seen != value);
+}
+
+SDPA_DEVICE void release(int* flag, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// Atomic for each element; the address is aligned to the vector. sm90 and later.
+SDPA_DEVICE void reduce_add(float* to, float a, float b) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(a), "f"(b) : "memory");
+}
+
+SDPA_DEVICE void reduce_add(float* to, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+}
+
+// A kernel launched with programmatic serialisation may start before the previous one has ended, and must call this
+// before it touches global memory. Both do nothing before sm90.
+SDPA_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+SDPA_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace sdpa_memeff::ptx
