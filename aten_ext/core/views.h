@@ -36,6 +36,12 @@ struct ScoreView {
     return batch * batch_stride + head * head_stride + query * query_stride + key * key_stride;
   }
   SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  // Keys are dense and every row starts on 16 bytes, as vector loads and TMA need.
+  bool has_aligned_rows() const {
+    const int64_t strides = (batch_stride | head_stride | query_stride) * size_of(dtype);
+    return key_stride == 1 && (strides | reinterpret_cast<intptr_t>(data)) % 16 == 0;
+  }
 };
 
 // [batch, head, query] in fp32, contiguous: the logsumexp or its gradient.

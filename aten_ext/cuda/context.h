@@ -24,6 +24,11 @@ struct Context {
   void* stream;  // A cudaStream_t.
   // Uninitialised device memory, aligned to 256 bytes, that stays valid for the work queued on `stream` by this call.
   std::function<void*(size_t bytes)> allocate;
+
+  template <class T>
+  T* scratch(size_t count) const {
+    return static_cast<T*>(allocate(count * sizeof(T)));
+  }
 };
 
 }  // namespace sdpa_memeff::cuda

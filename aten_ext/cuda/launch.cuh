@@ -53,4 +53,15 @@ void launch(const Launch& shape, const Args& args, void* stream) {
   check(cudaLaunchKernelEx(&config, kKernel, args), "launching a kernel");
 }
 
+// For a kernel that calls ptx::wait_for_previous_kernel() before it touches global memory.
+template <auto kKernel, class Args>
+void launch_early(Launch shape, const Args& args, const Context& context) {
+  shape.starts_early = context.device.compute_capability >= 90;
+  launch<kKernel>(shape, args, context.stream);
+}
+
+inline void clear(void* memory, size_t bytes, const Context& context) {
+  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(context.stream)), "clearing memory");
+}
+
 }  // namespace sdpa_memeff::cuda

@@ -1,0 +1,1 @@
+file(GLOB portable CONFIGURE_DEPENDS "${dir}/portable/*.cpp" "${dir}/portable/*.cu")

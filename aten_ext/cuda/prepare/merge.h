@@ -1,0 +1,32 @@
+// Joins the partial results of blocks that shared one sum, in a fixed order.
+#pragma once
+
+#include "core/params.h"
+#include "cuda/context.h"
+
+namespace sdpa_memeff::prepare {
+
+// Attention over each of `splits` shares of the keys. A row is (batch * heads + head) * queries + query.
+struct PartialOutputs {
+  int splits = 1;
+  float* outputs = nullptr;  // [row, split, value_dim]: weighted sums of V, not yet divided by the row's sum.
+  float* totals = nullptr;   // [row, split] of tile::RowTotal.
+};
+
+PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const cuda::Context& context);
+
+// Writes the output, scaled for dropout, and the logsumexp with its padding.
+void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, const cuda::Context& context);
+
+// dK and dV from each of `splits` shares of the queries. A row is (batch * key_heads + key_head) * keys + key.
+struct PartialGrads {
+  int splits = 1;
+  float* key = nullptr;    // [row, split, head_dim], fully scaled. Null when dK is not wanted.
+  float* value = nullptr;  // [row, split, value_dim], likewise.
+};
+
+PartialGrads allocate_partial_grads(const BackwardParams& params, int splits, const cuda::Context& context);
+
+void merge_grads(const PartialGrads& partial, const BackwardParams& params, const cuda::Context& context);
+
+}  // namespace sdpa_memeff::prepare

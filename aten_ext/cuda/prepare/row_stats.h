@@ -1,0 +1,27 @@
+// The numbers that a backward pass needs for each query.
+#pragma once
+
+#include "core/params.h"
+#include "cuda/context.h"
+
+namespace sdpa_memeff::prepare {
+
+struct RowStatsRequest {
+  int query_tile;          // Rows are padded to a multiple of this, which is a multiple of 32.
+  float logsumexp_scale;   // log2(e) for a kernel that wants log2 units, else 1.
+  size_t zeroed_bytes = 0;  // Scratch to clear on the way; a multiple of 16.
+};
+
+struct RowStats {
+  StatView logsumexp;  // Scaled. +inf in the padding, which makes its probabilities 0.
+  StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
+  // With a bias only. `residual` starts as zeros. If any row's logsumexp is past kLargeLogsumexp, *any_large is set,
+  // and the caller owes that row its RowTotal::residual.
+  StatView residual;
+  int* any_large = nullptr;
+  void* zeroed = nullptr;
+};
+
+RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& request, const cuda::Context& context);
+
+}  // namespace sdpa_memeff::prepare

@@ -1,0 +1,46 @@
+// One bit for each score that a thread holds. Masks, causal edges, windows and lengths all come down to these bits,
+// which the hardware turns into predicates several at a time.
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "core/visibility.h"
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_memeff::tile {
+
+template <int kColumns>
+struct ScoreBits {
+  using Word = std::conditional_t<kColumns <= 128, uint32_t, uint64_t>;
+
+  // Bit n of rows[half] stands for the thread's n-th column, so a range of columns is a range of bits.
+  Word rows[2] = {~Word{0}, ~Word{0}};
+
+  SDPA_DEVICE bool operator[](int i) const { return rows[half_of(i)] >> (i / 4 * 2 + i % 2) & 1; }
+
+  // Keeps only these columns of a row, in a tile that starts at `first_column`.
+  SDPA_DEVICE void keep_range(int half, Range columns, int first_column) {
+    rows[half] &= columns_before(columns.end, first_column) & ~columns_before(columns.begin, first_column);
+  }
+
+  // Keeps only what a mask summary shows. `tile` is [tile rows][4 lanes of a quad].
+  SDPA_DEVICE void keep_summary(int half, const uint32_t* tile, int row) {
+    rows[half] &= tile[row * 4 + lane_index() % 4];
+  }
+
+  // Sets the elements whose bit is clear to `fill`.
+  SDPA_DEVICE void select(Accumulator<kColumns>& scores, float fill) const {
+#pragma unroll
+    for (int i = 0; i < scores.kCount; ++i) scores[i] = (*this)[i] ? scores[i] : fill;
+  }
+
+ private:
+  SDPA_DEVICE static Word columns_before(int column, int first_column) {
+    const int limit = clamp(column, first_column, first_column + kColumns) - first_column;
+    const int count = limit / 8 * 2 + clamp(limit % 8 - lane_column(), 0, 2);
+    return count == 8 * sizeof(Word) ? ~Word{0} : (Word{1} << count) - 1;
+  }
+};
+
+}  // namespace sdpa_memeff::tile

@@ -1,0 +1,96 @@
+// A warp's 16-row strip of a matrix, held in registers the way both mma.sync and wgmma lay it out.
+#pragma once
+
+#include "cuda/ptx/math.cuh"
+
+namespace sdpa_memeff::tile {
+
+inline constexpr uint32_t kAllLanes = 0xffffffff;
+inline constexpr float kLog2e = 1.4426950408889634f;
+
+SDPA_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// Four lanes, a quad, share two rows: lane_row() and the one 8 below. Of every 8 columns, a lane holds lane_column()
+// and the next.
+SDPA_DEVICE int lane_row() { return lane_index() / 4; }
+SDPA_DEVICE int lane_column() { return lane_index() % 4 * 2; }
+
+SDPA_DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+SDPA_DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+// Element i of an accumulator lies in row lane_row() + 8 * half_of(i), column lane_column() + column_of(i).
+SDPA_HOST_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
+SDPA_HOST_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+template <int kColumns>
+struct Accumulator {
+  static_assert(kColumns % 16 == 0, "a strip is made of 16x16 blocks");
+  static constexpr int kCount = kColumns / 2;
+
+  float values[kCount];
+
+  SDPA_DEVICE float& operator[](int i) { return values[i]; }
+  SDPA_DEVICE float operator[](int i) const { return values[i]; }
+
+  SDPA_DEVICE void clear() {
+#pragma unroll
+    for (float& value : values) value = 0.f;
+  }
+
+  SDPA_DEVICE void scale(float factor) {
+#pragma unroll
+    for (float& value : values) value *= factor;
+  }
+
+  SDPA_DEVICE void scale_rows(const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= factors[half_of(i)];
+  }
+
+  SDPA_DEVICE void add(const Accumulator& other) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] += other[i];
+  }
+};
+
+// The tensor cores take an fp32 number as three bf16 pieces, largest first, whose sum is exactly that number.
+SDPA_HOST_DEVICE constexpr int pieces_of(DType dtype) { return dtype == DType::f32 ? 3 : 1; }
+SDPA_HOST_DEVICE constexpr DType piece_type(DType dtype) { return dtype == DType::f32 ? DType::bf16 : dtype; }
+
+// Takes the next piece off two numbers. It truncates, because rounding could overflow next to FLT_MAX.
+SDPA_DEVICE uint32_t take_piece(float& low, float& high) {
+  const uint32_t pair = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+  low -= __uint_as_float(__float_as_uint(low) & 0xffff0000);
+  high -= __uint_as_float(__float_as_uint(high) & 0xffff0000);
+  return pair;
+}
+
+// A strip as the left operand of a product: four registers for each piece of each 16x16 block.
+template <DType kType, int kColumns>
+struct Operand {
+  static constexpr int kPieces = pieces_of(kType);
+
+  uint32_t blocks[kPieces][kColumns / 16][4];
+
+  SDPA_DEVICE void assign(const Accumulator<kColumns>& from) {
+#pragma unroll
+    for (int pair = 0; pair < kColumns / 4; ++pair) {
+      float low = from[2 * pair], high = from[2 * pair + 1];
+      if constexpr (kPieces == 1) {
+        blocks[0][pair / 4][pair % 4] = ptx::pack<kType>(low, high);
+      } else {
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) blocks[piece][pair / 4][pair % 4] = take_piece(low, high);
+      }
+    }
+  }
+};
+
+}  // namespace sdpa_memeff::tile

@@ -1,0 +1,38 @@
+// What a pass over a mask or a bias found out about each tile of scores.
+#pragma once
+
+#include "core/host_device.h"
+
+namespace sdpa_memeff::tile {
+
+enum class TileState : uint8_t {
+  empty,    // Hides all its keys: skip the tile.
+  full,     // All true, or a bias of zeros: nothing to apply.
+  partial,  // Apply the tile's bits, or load its bias.
+  faint,    // A bias near finfo.min throughout. The summary settles this as empty or partial before a kernel sees it.
+};
+
+// Tile sizes are multiples of 16, with at most 192 queries and 128 keys; transposed, at most 128 of each.
+struct TileShape {
+  int queries;
+  int keys;
+  bool transposed = false;  // The kernel's accumulators have keys for rows.
+
+  SDPA_HOST_DEVICE int words() const { return (transposed ? keys : queries) * 4; }
+};
+
+struct TileSummary {
+  TileState* states = nullptr;
+  uint32_t* bits = nullptr;  // Of a mask: TileShape::words() for each tile, set in partial ones. See ScoreBits.
+  int64_t batch_stride = 0;  // In tiles; 0 where the mask is broadcast.
+  int64_t head_stride = 0;
+  int query_stride = 0;
+  int key_stride = 0;
+
+  SDPA_HOST_DEVICE int64_t index(int batch, int head, int query_tile, int key_tile) const {
+    return batch * batch_stride + head * head_stride + int64_t{query_tile} * query_stride + key_tile * key_stride;
+  }
+  SDPA_HOST_DEVICE explicit operator bool() const { return states != nullptr; }
+};
+
+}  // namespace sdpa_memeff::tile
