@@ -1,0 +1,163 @@
+// The backward pass. Every result has one owner, which adds its tiles in order: the bits do not depend on the threads.
+#include "cpu/attention.h"
+#include "cpu/bias_gradient.h"
+
+namespace sdpa_memeff::cpu {
+namespace {
+
+// The gradient of K or of V for one key tile. It is summed transposed, so that only a narrow operand has to be.
+class KeyGradient {
+ public:
+  KeyGradient(const RowView& view, DType dtype, int channels, float factor)
+      : view_(view),
+        dtype_(dtype),
+        channels_(view ? channels : 0),
+        factor_(factor),
+        operand_(channels_, kQueryPitch),
+        sums_(channels_, kKeyPitch),
+        rows_(kKeyTile, channels_) {}
+
+  // Adds weights^T * operand, for weights of [queries, keys] and an operand of [queries, channels].
+  void add(const Matrix<float>& weights, const Matrix<float>& operand, const Rows& queries, const Rows& keys) {
+    if (!view_) return;
+    transpose(operand, operand_, queries.padded, channels_);
+    multiply(operand_, weights, sums_,
+             {.rows = channels_, .columns = keys.padded, .depth = queries.padded, .accumulate = started_});
+    started_ = true;
+  }
+
+  // Stores the sums, and starts again from zero.
+  void flush(const Rows& keys) {
+    if (!view_) return;
+    if (started_) {
+      transpose(sums_, rows_, channels_, keys.padded);
+    } else {
+      std::fill(rows_[0], rows_[keys.count], 0.f);
+    }
+    store_rows(view_, dtype_, keys, rows_[0], channels_, factor_);
+    started_ = false;
+  }
+
+ private:
+  RowView view_;
+  DType dtype_;
+  int channels_;
+  float factor_;
+  bool started_ = false;
+  Matrix<float> operand_;  // [channels, queries]
+  Matrix<float> sums_;     // [channels, keys]
+  Matrix<float> rows_;     // [keys, channels]
+};
+
+// Writes whichever of the gradients of Q, K and V its parameters ask for.
+class Sweeper {
+ public:
+  Sweeper(const BackwardParams& params, const Matrix<RowSummary>& summaries, int64_t most_query_tiles)
+      : problem_(params.problem),
+        grad_query_(params.grad_query),
+        tile_(params, summaries),
+        grad_key_(params.grad_key, problem_.dtype, problem_.head_dim, 1.f),
+        grad_value_(params.grad_value, problem_.dtype, problem_.value_dim, problem_.dropout.keep_scale),
+        slot_rows_(smaller(round_up(problem_.queries, kLanes), kQueryTile)),
+        query_sums_(grad_query_ ? most_query_tiles * slot_rows_ : 0, problem_.head_dim) {}
+
+  // For the gradient of Q the key tiles must be all that the block sees; for K or V the block must be the whole group.
+  void sweep(const QueryBlock& block, Range key_tiles) {
+    const auto slot = [&](int64_t tile) { return (tile - block.begin) * slot_rows_; };
+    if (grad_query_) std::fill(query_sums_[0], query_sums_[slot(block.end)], 0.f);
+    for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
+      const Rows keys = block.group.keys(key_tile);
+      const auto [begin, end] = block.group.query_tiles_seeing(keys);
+      for (int64_t tile = larger(begin, block.begin); tile < smaller(end, block.end); ++tile) {
+        const Rows queries = block.group.queries(tile);
+        if (tile_.compute(block.group.sequence(), queries, keys)) accumulate(queries, keys, slot(tile));
+      }
+      grad_key_.flush(keys);
+      grad_value_.flush(keys);
+    }
+    for (int64_t tile = block.begin; grad_query_ && tile < block.end; ++tile) {
+      store_rows(grad_query_, problem_.dtype, block.group.queries(tile), query_sums_[slot(tile)], problem_.head_dim,
+                 problem_.scale);
+    }
+  }
+
+ private:
+  void accumulate(const Rows& queries, const Rows& keys, int64_t slot) {
+    grad_value_.add(tile_.kept_weights(), tile_.grad_out(), queries, keys);
+    grad_key_.add(tile_.grad_scores(), tile_.scaled_query(), queries, keys);
+    if (!grad_query_) return;
+    multiply(tile_.grad_scores(), tile_.key(), query_sums_,
+             {.rows = queries.padded,
+              .columns = problem_.head_dim,
+              .depth = keys.padded,
+              .accumulate = true,
+              .first_row = slot});
+  }
+
+  const Problem& problem_;
+  const RowView& grad_query_;
+  GradientTile tile_;
+  KeyGradient grad_key_;
+  KeyGradient grad_value_;
+  int slot_rows_;             // Rows of query_sums_ for each query tile.
+  Matrix<float> query_sums_;  // [the block's queries, head_dim]
+};
+
+// All three gradients at once, with a task for each group.
+void sweep_by_group(const BackwardParams& params, const Matrix<RowSummary>& summaries) {
+  const Problem& problem = params.problem;
+  for_each_task(HeadGroup::count(problem), [&] {
+    return [&, sweeper = Sweeper(params, summaries, HeadGroup::most_query_tiles(problem))](int64_t task) mutable {
+      const HeadGroup group(problem, task);
+      sweeper.sweep({group, 0, group.query_tiles()}, {0, group.key_tiles()});
+    };
+  });
+}
+
+// The gradients of K and V, with a task for each key tile.
+void sweep_by_keys(BackwardParams params, const Matrix<RowSummary>& summaries) {
+  params.grad_query = {};
+  params.grad_bias = {};
+  const int tiles = ceil_div(params.problem.keys, kKeyTile);
+  for_each_task(HeadGroup::count(params.problem) * tiles, [&] {
+    return [&, sweeper = Sweeper(params, summaries, 0)](int64_t task) mutable {
+      const HeadGroup group(params.problem, task / tiles);
+      const int tile = static_cast<int>(task % tiles);
+      sweeper.sweep({group, 0, group.query_tiles()}, {tile, smaller(tile + 1, group.key_tiles())});
+    };
+  });
+}
+
+// The gradient of Q, with a task for each block of query tiles.
+void sweep_by_queries(BackwardParams params, const Matrix<RowSummary>& summaries) {
+  params.grad_key = params.grad_value = {};
+  const QueryBlocks blocks(params.problem);
+  for_each_task(blocks.count(), [&] {
+    return [&, sweeper = Sweeper(params, summaries, blocks.tiles_in_each())](int64_t task) mutable {
+      const QueryBlock block = blocks[task];
+      if (!block.empty()) sweeper.sweep(block, block.group.key_tiles_seen_by(block.begin, block.end));
+    };
+  });
+}
+
+// One sweep takes five matrix products a tile and two take seven, but with few groups one leaves threads idle.
+bool one_sweep_is_faster(const Problem& problem) {
+  const int64_t groups = HeadGroup::count(problem);
+  return 5 * round_up<int64_t>(groups, thread_count()) <= 7 * groups;
+}
+
+}  // namespace
+
+void backward(const BackwardParams& params) {
+  const Matrix<RowSummary> summaries = summarise_rows(params);
+  const bool needs_keys = params.grad_key || params.grad_value;
+  if (params.grad_query && needs_keys && one_sweep_is_faster(params.problem)) {
+    sweep_by_group(params, summaries);
+  } else {
+    if (needs_keys) sweep_by_keys(params, summaries);
+    if (params.grad_query) sweep_by_queries(params, summaries);
+  }
+  if (params.grad_bias) write_bias_gradient(params, summaries);
+}
+
+}  // namespace sdpa_memeff::cpu

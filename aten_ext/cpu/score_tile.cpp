@@ -1,0 +1,102 @@
+#include "cpu/score_tile.h"
+
+namespace sdpa_memeff::cpu {
+namespace {
+
+int distinct_rows(const ScoreView& view, const Rows& queries) { return view.query_stride ? queries.count : 1; }
+
+int count_visible(const uint8_t* mask, int64_t stride, int count) {
+  int visible = 0;
+  if (stride == 1) {  // Apart, so that it is vectorised.
+    for (int i = 0; i < count; ++i) visible += mask[i] != 0;
+  } else {
+    for (int i = 0; i < count; ++i) visible += mask[i * stride] != 0;
+  }
+  return visible;
+}
+
+}  // namespace
+
+ScoreTile::ScoreTile(const Problem& problem)
+    : problem_(problem),
+      scaled_query_(kQueryTile, problem.head_dim),
+      key_(kKeyTile, problem.head_dim),
+      key_transposed_(problem.head_dim, kKeyPitch),
+      scores_(kQueryTile, kKeyPitch),
+      bias_row_(1, kKeyPitch),
+      draws_(problem.dropout ? kQueryTile : 0, kKeyPitch) {}
+
+ScoreTile::Coverage ScoreTile::mask_coverage(const Rows& queries, const Rows& keys) const {
+  const ScoreView& mask = problem_.mask;
+  if (!mask) return Coverage::full;
+  bool any_visible = false, any_hidden = false;
+  for (int row = 0; row < distinct_rows(mask, queries); ++row) {
+    const auto* entries = static_cast<const uint8_t*>(score_address(mask, queries, row, keys.first));
+    const int visible = count_visible(entries, mask.key_stride, keys.count);
+    any_visible |= visible > 0;
+    any_hidden |= visible < keys.count;
+    if (any_visible && any_hidden) return Coverage::partial;
+  }
+  return any_visible ? Coverage::full : Coverage::empty;
+}
+
+const float* ScoreTile::bias_row(const Rows& queries, int row, const Rows& keys) const {
+  const ScoreView& bias = problem_.bias;
+  const void* entries = score_address(bias, queries, row, keys.first);
+  if (bias.dtype == DType::f32 && bias.key_stride == 1) return static_cast<const float*>(entries);
+  simd_.widen(bias.dtype, entries, bias.key_stride, bias_row_[0], keys.count, 1.f);
+  return bias_row_[0];
+}
+
+bool ScoreTile::bias_hides_all(const Rows& queries, const Rows& keys) const {
+  if (!problem_.bias) return false;
+  for (int row = 0; row < distinct_rows(problem_.bias, queries); ++row) {
+    const float* bias = bias_row(queries, row, keys);
+    if (std::count(bias, bias + keys.count, -INFINITY) < keys.count) return false;
+  }
+  return true;
+}
+
+bool ScoreTile::compute(const Sequence& sequence, const Rows& queries, const Rows& keys) {
+  const Range seen = sequence.keys_seen_by_any(queries.range());
+  if (queries.count == 0 || larger(seen.begin, keys.first) >= smaller(seen.end, keys.range().end)) return false;
+  const Coverage coverage = mask_coverage(queries, keys);
+  if (coverage == Coverage::empty || bias_hides_all(queries, keys)) return false;
+
+  if (keys != loaded_keys_) {
+    load_rows(problem_.key, problem_.dtype, keys, key_);
+    transpose(key_, key_transposed_, keys.padded, problem_.head_dim);
+    loaded_keys_ = keys;
+  }
+  load_rows(problem_.query, problem_.dtype, queries, scaled_query_, problem_.scale);
+  multiply(scaled_query_, key_transposed_, scores_,
+           {.rows = queries.padded, .columns = keys.padded, .depth = problem_.head_dim});
+
+  for (int row = 0; row < queries.count; ++row) {
+    float* scores = scores_[row];
+    if (problem_.bias) simd_.add(scores, bias_row(queries, row, keys), keys.count);
+    if (coverage == Coverage::partial) {
+      const auto* mask = static_cast<const uint8_t*>(score_address(problem_.mask, queries, row, keys.first));
+      simd_.hide(scores, mask, problem_.mask.key_stride, keys.count);
+    }
+    const Range band = sequence.keys_seen_by(queries.first + row);
+    const int begin = clamp(band.begin - keys.first, 0, keys.count);
+    const int end = clamp(larger(band.end, 0) - keys.first, begin, keys.count);
+    std::fill(scores, scores + begin, -INFINITY);
+    std::fill(scores + end, scores + keys.padded, -INFINITY);
+  }
+  std::fill(scores_[queries.count], scores_[queries.padded], 0.f);
+  return true;
+}
+
+void ScoreTile::draw(const Rows& queries, const Rows& keys) {
+  if (!problem_.dropout) return;
+  simd_.draw(DropoutStream(problem_.dropout), static_cast<uint32_t>(batch_head(problem_, queries)), queries.first,
+             queries.count, keys.first, keys.padded, draws_[0]);
+}
+
+void ScoreTile::drop(float* values, int row, int width) const {
+  if (problem_.dropout) simd_.drop(values, draws_[row], width, problem_.dropout.threshold);
+}
+
+}  // namespace sdpa_memeff::cpu

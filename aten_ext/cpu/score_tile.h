@@ -1,0 +1,60 @@
+// One tile of scores and its dropout draws. Both passes compute them here, so they agree to the bit.
+#pragma once
+
+#include "cpu/tiling.h"
+
+namespace sdpa_memeff::cpu {
+
+class ScoreTile {
+ public:
+  explicit ScoreTile(const Problem& problem);
+
+  // Computes scale * Q K^T + bias, with -inf for hidden keys and padding. If the band, the mask or the bias hides the
+  // whole tile, returns false without reading Q or K.
+  bool compute(const Sequence& sequence, const Rows& queries, const Rows& keys);
+
+  void draw(const Rows& queries, const Rows& keys);
+  // Applies the draws of the tile's row to `values`.
+  void drop(float* values, int row, int width) const;
+
+  const Matrix<float>& scores() const { return scores_; }
+  const Matrix<float>& scaled_query() const { return scaled_query_; }
+  const Matrix<float>& key() const { return key_; }
+
+ private:
+  enum class Coverage { empty, partial, full };
+
+  Coverage mask_coverage(const Rows& queries, const Rows& keys) const;
+  bool bias_hides_all(const Rows& queries, const Rows& keys) const;
+  const float* bias_row(const Rows& queries, int row, const Rows& keys) const;
+
+  const Problem& problem_;
+  const Simd& simd_ = simd();
+  Rows loaded_keys_;
+  Matrix<float> scaled_query_;    // [queries, head_dim]
+  Matrix<float> key_;             // [keys, head_dim]
+  Matrix<float> key_transposed_;  // [head_dim, keys]
+  Matrix<float> scores_;          // [queries, keys]
+  Matrix<float> bias_row_;        // [1, keys]
+  Matrix<uint16_t> draws_;        // [queries, keys]
+};
+
+// The online softmax of one row, whose weights so far are exp(score - shift()) / sum.
+struct RunningSoftmax {
+  float largest = -INFINITY;
+  float sum = 0.f;  // Stays zero while the row has seen no key.
+
+  float shift() const { return largest == -INFINITY ? 0.f : largest; }
+  float logsumexp() const { return sum == 0.f ? 0.f : largest + std::log(sum); }
+
+  // Turns a tile's scores into weights, and returns the factor by which the earlier weights have shrunk.
+  float absorb(const Simd& simd, float* scores, int width) {
+    const float before = largest;
+    largest = larger(largest, simd.largest(scores, width));
+    const float shrink = largest == before ? 1.f : std::exp(before - largest);
+    sum = sum * shrink + simd.exponentiate(scores, width, shift());
+    return shrink;
+  }
+};
+
+}  // namespace sdpa_memeff::cpu
