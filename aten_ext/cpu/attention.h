@@ -10,7 +10,7 @@ void forward(const ForwardParams& params);
 // Repeats bit for bit, whatever the number of threads.
 void backward(const BackwardParams& params);
 
-// Fills a contiguous [batch_heads, queries, keys] tensor with DropoutStream::uniform.
-void fill_dropout_uniforms(float* uniforms, int64_t batch_heads, int queries, int keys, const Dropout& dropout);
+// Fills a contiguous [batch_heads, queries.end - queries.begin, keys] tensor with DropoutStream::uniform.
+void fill_dropout_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys, const Dropout& dropout);
 
 }  // namespace sdpa_memeff::cpu
