@@ -1,0 +1,17 @@
+// Copies from global to shared memory that run behind the thread that starts them (cp.async), for sm80 and later.
+#pragma once
+
+#include "cuda/ptx/common.cuh"
+
+namespace sdpa_memeff::ptx {
+
+// Copies 16 aligned bytes to a shared address. Unless `exists`, it writes zeros and never touches `from`.
+SDPA_DEVICE void copy_async(uint32_t to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// Returns once all of this thread's copies have landed. Other threads may read them after a barrier.
+SDPA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace sdpa_memeff::ptx
