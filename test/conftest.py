@@ -1,0 +1,62 @@
+"""Fixtures that run a test on every device present, and on both kernel families where a GPU has two."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def _gpu_targets():
+    if not torch.cuda.is_available():
+        return []
+    return ["cuda", "cuda_portable"] if torch.cuda.get_device_capability()[0] == 9 else ["cuda"]
+
+
+def pytest_generate_tests(metafunc):
+    if "device" not in metafunc.fixturenames:
+        return
+    marked = metafunc.definition.get_closest_marker
+    gpus = _gpu_targets()[:1] if marked("one_family") else _gpu_targets()
+    targets = [pytest.param(target, marks=pytest.mark.gpu) for target in gpus]
+    metafunc.parametrize("device", (targets or ["cuda"]) if marked("gpu") else ["cpu", *targets], indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def device(request):
+    """The name of a device, "cpu" or "cuda". Its generator is seeded and its kernel family chosen."""
+    from sdpa_memeff import _ops  # Here, so that the emulator's tests run without the library.
+
+    torch.manual_seed(0)
+    name, _, family = request.param.partition("_")
+    was_portable = _ops.force_portable(True) if family else None
+    yield name
+    if family:
+        _ops.force_portable(was_portable)
+
+
+@pytest.fixture
+def efficient():
+    """Enables sdpa_memeff and allows only the efficient backend."""
+    import sdpa_memeff
+
+    with sdpa_memeff.enabled(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        yield
+
+
+@pytest.fixture
+def make(device):
+    """Makes seeded inputs on the device."""
+    from support import Inputs
+
+    return Inputs(device)

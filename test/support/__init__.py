@@ -1,0 +1,27 @@
+"""What the tests share: inputs, a reference, measures of error, and proof of whose kernel ran."""
+
+from .compare import assert_close, check, differentiate, pytorch_efficient, sdpa
+from .inputs import BF16, DTYPES, FP16, FP32, Inputs, each_dtype, poisoned_memory, surround
+from .reference import band, dropout_factors, textbook
+from .witness import kernel_names, our_kernels
+
+__all__ = [
+    "BF16",
+    "DTYPES",
+    "FP16",
+    "FP32",
+    "Inputs",
+    "assert_close",
+    "band",
+    "check",
+    "differentiate",
+    "dropout_factors",
+    "each_dtype",
+    "kernel_names",
+    "our_kernels",
+    "poisoned_memory",
+    "pytorch_efficient",
+    "sdpa",
+    "surround",
+    "textbook",
+]

@@ -1,0 +1,69 @@
+"""Attention as the textbook has it."""
+
+import torch
+
+
+def band(queries, keys, device, *, before=None, after=None, bottom_right=False):
+    """[queries, keys]: True from `before` keys ahead of the diagonal to `after` keys behind it."""
+    diagonal = keys - queries if bottom_right else 0
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    visible = visible if after is None else visible.tril(diagonal + after)
+    return visible if before is None else visible.triu(diagonal - before)
+
+
+def dropout_factors(shape, p, device, seed):
+    """[batch, heads, queries, keys]: 0 or 1 / (1 - p), as the first call after torch.manual_seed(seed) draws them."""
+    torch.manual_seed(seed)
+    token = torch.zeros(1, 1, 1, 8, device=device)
+    state = torch.ops.aten._scaled_dot_product_efficient_attention(token, token, token, None, True, p)[2:]
+    uniforms = torch.empty(shape, device=device)
+    torch.ops.aten._fill_mem_eff_dropout_mask_(uniforms, p, *map(int, state))
+    threshold = round(p * 2**16) / 2**16  # The stream has 16 bits for each score.
+    return (uniforms > threshold).double() / (1 - p)
+
+
+def _softmax(scores):
+    sees_no_key = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(sees_no_key, 0).softmax(-1).masked_fill(sees_no_key, 0)
+
+
+class _RoundedAverage(torch.autograd.Function):
+    """softmax(scores) * keep @ v in fp32, rounded to `dtype` wherever a tensor-core kernel has to round."""
+
+    @staticmethod
+    def forward(ctx, scores, v, keep, dtype):
+        weights = _softmax(scores)
+        out = ((weights * keep).to(dtype).float() @ v).to(dtype)
+        ctx.save_for_backward(weights, v, keep, out)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        weights, v, keep, out = ctx.saved_tensors
+        grad = grad.float()
+        grad_scores = weights * (grad @ v.mT * keep - (grad * out).sum(-1, keepdim=True))
+        return grad_scores.to(out.dtype).float(), (weights * keep).to(out.dtype).float().mT @ grad, None, None
+
+
+def textbook(
+    q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False, *, visible=None, keep=None, with_lse=False
+):
+    """The reference when given float64. In a narrower type, a model of the error that a fused kernel cannot avoid.
+
+    `visible` is a second mask and `keep` multiplies the weights. A row that sees no key gives zeros, and an lse of 0.
+    """
+    dtype = q.dtype
+    q, k, v = (t if dtype == torch.float64 else t.float() for t in (q, k, v))
+    if enable_gqa:
+        k, v = (t.repeat_interleave(q.size(-3) // t.size(-3), -3) for t in (k, v))
+    scores = q @ k.mT * (q.size(-1) ** -0.5 if scale is None else scale)
+    causal = band(q.size(-2), k.size(-2), q.device, after=0) if is_causal else None
+    for mask in (attn_mask, visible, causal):
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    keep = scores.new_ones(()) if keep is None else keep.to(scores.dtype)
+    out = _softmax(scores) * keep @ v if dtype == torch.float64 else _RoundedAverage.apply(scores, v, keep, dtype)
+    if not with_lse:
+        return out
+    sees_no_key = scores.isneginf().all(-1)
+    return out, scores.masked_fill(sees_no_key[..., None], 0).logsumexp(-1).masked_fill(sees_no_key, 0)
