@@ -1,0 +1,17 @@
+// The host twin of aten_ext/cuda/ptx/global.cuh.
+#pragma once
+
+#include "cuda/ptx/common.cuh"
+
+namespace sdpa_memeff::ptx {
+
+void acquire_when_equal(const int* flag, int value);
+void release(int* flag, int value);
+
+void reduce_add(float* to, float a, float b);
+void reduce_add(float* to, float a, float b, float c, float d);
+
+void wait_for_previous_kernel();
+inline void let_next_kernel_start() {}
+
+}  // namespace sdpa_memeff::ptx

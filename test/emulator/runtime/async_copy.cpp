@@ -1,0 +1,24 @@
+// cp.async. A copy poisons its destination when it is issued, and lands when its own thread waits for it.
+#include "cuda/ptx/async_copy.cuh"
+
+#include "runtime/machine.h"
+
+namespace sdpa_memeff::ptx {
+
+using namespace emulator;
+
+void copy_async(uint32_t to, const void* from, bool exists) {
+  if (exists && reinterpret_cast<uintptr_t>(from) % 16) fail("copy_async's source is not aligned to 16 bytes");
+  if (this_block().awaits_previous_kernel) fail("copy_async before wait_for_previous_kernel()");
+  unsigned char* destination = this_block().shared.at(to, 16, 16, "copy_async");
+  std::memset(destination, kPoison, 16);
+  this_thread().copies.push_back({destination, exists ? from : nullptr});
+}
+
+void wait_for_copies() {
+  constexpr Chunk kZeros{};
+  for (const AsyncCopy& copy : this_thread().copies) std::memcpy(copy.to, copy.from ? copy.from : &kZeros, 16);
+  this_thread().copies.clear();
+}
+
+}  // namespace sdpa_memeff::ptx

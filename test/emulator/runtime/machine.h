@@ -1,0 +1,182 @@
+// The state of a running kernel, and the scheduler's services to the instructions.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cuda/context.h"
+#include "cuda/ptx/wgmma.cuh"
+#include "runtime/fiber.h"
+#include "runtime/shared_memory.h"
+
+namespace sdpa_memeff::emulator {
+
+// Asynchronous operations that one commit closed share a group number.
+template <class Operation>
+struct Groups {
+  struct Entry {
+    int group;
+    Operation operation;
+  };
+  std::vector<Entry> entries;
+  int committed = 0;
+
+  void add(Operation operation) { entries.push_back({committed, std::move(operation)}); }
+
+  // Hands all but the latest `pending` committed groups to `finish`, oldest first, and forgets them.
+  void retire(int pending, const auto& finish) {
+    auto entry = entries.begin();
+    for (; entry != entries.end() && entry->group < committed - pending; ++entry) finish(entry->operation);
+    entries.erase(entries.begin(), entry);
+  }
+};
+
+struct AsyncCopy {
+  unsigned char* to;
+  const void* from;  // Null for zeros.
+};
+
+struct BulkStore {
+  Snapshot source;
+  std::function<void(const std::vector<Chunk>&)> write;
+};
+
+// What a thread that cannot run is waiting for.
+struct Wait {
+  enum Kind { nothing, warp, named_barrier, mbarrier, wgmma, registers, global_flag, exited } kind = nothing;
+  int which = 0;  // A barrier's id or address.
+  int value = 0;  // The parity, or the flag's value.
+
+  bool operator==(const Wait&) const = default;
+};
+
+// Runs once for a warp, on the operands of the lanes that take part. The other lanes' are null.
+using Collective = void (*)(void* const (&operands)[32]);
+
+struct Thread {
+  int index;
+  Fiber fiber;
+  Wait wait;
+
+  unsigned mask;  // Of the collective it waits in.
+  Collective collective;
+  void* operands;
+
+  const int* flag;
+  std::vector<AsyncCopy> copies;
+  Groups<Snapshot> unread_stores;
+  Groups<BulkStore> unwritten_stores;
+  int products_issued = 0;
+  int product_groups = 0;
+  bool products_fenced = false;
+};
+
+struct Warp {
+  unsigned alive = 0;
+  unsigned ready = 0;
+  unsigned gathered = 0;  // Lanes that wait in a collective.
+  int registers = 0;      // For each thread.
+};
+
+using Waiters = std::vector<Thread*>;
+
+struct NamedBarrier {
+  int expected = 0;  // Zero for __syncthreads, which expects every thread that has not exited.
+  int arrived = 0;
+  bool any = false;  // Whether a predicate was true, in this phase and in the last one.
+  bool last_any = false;
+  Waiters waiters;
+};
+
+struct MBarrierState {
+  int arrivals;
+  int missing_arrivals;
+  int64_t missing_bytes = 0;
+  uint32_t phase = 0;
+  Waiters waiters;
+};
+
+struct BulkLoad {
+  uint32_t barrier;
+  uint32_t bytes;
+  std::function<void()> land;
+};
+
+struct Product {
+  ptx::WgmmaForm form;
+  int group;
+  int threads_issued = 0;
+  Snapshot a, b;
+  float* accumulators[128];
+  uint32_t fragments[128][4];
+};
+
+struct Warpgroup {
+  std::deque<Product> products;  // In flight, oldest first.
+  int products_finished = 0;
+  Waiters waiters;
+};
+
+struct Block {
+  Block(unsigned index, int threads, uint32_t shared_bytes);
+
+  unsigned index;
+  int alive;
+  SharedMemory shared;
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  std::vector<Warpgroup> warpgroups;
+  std::array<NamedBarrier, 16> named_barriers;
+  std::map<uint32_t, MBarrierState> mbarriers;
+  std::vector<BulkLoad> loads;  // In flight, oldest first.
+  int spare_registers = 0;
+  Waiters register_waiters;
+  bool awaits_previous_kernel = false;
+};
+
+struct Machine {
+  cuda::Device device{.compute_capability = 90, .multiprocessors = 3, .shared_memory = 227 * 1024};
+  unsigned schedule = 0;
+  Block* block = nullptr;
+  Thread* thread = nullptr;  // Null while the scheduler runs.
+};
+
+extern Machine machine;
+inline Block& this_block() { return *machine.block; }
+inline Thread& this_thread() { return *machine.thread; }
+
+// scheduler.cpp
+std::string run_grid(const Kernel& kernel, int blocks, int threads, int shared_bytes,
+                     bool starts_early);  // The failure.
+[[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);
+void require_capability(int lowest, const char* instruction);
+void suspend(Wait wait);
+void suspend(Wait wait, Waiters& waiters);
+void wake(Thread& thread);
+void wake_all(Waiters& waiters);
+
+// report.cpp
+[[gnu::format(printf, 1, 2)]] std::string format(const char* format, ...);
+std::string describe_waits(const Block& block);
+
+// warp.cpp
+void run_collective(unsigned mask, Collective collective, void* operands);
+void finish_collectives(int warp);  // After a lane's exit.
+
+// barrier.cpp
+void finish_syncthreads();  // After a thread's exit.
+bool land_awaited_loads();  // The bytes of one mbarrier that a thread waits on. False if there is none.
+
+// tma.cpp
+void finish_bulk_stores(Thread& thread, std::vector<BulkStore>& unwritten);
+
+// tensor_core.cpp. D[rows, n] += A[rows, 16] B[16, n], all row-major.
+void multiply_accumulate(float* d, const double* a, const double* b, int rows, int n);
+
+}  // namespace sdpa_memeff::emulator

@@ -1,0 +1,62 @@
+// ldmatrix and stmatrix.
+#include "cuda/ptx/matrix.cuh"
+
+#include "runtime/machine.h"
+
+namespace sdpa_memeff::ptx {
+
+using namespace emulator;
+
+namespace {
+
+struct MatrixLane {
+  uint32_t address;
+  uint16_t halves[4][2];
+};
+
+enum class Direction { load, store };
+
+template <Direction kDirection, bool kTransposed>
+void move_matrices(void* const (&operands)[32]) {
+  const char* name = kDirection == Direction::load ? "ldmatrix" : "stmatrix";
+  uint16_t* rows[32];
+  for (int lane = 0; lane < 32; ++lane) {
+    if (!operands[lane]) fail("%s needs the whole warp", name);
+    const uint32_t address = static_cast<MatrixLane*>(operands[lane])->address;
+    rows[lane] = reinterpret_cast<uint16_t*>(this_block().shared.at(address, 16, 16, name));
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      for (int half = 0; half < 2; ++half) {
+        const int row = lane / 4, column = lane % 4 * 2 + half;
+        uint16_t& in_memory = kTransposed ? rows[8 * matrix + column][row] : rows[8 * matrix + row][column];
+        uint16_t& in_register = static_cast<MatrixLane*>(operands[lane])->halves[matrix][half];
+        kDirection == Direction::load ? in_register = in_memory : in_memory = in_register;
+      }
+    }
+  }
+}
+
+template <bool kTransposed>
+void load(uint32_t (&to)[4], uint32_t address) {
+  MatrixLane lane{.address = address};
+  run_collective(~0u, move_matrices<Direction::load, kTransposed>, &lane);
+  std::memcpy(to, lane.halves, sizeof to);
+}
+
+template <bool kTransposed>
+void store(uint32_t address, const uint32_t (&from)[4]) {
+  require_capability(90, "stmatrix");
+  MatrixLane lane{.address = address};
+  std::memcpy(lane.halves, from, sizeof from);
+  run_collective(~0u, move_matrices<Direction::store, kTransposed>, &lane);
+}
+
+}  // namespace
+
+void load_matrices(uint32_t (&to)[4], uint32_t address) { load<false>(to, address); }
+void load_matrices_transposed(uint32_t (&to)[4], uint32_t address) { load<true>(to, address); }
+void store_matrices(uint32_t address, const uint32_t (&from)[4]) { store<false>(address, from); }
+void store_matrices_transposed(uint32_t address, const uint32_t (&from)[4]) { store<true>(address, from); }
+
+}  // namespace sdpa_memeff::ptx

@@ -1,0 +1,199 @@
+// Runs a grid, in the order most likely to show a missing wait.
+//
+// A warp runs until none of its lanes can, and the next one is drawn at random. Bulk loads land only when no warp can
+// run. Blocks start in index order, and one makes way for the next only while it waits for a flag in global memory.
+#include <algorithm>
+#include <bit>
+#include <cstdarg>
+#include <cstdio>
+#include <list>
+#include <random>
+#include <utility>
+
+#include "runtime/machine.h"
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace sdpa_memeff::emulator {
+
+Machine machine;
+
+namespace {
+
+struct Failure {
+  std::string report;
+};
+
+Fiber scheduler;
+const Kernel* running_kernel;
+std::string thread_failure;
+std::minstd_rand turns;
+
+void enter(Fiber& from, Thread& thread) {
+  machine.thread = &thread;
+  threadIdx.x = thread.index;
+  from.switch_to(thread.fiber);
+}
+
+void return_to_scheduler() {
+  Thread& thread = this_thread();
+  machine.thread = nullptr;
+  thread.fiber.switch_to(scheduler);
+}
+
+void thread_main() {
+  running_kernel->call(*running_kernel);
+  const int index = this_thread().index;
+  this_block().warps[index / 32].alive &= ~(1u << index % 32);
+  --this_block().alive;
+  finish_collectives(index / 32);
+  finish_syncthreads();
+  suspend({Wait::exited});
+}
+
+bool run_some_warp(Block& block) {
+  const int warps = block.warps.size(), first = turns() % warps;
+  for (int i = 0; i < warps; ++i) {
+    const int warp = (first + i) % warps;
+    if (!block.warps[warp].ready) continue;
+    enter(scheduler, block.threads[32 * warp + std::countr_zero(block.warps[warp].ready)]);
+    if (!thread_failure.empty()) throw Failure{std::exchange(thread_failure, {})};
+    return true;
+  }
+  return false;
+}
+
+bool wake_flag_waiters(Block& block) {
+  bool woken = false;
+  for (Thread& thread : block.threads) {
+    if (thread.wait.kind != Wait::global_flag || *thread.flag != thread.wait.value) continue;
+    wake(thread);
+    woken = true;
+  }
+  return woken;
+}
+
+// Returns whether anything happened.
+bool advance(Block& block) {
+  machine.block = &block;
+  blockIdx.x = block.index;
+  bool progress = false;
+  while (block.alive && (run_some_warp(block) || land_awaited_loads() || wake_flag_waiters(block))) progress = true;
+  return progress;
+}
+
+void retire(Block& block, std::vector<BulkStore>& unwritten) {
+  if (block.shared.overrun()) fail("a store went past the end of shared memory");
+  if (!block.loads.empty()) fail("the block ended with a bulk load in flight");
+  for (const Warpgroup& warpgroup : block.warpgroups) {
+    if (!warpgroup.products.empty()) fail("the block ended with a wgmma in flight");
+  }
+  for (Thread& thread : block.threads) finish_bulk_stores(thread, unwritten);
+}
+
+void run_blocks(int blocks, int threads, int shared_bytes, bool starts_early) {
+  std::list<Block> resident;
+  std::vector<BulkStore> unwritten;
+  bool order_kept = false;
+  for (int next = 0; next < blocks || !resident.empty();) {
+    bool progress = false;
+    for (auto block = resident.begin(); block != resident.end();) {
+      progress |= advance(*block);
+      if (block->alive) {
+        ++block;
+        continue;
+      }
+      retire(*block, unwritten);
+      order_kept |= !block->awaits_previous_kernel;
+      block = resident.erase(block);
+    }
+    if (progress) continue;
+    if (next == blocks || std::ssize(resident) == machine.device.multiprocessors) {
+      std::string report = "deadlock";
+      for (const Block& block : resident) report += describe_waits(block);
+      throw Failure{report};
+    }
+    resident.emplace_back(next++, threads, shared_bytes).awaits_previous_kernel = starts_early;
+  }
+  if (!order_kept) throw Failure{"a kernel that starts early never called wait_for_previous_kernel()"};
+  for (const BulkStore& store : unwritten) store.write(store.source.chunks);
+}
+
+}  // namespace
+
+Block::Block(unsigned index, int thread_count, uint32_t shared_bytes)
+    : index(index),
+      alive(thread_count),
+      shared(shared_bytes),
+      threads(thread_count),
+      warps(ceil_div(thread_count, 32)),
+      warpgroups(thread_count / 128) {
+  for (int i = 0; i < thread_count; ++i) {
+    threads[i].index = i;
+    threads[i].fiber.start(thread_main);
+    Warp& warp = warps[i / 32];
+    warp.ready = warp.alive |= 1u << i % 32;
+    warp.registers = std::min(65536 / thread_count / 8 * 8, 256);  // The most that ptxas can give it.
+  }
+}
+
+std::string run_grid(const Kernel& kernel, int blocks, int threads, int shared_bytes, bool starts_early) {
+  running_kernel = &kernel;
+  gridDim = dim3(blocks);
+  blockDim = dim3(threads);
+  threadIdx = blockIdx = dim3(0, 0, 0);
+  turns.seed(machine.schedule + 1);
+  try {
+    run_blocks(blocks, threads, shared_bytes, starts_early);
+  } catch (const Failure& failure) {
+    return failure.report;
+  }
+  return {};
+}
+
+void fail(const char* format_string, ...) {
+  char message[512];
+  va_list arguments;
+  va_start(arguments, format_string);
+  vsnprintf(message, sizeof message, format_string, arguments);
+  va_end(arguments);
+  if (!machine.thread) throw Failure{format("block %u: %s", blockIdx.x, message)};
+  thread_failure = format("block %u, thread %u: %s", blockIdx.x, threadIdx.x, message);
+  return_to_scheduler();
+  __builtin_unreachable();
+}
+
+void require_capability(int lowest, const char* instruction) {
+  const int capability = machine.device.compute_capability;
+  if (capability < lowest) fail("%s does not exist on sm%d", instruction, capability);
+}
+
+void suspend(Wait wait) {
+  Thread& thread = this_thread();
+  const int lane = thread.index % 32;
+  unsigned& ready = this_block().warps[thread.index / 32].ready;
+  thread.wait = wait;
+  ready &= ~(1u << lane);
+  if (!ready) return return_to_scheduler();
+  const int next_lane = (lane + std::countr_zero(std::rotr(ready, lane))) % 32;
+  enter(thread.fiber, (&thread)[next_lane - lane]);
+}
+
+void suspend(Wait wait, Waiters& waiters) {
+  waiters.push_back(&this_thread());
+  suspend(wait);
+}
+
+void wake(Thread& thread) {
+  thread.wait = {};
+  this_block().warps[thread.index / 32].ready |= 1u << thread.index % 32;
+}
+
+void wake_all(Waiters& waiters) {
+  for (Thread* thread : waiters) wake(*thread);
+  waiters.clear();
+}
+
+}  // namespace sdpa_memeff::emulator
+
+void __trap() { sdpa_memeff::emulator::fail("trap"); }

@@ -1,0 +1,56 @@
+// A case made real: its tensors on the device, and the two passes over them.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+
+#include "cuda/attention.h"
+#include "driver/case.h"
+#include "driver/tensor.h"
+
+namespace sdpa_memeff::check {
+
+// Where a sample's rows lie in the tensors, worked out without the code under test.
+struct Sample {
+  int batch;  // The index in the first dimension of Q, K and V.
+  int query_start, key_start, queries, keys;
+};
+std::vector<Sample> samples_of(const Case& c);
+
+bool band_allows(const Case& c, const Sample& sample, int query, int key);
+bool pattern_allows(const Case& c, const std::string& pattern, const ScoreLayout& layout, Index index);
+
+// The factor that `skew` puts on a channel of Q and of K's gradient.
+double skew_of(const Case& c, int channel);
+
+class Call {
+ public:
+  explicit Call(const Case& c);
+
+  void forward();
+  void backward();
+  void start_over();  // Poisons the results and the scratch memory again.
+
+  const Problem& problem() const { return params_.problem; }
+  cuda::Description describe() const { return cuda::describe(problem(), context_.device, context_.settings); }
+  bool scratch_margins_intact() const;
+
+  std::map<std::string, Tensor> inputs;   // q, k, v, mask, bias, do, dlse
+  std::map<std::string, Tensor> results;  // out, lse, dq, dk, dv, dbias
+
+ private:
+  void make_rows();
+  void make_scores();
+  void make_packing();
+  const int32_t* upload(const std::vector<int32_t>& values);
+  cuda::Context context_with(std::deque<Buffer>& scratch) const;
+
+  const Case& case_;
+  cuda::Context context_;
+  BackwardParams params_{};
+  unsigned runs_ = 0;
+  std::deque<Buffer> tables_, forward_scratch_, backward_scratch_;
+};
+
+}  // namespace sdpa_memeff::check

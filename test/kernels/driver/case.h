@@ -1,0 +1,58 @@
+// One line of a case list: the description of an attention call. The keys are listed in kCaseHelp.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/params.h"
+
+namespace sdpa_memeff::check {
+
+extern const char* const kCaseHelp;
+
+// How a mask or a bias lies in memory.
+struct ScoreLayout {
+  std::string shape;  // The letters of "bhqk" that are not broadcast.
+  std::string order;
+  int offset;  // In elements, from an aligned address.
+};
+
+struct Case {
+  std::string text;
+
+  DType dtype;
+  int batch, heads, key_heads, queries, keys, head_dim, value_dim;
+  float scale;
+  std::string layout, shared_keys;
+  Band band;
+  std::vector<int> packed_queries, packed_keys, key_counts;
+  int spare_rows;
+
+  std::string mask, bias, bias_hides;
+  ScoreLayout mask_layout, bias_layout;
+  DType bias_dtype;
+  float bias_fill;
+  int span;
+  double dropout;
+
+  std::string gradients;
+  bool saves_logsumexp;
+  int logsumexp_multiple;
+
+  unsigned seed;
+  double magnitude, shift, value_scale, grad_scale;
+  int skew;
+
+  bool deterministic, tf32, portable, exact, timed;
+  int compute_capability, multiprocessors, repeats;
+  unsigned schedule;
+
+  bool packed() const { return !packed_queries.empty(); }
+  bool wants(char gradient) const { return gradients.find(gradient) != std::string::npos; }
+};
+
+// The cases that a line stands for: one for each combination of its comma-separated values. Of two values for one key,
+// the later counts.
+std::vector<Case> parse_cases(const std::string& line);
+
+}  // namespace sdpa_memeff::check
