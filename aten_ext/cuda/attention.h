@@ -33,8 +33,8 @@ Description describe(const Problem& problem, const Device& device, const Setting
 void save_generator_state(const int64_t* seed, const int64_t* offset, uint64_t increment, int64_t* saved_seed,
                           int64_t* saved_offset, void* stream);
 
-// Fills a contiguous [batch_heads, queries, keys] tensor with DropoutStream::uniform.
-void fill_dropout_uniforms(float* uniforms, int64_t batch_heads, int queries, int keys, const Dropout& dropout,
+// Fills a contiguous [batch_heads, queries, keys] tensor with DropoutStream::uniform, for this range of queries.
+void fill_dropout_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys, const Dropout& dropout,
                            void* stream);
 
 // Copies a [batch, heads, queries, keys] bias of any strides to one with dense keys, at memory speed also when the

@@ -41,12 +41,12 @@ struct Accumulator {
 
   SDPA_DEVICE void clear() {
 #pragma unroll
-    for (float& value : values) value = 0.f;
+    for (int i = 0; i < kCount; ++i) values[i] = 0.f;
   }
 
   SDPA_DEVICE void scale(float factor) {
 #pragma unroll
-    for (float& value : values) value *= factor;
+    for (int i = 0; i < kCount; ++i) values[i] *= factor;
   }
 
   SDPA_DEVICE void scale_rows(const float (&factors)[2]) {

@@ -1,0 +1,60 @@
+#include "cuda/attention.h"
+
+#include <algorithm>
+#include <array>
+
+#include "cuda/hopper/attention.h"
+#include "cuda/portable/attention.h"
+
+namespace sdpa_memeff::cuda {
+namespace {
+
+#ifdef SDPA_MEMEFF_ARCHITECTURES
+constexpr std::array kArchitectures{SDPA_MEMEFF_ARCHITECTURES};
+#else
+constexpr std::array kArchitectures{80, 90, 120};  // The emulator stands in for any of them.
+#endif
+
+constexpr bool kHasHopper = std::ranges::count(kArchitectures, 90) != 0;
+
+bool uses_hopper(const Device& device, const Settings& settings) {
+  return kHasHopper && device.compute_capability == 90 && !settings.force_portable;
+}
+
+}  // namespace
+
+bool has_kernels_for(const Device& device) {
+  // Machine code runs on later minor versions of its own major version.
+  return std::ranges::any_of(kArchitectures, [&](int built) {
+    return built / 10 == device.compute_capability / 10 && built <= device.compute_capability;
+  });
+}
+
+void forward(const ForwardParams& params, const Context& context) {
+  if constexpr (kHasHopper) {
+    if (uses_hopper(context.device, context.settings)) {
+      const auto plan = plan::plan_hopper_forward(params.problem, context.device);
+      if (plan) return hopper::forward(params, *plan, context);
+    }
+  }
+  portable::forward(params, context);
+}
+
+void backward(const BackwardParams& params, const Context& context) {
+  if constexpr (kHasHopper) {
+    if (uses_hopper(context.device, context.settings)) {
+      const auto plan = plan::plan_hopper_backward(params, context.device, context.settings.deterministic);
+      if (plan) return hopper::backward(params, *plan, context);
+    }
+  }
+  portable::backward(params, context);
+}
+
+Description describe(const Problem& problem, const Device& device, const Settings& settings) {
+  const auto plan = uses_hopper(device, settings) ? plan::plan_hopper_forward(problem, device) : std::nullopt;
+  if (!plan) return portable::describe(problem, device, settings);
+  const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
+  return {"hopper", variant.query_tile(), variant.key_tile, plan->key_splits};
+}
+
+}  // namespace sdpa_memeff::cuda

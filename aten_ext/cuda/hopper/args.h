@@ -1,0 +1,54 @@
+// What the Hopper kernels are launched with.
+#pragma once
+
+#include "core/params.h"
+#include "cuda/hopper/tensor_map.h"
+#include "cuda/prepare/merge.h"
+#include "cuda/prepare/row_stats.h"
+#include "cuda/prepare/strips.h"
+#include "cuda/tile/summary.h"
+#include "plan/hopper_plan.h"
+
+namespace sdpa_memeff::hopper {
+
+// What both passes read.
+struct Inputs {
+  TensorMap query;
+  TensorMap key;
+  TensorMap value;
+  TensorMap bias;  // A box of one row when the queries share it.
+  tile::TileSummary mask_tiles;
+  tile::TileSummary bias_tiles;
+  int* next_item;  // Starts at 0; for a dynamic schedule.
+  bool coarse;     // See Products.
+};
+
+struct ForwardArgs {
+  Inputs inputs;
+  ForwardParams params;
+  plan::HopperForward plan;
+  prepare::PartialOutputs partial;  // With key splits, these take the place of the results.
+  prepare::RowStats replay;         // If given, the only result is its `residual`.
+};
+
+struct BackwardArgs {
+  Inputs inputs;
+  TensorMap grad_out;
+  TensorMap grad_bias;
+  BackwardParams params;
+  plan::HopperBackward plan;
+  prepare::RowStats stats;
+  prepare::Strips grad_query_sum;  // Unscaled; a matrix [query, channel] for each sample and head.
+  prepare::Strips grad_bias_sum;   // A matrix [key, query] for each sample and head that the gradient has.
+  int* grad_query_turns;           // [batch, head, query tile, warp]: the last key tile that has added, plus 1.
+  prepare::PartialGrads partial;
+};
+
+// Each variant's file instantiates one of these.
+template <int kVariant>
+void launch_forward(const ForwardArgs& args, const cuda::Context& context);
+
+template <int kVariant>
+void launch_backward(const BackwardArgs& args, const cuda::Context& context);
+
+}  // namespace sdpa_memeff::hopper

@@ -1,0 +1,185 @@
+#include "cuda/hopper/attention.h"
+
+#include <array>
+#include <iterator>
+#include <span>
+#include <utility>
+
+#include "cuda/hopper/args.h"
+#include "cuda/launch.cuh"
+#include "cuda/prepare/pieces.h"
+#include "cuda/prepare/scores.h"
+#include "cuda/prepare/summary.h"
+
+namespace sdpa_memeff::hopper {
+namespace {
+
+template <size_t... kVariants>
+constexpr auto forward_launchers(std::index_sequence<kVariants...>) {
+  return std::array{launch_forward<kVariants>...};
+}
+
+template <size_t... kVariants>
+constexpr auto backward_launchers(std::index_sequence<kVariants...>) {
+  return std::array{launch_backward<kVariants>...};
+}
+
+constexpr auto kLaunchForward = forward_launchers(std::make_index_sequence<std::size(plan::kForwardVariants)>());
+constexpr auto kLaunchBackward = backward_launchers(std::make_index_sequence<std::size(plan::kBackwardVariants)>());
+
+// The 16-bit tensors that the tensor cores read: the inputs themselves, or their pieces in fp32.
+class Operands {
+ public:
+  Operands(const Problem& problem, const RowView& grad_out, const cuda::Context& context) : problem_(problem) {
+    const Packing& packing = problem.packing;
+    const int batch = packing ? 1 : problem.batch;
+    const int queries = packing ? packing.query_rows : problem.queries, keys = packing ? packing.key_rows : problem.keys;
+    tensors_ = {{{problem.query, batch, problem.heads, queries, problem.head_dim},
+                 {problem.key, batch, problem.key_heads, keys, problem.head_dim},
+                 {problem.value, batch, problem.key_heads, keys, problem.value_dim},
+                 {grad_out, batch, problem.heads, queries, problem.value_dim}}};
+    if (problem.dtype == DType::f32) prepare::split_into_pieces(std::span(tensors_).first(grad_out ? 4 : 3), context);
+  }
+
+  TensorMap query(Box box) const { return map(tensors_[0], problem_.queries, box); }
+  TensorMap key(Box box) const { return map(tensors_[1], problem_.keys, box); }
+  TensorMap value(Box box) const { return map(tensors_[2], problem_.keys, box); }
+  TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, box); }
+
+ private:
+  TensorMap map(const prepare::Rows& tensor, int longest, Box box) const {
+    return make_tensor_map(tensor.view,
+                           {.batch = tensor.batch,
+                            .heads = tensor.heads,
+                            .rows = longest,
+                            .columns = tensor.channels,
+                            .pieces = problem_.dtype == DType::f32 ? 3 : 1,
+                            .packed_rows = problem_.packing ? tensor.rows : 0},
+                           box);
+  }
+
+  const Problem& problem_;
+  std::array<prepare::Rows, 4> tensors_;
+};
+
+TensorMap map_scores(const ScoreView& view, const Problem& problem, Box box) {
+  return make_tensor_map(
+      {view.data, view.batch_stride, view.head_stride, view.query_stride},
+      {.batch = problem.batch, .heads = problem.heads, .rows = view.query_stride ? problem.queries : 1, .columns = problem.keys},
+      box);
+}
+
+struct InputsRequest {
+  tile::TileShape shape;
+  Box query_box;
+  bool summarize_bias;
+  int* counter_to_clear = nullptr;
+};
+
+Inputs prepare_inputs(const Problem& problem, const Operands& operands, const InputsRequest& request,
+                      const cuda::Context& context) {
+  Inputs inputs{.query = operands.query(request.query_box),
+                .key = operands.key({request.shape.keys}),
+                .value = operands.value({request.shape.keys}),
+                .next_item = request.counter_to_clear,
+                .coarse = context.settings.allow_tf32};
+  if (problem.bias && problem.dtype != DType::f32) {
+    inputs.bias = map_scores(problem.bias, problem, {problem.bias.query_stride ? request.shape.queries : 1});
+  }
+  int* counter = request.counter_to_clear;
+  if (problem.mask) inputs.mask_tiles = prepare::summarize_mask(problem, request.shape, context, std::exchange(counter, nullptr));
+  if (request.summarize_bias) {
+    inputs.bias_tiles = prepare::summarize_bias(problem, request.shape, context, std::exchange(counter, nullptr));
+  }
+  if (counter) cuda::clear(counter, sizeof(int), context);
+  return inputs;
+}
+
+ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForward& plan, const Operands& operands,
+                            const cuda::Context& context) {
+  const plan::ForwardVariant& variant = plan::kForwardVariants[plan.variant];
+  const InputsRequest request{.shape = {variant.query_tile(), variant.key_tile},
+                              .query_box = {plan.rows_per_head, plan.heads_per_item},
+                              .summarize_bias = plan.summarize_bias,
+                              .counter_to_clear = plan.schedule.dynamic ? context.scratch<int>(1) : nullptr};
+  return {.inputs = prepare_inputs(params.problem, operands, request, context), .params = params, .plan = plan};
+}
+
+// Runs the forward kernel again on the tiles that hold a large logsumexp. Usually there is none, and it ends at once.
+void recover_residuals(const Problem& problem, const Operands& operands, const prepare::RowStats& stats,
+                       const cuda::Context& context) {
+  const plan::HopperForward plan = plan::plan_hopper_replay(problem, context.device);
+  ForwardArgs args = prepare_forward({.problem = problem}, plan, operands, context);
+  args.params.problem.dropout = {};
+  args.replay = stats;
+  kLaunchForward[plan.variant](args, context);
+}
+
+// Computes the row statistics, and has that pass clear everything that the kernel adds to or counts in.
+int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
+  const BackwardParams& params = args.params;
+  const Problem& problem = params.problem;
+  const plan::BackwardVariant& variant = plan::kBackwardVariants[args.plan.variant];
+  const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
+  constexpr size_t kCounterBytes = 256, kTurnBytes = 8 * sizeof(int);
+
+  args.grad_query_sum = prepare::Strips::shaped(problem.queries, problem.head_dim);
+  args.grad_bias_sum = prepare::Strips::shaped(problem.keys, problem.queries);
+  const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes(batch_heads) : 0;
+  const size_t bias_bytes =
+      args.plan.bias_grad == plan::BiasGrad::reduced ? args.grad_bias_sum.bytes(prepare::BiasMatrices(params).count()) : 0;
+  const size_t turn_bytes = args.plan.ordered_dq ? kTurnBytes * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
+
+  constexpr float kLog2e = 1.4426950408889634f;
+  args.stats = prepare::compute_row_stats(params,
+                                          {.query_tile = variant.query_tile,
+                                           .logsumexp_scale = variant.scores == plan::Scores::plain ? kLog2e : 1.f,
+                                           .zeroed_bytes = kCounterBytes + query_bytes + bias_bytes + turn_bytes},
+                                          context);
+  auto* next = static_cast<char*>(args.stats.zeroed);
+  const auto take = [&](size_t bytes) -> void* { return bytes ? std::exchange(next, next + bytes) : nullptr; };
+  int* counter = static_cast<int*>(take(kCounterBytes));
+  args.grad_query_sum.data = static_cast<float*>(take(query_bytes));
+  args.grad_bias_sum.data = static_cast<float*>(take(bias_bytes));
+  args.grad_query_turns = static_cast<int*>(take(turn_bytes));
+  return counter;
+}
+
+}  // namespace
+
+void forward(const ForwardParams& params, const plan::HopperForward& plan, const cuda::Context& context) {
+  ForwardArgs args = prepare_forward(params, plan, Operands(params.problem, {}, context), context);
+  if (plan.key_splits > 1) args.partial = prepare::allocate_partial_outputs(params.problem, plan.key_splits, context);
+  kLaunchForward[plan.variant](args, context);
+  if (plan.key_splits > 1) prepare::merge_outputs(args.partial, params, context);
+}
+
+void backward(const BackwardParams& params, const plan::HopperBackward& plan, const cuda::Context& context) {
+  const Problem& problem = params.problem;
+  const plan::BackwardVariant& variant = plan::kBackwardVariants[plan.variant];
+  BackwardArgs args{.params = params, .plan = plan};
+  int* counter = prepare_sums(args, context);
+  const Operands operands(problem, params.grad_out, context);
+  if (problem.bias) recover_residuals(problem, operands, args.stats, context);
+
+  args.inputs = prepare_inputs(problem, operands,
+                               {.shape = {variant.query_tile, variant.key_tile, true},
+                                .query_box = {variant.query_tile},
+                                .summarize_bias = plan.summarize_bias},
+                               context);
+  args.inputs.next_item = counter;
+  args.grad_out = operands.grad_out({variant.query_tile});
+  if (plan.bias_grad == plan::BiasGrad::stored) {
+    if (plan.skips_tiles) prepare::clear_scores(params.grad_bias, problem, context);
+    if (problem.dtype != DType::f32) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
+  }
+  if (plan.splits() > 1) args.partial = prepare::allocate_partial_grads(params, plan.splits(), context);
+
+  kLaunchBackward[plan.variant](args, context);
+
+  if (plan.splits() > 1) prepare::merge_grads(args.partial, params, context);
+  if (args.grad_query_sum) prepare::store_grad_query(args.grad_query_sum, params, context);
+  if (args.grad_bias_sum) prepare::store_grad_bias(args.grad_bias_sum, params, context);
+}
+
+}  // namespace sdpa_memeff::hopper

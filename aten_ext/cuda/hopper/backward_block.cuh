@@ -1,0 +1,91 @@
+// The backward kernel's sizes and shared memory.
+#pragma once
+
+#include "cuda/hopper/shared_tile.cuh"
+#include "cuda/hopper/walk.cuh"
+
+namespace sdpa_memeff::hopper {
+
+// One tile of keys, against its share of the queries of all the heads that use it.
+struct BackwardItem {
+  int visits;  // Query tiles; negative after the block's last item.
+  int batch;
+  int key_head;
+  int key_tile;
+  int split;
+  Sequence sequence;
+};
+
+// Half of a tile's channels, cut where wgmma can start.
+constexpr int half_of_channels(int channels) { return channels <= 32 ? 16 : round_up(channels, kBoxColumns) / 2; }
+
+template <int kVariant, DType kDType>
+struct BackwardBlock {
+  static constexpr plan::BackwardVariant kConfig = plan::kBackwardVariants[kVariant];
+  static constexpr DType kType = kDType;
+  static constexpr plan::Scores kScores = kConfig.scores;
+  static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr int kQueryTile = kConfig.query_tile;
+  static constexpr int kKeyTile = kConfig.key_tile;
+  static constexpr int kPieces = tile::pieces_of(kType);
+  static constexpr bool kStagesBias = kScores == plan::Scores::biased;
+  static constexpr bool kBulkDq = kConfig.bulk_dq;
+
+  // One warpgroup's part of each product. See BackwardVariant.
+  static constexpr bool kWide = kKeyTile == 64;
+  static constexpr int kScoreQueries = kWide ? kQueryTile / 2 : kQueryTile;
+  static constexpr int kChannelHalf = kHeadDim > 128 ? 128 : half_of_channels(kHeadDim);
+  static constexpr int kDkChannels = kWide ? kChannelHalf : kHeadDim;
+  static constexpr int kDvChannels = kWide ? half_of_channels(kValueDim) : kValueDim;
+  static constexpr bool kDqByRows = kQueryTile == 128;
+  static constexpr int kDqChannels = kDqByRows ? kHeadDim : kChannelHalf;
+  static_assert(!kWide || kQueryTile == 64, "the wide form splits 64 queries");
+
+  using Threads = Roles<2>;
+  using QueryTile = SharedTile<kQueryTile, 2 * kChannelHalf, kPieces>;
+  using KeyTile = SharedTile<kKeyTile, 2 * kChannelHalf, kPieces>;
+  using ValueTile = SharedTile<kKeyTile, kValueDim, kPieces>;
+  using GradTile = SharedTile<kQueryTile, kValueDim, kPieces>;
+  using ScoreTile = SharedTile<kQueryTile, kKeyTile, kPieces>;
+  using BiasTile = SharedTile<kQueryTile, kKeyTile>;
+
+  struct alignas(16) Stats {
+    float logsumexp[kQueryTile];
+    float delta[kQueryTile];
+    float residual[kScores == plan::Scores::plain ? 0 : kQueryTile];
+  };
+
+  KeyTile keys[kConfig.key_stages];
+  ValueTile values[kConfig.key_stages];
+  QueryTile queries[kConfig.query_stages];
+  GradTile grads[kConfig.grad_stages];
+  ScoreTile scores[kConfig.score_stages];  // dS, and in the wide form P before it.
+  BiasTile biases[kStagesBias ? kConfig.query_stages : 0];
+  float4 dq_strips[kBulkDq ? Threads::kConsumerWarps : 0][kDqChannels / 8][32];
+
+  Stats stats[kConfig.query_stages];  // These two and the biases travel with the queries.
+  Visit visits[kConfig.query_stages];
+  Mailbox<BackwardItem, 2> items;
+  Ring<kConfig.key_stages> key_ring;
+  Ring<kConfig.query_stages> query_ring;
+  Ring<kConfig.grad_stages> grad_ring;
+  Ring<kConfig.score_stages> score_ring;
+
+  SDPA_DEVICE void init() {
+    items.init(1, Threads::kConsumerWarps);
+    key_ring.init(1, Threads::kConsumerWarps);
+    query_ring.init(1, Threads::kConsumerWarps);
+    grad_ring.init(1, Threads::kConsumerWarps);
+    score_ring.init(Threads::kConsumerWarps, Threads::kConsumerWarps);
+  }
+};
+
+// How many buffers of each ring a role has passed.
+struct BackwardCounts {
+  uint32_t items = 0;
+  uint32_t keys = 0;
+  uint32_t queries = 0;  // And output gradients.
+};
+
+}  // namespace sdpa_memeff::hopper

@@ -1,0 +1,70 @@
+// The forward kernel's sizes and shared memory.
+#pragma once
+
+#include "cuda/hopper/shared_tile.cuh"
+#include "cuda/hopper/walk.cuh"
+
+namespace sdpa_memeff::hopper {
+
+// One tile of queries, against its share of the keys.
+struct ForwardItem {
+  int visits;  // Key tiles; negative after the block's last item.
+  int batch;
+  int head;  // The first, when several share the tile.
+  int query_tile;
+  int split;
+  int slice;
+  Sequence sequence;
+};
+
+template <int kVariant, DType kDType>
+struct ForwardBlock {
+  static constexpr plan::ForwardVariant kConfig = plan::kForwardVariants[kVariant];
+  static constexpr DType kType = kDType;
+  static constexpr plan::Scores kScores = kConfig.scores;
+  static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr int kWarpgroups = kConfig.warpgroups;
+  static constexpr int kQueryTile = kConfig.query_tile();
+  static constexpr int kKeyTile = kConfig.key_tile;
+  static constexpr int kStages = kConfig.stages;
+  static constexpr int kBlocks = kConfig.blocks;
+  static constexpr int kPieces = tile::pieces_of(kType);
+  static constexpr bool kStagesBias = kScores == plan::Scores::biased;
+
+  using Threads = Roles<kWarpgroups>;
+  using QueryTile = SharedTile<kQueryTile, kHeadDim, kPieces>;
+  using KeyTile = SharedTile<kKeyTile, kHeadDim, kPieces>;
+  using ValueTile = SharedTile<kKeyTile, kValueDim, kPieces>;
+  using BiasTile = SharedTile<kQueryTile, kKeyTile>;
+
+  QueryTile queries[kConfig.query_stages];
+  KeyTile keys[kStages];
+  ValueTile values[kStages];
+  BiasTile biases[kStagesBias ? kStages : 0];
+
+  Visit visits[kStages];  // Travel with the keys.
+  Mailbox<ForwardItem, 3> items;
+  Ring<kConfig.query_stages> query_ring;
+  Ring<kStages> key_ring;
+  Ring<kStages> value_ring;
+  Ring<kStages> bias_ring;
+
+  SDPA_DEVICE void init() {
+    items.init(1, Threads::kConsumerWarps);
+    query_ring.init(1, Threads::kConsumerWarps);
+    key_ring.init(1, Threads::kConsumerWarps);
+    value_ring.init(1, Threads::kConsumerWarps);
+    bias_ring.init(1, Threads::kConsumerWarps);
+  }
+};
+
+// How many buffers of each ring a role has passed.
+struct ForwardCounts {
+  uint32_t items = 0;
+  uint32_t queries = 0;
+  uint32_t keys = 0;  // And values.
+  uint32_t biases = 0;
+};
+
+}  // namespace sdpa_memeff::hopper

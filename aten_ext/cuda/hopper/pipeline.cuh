@@ -1,0 +1,114 @@
+// How the warps of a block hand each other buffers, and the tensor cores.
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_memeff::hopper {
+
+inline constexpr int kWarpgroupThreads = 128;
+
+// The same value in every lane, in a way that the compiler can see, so that it uses the uniform registers.
+SDPA_DEVICE int uniform(int value) { return __shfl_sync(tile::kAllLanes, value, 0); }
+
+// Counts on a barrier once for the whole warp.
+SDPA_DEVICE void warp_arrive(ptx::MBarrier& barrier) {
+  __syncwarp();
+  if (tile::lane_index() == 0) ptx::mbarrier_arrive(barrier);
+}
+
+// The barriers of a ring of buffers that writers fill and readers empty, in order. Each side counts the buffers that
+// it has passed, and names a buffer by that count.
+template <int kStages>
+struct Ring {
+  ptx::MBarrier full[kStages];
+  ptx::MBarrier empty[kStages];
+
+  SDPA_DEVICE void init(int writers, int reader_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      ptx::mbarrier_init(full[stage], writers);
+      ptx::mbarrier_init(empty[stage], reader_warps);
+    }
+  }
+
+  SDPA_DEVICE static int stage(uint32_t count) { return count % kStages; }
+
+  // Both return the stage.
+  SDPA_DEVICE int wait_empty(uint32_t count) {
+    ptx::mbarrier_wait(empty[stage(count)], ~(count / kStages) & 1);
+    return stage(count);
+  }
+  SDPA_DEVICE int wait_full(uint32_t count) {
+    ptx::mbarrier_wait(full[stage(count)], count / kStages & 1);
+    return stage(count);
+  }
+
+  // The buffer is full once TMA has delivered these bytes to the barrier returned.
+  SDPA_DEVICE ptx::MBarrier& expect(int stage, uint32_t bytes) {
+    ptx::mbarrier_arrive_expecting(full[stage], bytes);
+    return full[stage];
+  }
+
+  SDPA_DEVICE void release(uint32_t count) { warp_arrive(empty[stage(count)]); }
+};
+
+// A ring whose buffers are small messages from one thread.
+template <class Message, int kStages>
+struct Mailbox : Ring<kStages> {
+  Message messages[kStages];
+
+  SDPA_DEVICE void send(uint32_t count, const Message& message) {
+    const int stage = this->wait_empty(count);
+    messages[stage] = message;
+    ptx::mbarrier_arrive(this->full[stage]);
+  }
+
+  // Stays valid until release().
+  SDPA_DEVICE const Message& receive(uint32_t count) { return messages[this->wait_full(count)]; }
+};
+
+// Warpgroups start their products in strict rotation. Left alone they fall into step, and the tensor cores idle while
+// all of them do softmax at once.
+template <int kWarpgroups>
+class Turns {
+ public:
+  SDPA_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+
+  SDPA_DEVICE void take() const {
+    if constexpr (kWarpgroups > 1) ptx::named_barrier_sync(1 + warpgroup_, 2 * kWarpgroupThreads);
+  }
+
+  SDPA_DEVICE void pass() const {
+    const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
+    if constexpr (kWarpgroups > 1) ptx::named_barrier_arrive(1 + next, 2 * kWarpgroupThreads);
+  }
+
+ private:
+  int warpgroup_;
+};
+
+// A block is kConsumers warpgroups that compute, then one warp that loads. To hand its registers over, that warp has to
+// be part of a whole warpgroup; beside a single consumer there are enough without.
+template <int kConsumers>
+struct Roles {
+  static constexpr int kConsumerWarps = 4 * kConsumers;
+  static constexpr int kThreads = kConsumers * kWarpgroupThreads + (kConsumers > 1 ? kWarpgroupThreads : 32);
+
+  template <int kProducerRegisters, class Produce, class Consume>
+  SDPA_DEVICE static void run(Produce produce, Consume consume) {
+    constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+    constexpr int kConsumerRegisters = (kAtLaunch * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp >= kConsumerWarps) {
+      if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
+      if (warp == kConsumerWarps) produce();
+    } else {
+      if constexpr (kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();
+      consume(warp);
+    }
+  }
+};
+
+}  // namespace sdpa_memeff::hopper

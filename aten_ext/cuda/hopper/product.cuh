@@ -1,0 +1,138 @@
+// A warpgroup's matrix products, over whole tiles and all the pieces of fp32 operands.
+#pragma once
+
+#include "cuda/hopper/shared_tile.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_memeff::hopper {
+
+using ptx::Major;
+
+// Part of a SharedTile as an operand. Major::k sums over the tile's columns, Major::mn over its rows.
+template <Major kMajor, class Tile>
+struct SharedOperand {
+  uint32_t address;
+
+  // For the 16 summed elements of this step.
+  SDPA_DEVICE uint64_t descriptor(int piece, int step) const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kBetweenRowGroups = uint64_t{8 * Tile::kRowBytes / 16} << 32;
+    constexpr uint32_t kBetweenBlocks = Tile::kBlockBytes / 16 << 16;
+    const int offset = kMajor == Major::k ? step / 4 * Tile::kBlockBytes + step % 4 * 32 : step * 16 * Tile::kRowBytes;
+    return kSwizzle128 | kBetweenRowGroups | (address / 16 + (kBetweenBlocks + (piece * Tile::kPieceBytes + offset) / 16));
+  }
+};
+
+// Each row from `first` on gives one row or column of the result.
+template <class Tile>
+SDPA_DEVICE SharedOperand<Major::k, Tile> rows_of(const Tile& tile, int first = 0) {
+  return {tile.address() + first * Tile::kRowBytes};
+}
+
+// Each column from `first` on does. Columns that begin inside a block must end there too.
+template <class Tile>
+SDPA_DEVICE SharedOperand<Major::mn, Tile> columns_of(const Tile& tile, int first = 0) {
+  return {tile.address() + first / kBoxColumns * Tile::kBlockBytes + first % kBoxColumns * 2};
+}
+
+template <int kColumns>
+SDPA_DEVICE void pin(tile::Accumulator<kColumns>& accumulator) {
+#pragma unroll
+  for (int i = 0; i < accumulator.kCount; ++i) ptx::pin(accumulator[i]);
+}
+
+template <DType kType, int kColumns>
+SDPA_DEVICE void pin(tile::Operand<kType, kColumns>& operand) {
+#pragma unroll
+  for (int i = 0; i < operand.kPieces * kColumns / 4; ++i) {
+    ptx::pin(operand.blocks[i / (kColumns / 4)][i % (kColumns / 4) / 4][i % 4]);
+  }
+}
+
+template <Major kMajor, class Tile>
+SDPA_DEVICE void pin(const SharedOperand<kMajor, Tile>&) {}
+
+// Waits until at most kPending products are still running. `results` are the accumulators that become readable.
+template <int kPending, class... Accumulators>
+SDPA_DEVICE void finish(Accumulators&... results) {
+  ptx::wgmma_wait<kPending>();
+  (pin(results), ...);
+}
+
+template <DType kType>
+struct Products {
+  bool coarse;  // fp32 may leave out the terms below 2^-16, which is still finer than TF32.
+
+  // Starts result = a b, summed over kDepth elements.
+  template <int kDepth, int kColumns, class A, class B>
+  SDPA_DEVICE void start(tile::Accumulator<kColumns>& result, A&& a, const B& b) const {
+    pin(a);
+    issue<kDepth>(result, a, b, false);
+  }
+
+  // Starts total += a b. The tensor cores truncate as they add, so a long fp32 sum would drift: there the product is
+  // made apart, and has been added by the time this returns.
+  template <int kDepth, int kColumns, class A, class B>
+  SDPA_DEVICE void add(tile::Accumulator<kColumns>& total, A&& a, const B& b) const {
+    if constexpr (kType == DType::f32) {
+      tile::Accumulator<kColumns> term;
+      start<kDepth>(term, a, b);
+      finish<0>(term);
+      total.add(term);
+    } else {
+      pin(a);
+      pin(total);
+      issue<kDepth>(total, a, b, true);
+    }
+  }
+
+ private:
+  static constexpr DType kPieceType = tile::piece_type(kType);
+
+  template <int kDepth, int kColumns, class A, class B>
+  SDPA_DEVICE void issue(tile::Accumulator<kColumns>& result, const A& a, const B& b, bool accumulate) const {
+    if constexpr (kType != DType::f32) {
+      issue_terms<kDepth, 0>(result, a, b, accumulate);
+    } else if (coarse) {
+      issue_terms<kDepth, 1>(result, a, b, accumulate);
+    } else {
+      issue_terms<kDepth, 2>(result, a, b, accumulate);
+    }
+  }
+
+  // Piece i of a times piece j of b is of order i + j. Small terms go first, while the sum is still small.
+  template <int kDepth, int kHighestOrder, int kColumns, class A, class B>
+  SDPA_DEVICE static void issue_terms(tile::Accumulator<kColumns>& result, const A& a, const B& b, bool accumulate) {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int order = kHighestOrder; order >= 0; --order) {
+#pragma unroll
+      for (int piece = 0; piece <= order; ++piece) {
+#pragma unroll
+        for (int step = 0; step < kDepth / 16; ++step) {
+          const bool first = order == kHighestOrder && piece == 0 && step == 0;
+          multiply(result, a, piece, step, b, order - piece, accumulate || !first);
+        }
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <int kColumns, Major kMajorA, class TileA, Major kMajorB, class TileB>
+  SDPA_DEVICE static void multiply(tile::Accumulator<kColumns>& result, const SharedOperand<kMajorA, TileA>& a,
+                                   int a_piece, int step, const SharedOperand<kMajorB, TileB>& b, int b_piece,
+                                   bool accumulate) {
+    ptx::wgmma<kPieceType, kMajorA, kMajorB>(result.values, a.descriptor(a_piece, step), b.descriptor(b_piece, step),
+                                             accumulate);
+  }
+
+  template <int kColumns, int kDepth, Major kMajorB, class TileB>
+  SDPA_DEVICE static void multiply(tile::Accumulator<kColumns>& result, const tile::Operand<kType, kDepth>& a,
+                                   int a_piece, int step, const SharedOperand<kMajorB, TileB>& b, int b_piece,
+                                   bool accumulate) {
+    ptx::wgmma<kPieceType, kMajorB>(result.values, a.blocks[a_piece][step], b.descriptor(b_piece, step), accumulate);
+  }
+};
+
+}  // namespace sdpa_memeff::hopper

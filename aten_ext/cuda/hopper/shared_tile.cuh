@@ -1,0 +1,60 @@
+// A tile in shared memory, laid out as TMA writes it and wgmma reads it.
+#pragma once
+
+#include "cuda/hopper/tensor_map.h"
+#include "cuda/ptx/tma.cuh"
+
+namespace sdpa_memeff::hopper {
+
+// [piece][block of 64 columns][row][128 bytes], with the eight 16-byte chunks of row r permuted by XOR with r % 8.
+template <int kRows, int kColumns, int kPieces = 1>
+struct alignas(1024) SharedTile {
+  static_assert(kRows % 8 == 0, "the swizzle repeats every 8 rows");
+  static constexpr int kRowBytes = 128;
+  static constexpr int kBlocks = ceil_div(kColumns, kBoxColumns);
+  static constexpr int kBlockBytes = kRows * kRowBytes;
+  static constexpr int kPieceBytes = kBlocks * kBlockBytes;
+
+  unsigned char bytes[kPieces * kPieceBytes];
+
+  SDPA_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
+
+  // Of the chunk that starts at this column.
+  SDPA_DEVICE uint32_t address(int row, int column, int piece = 0) const {
+    return address() + piece * kPieceBytes + column / kBoxColumns * kBlockBytes + row * kRowBytes +
+           ((column % kBoxColumns * 2) ^ (row % 8 * 16));
+  }
+
+  // What load() counts on its barrier when the map's box has so many rows.
+  SDPA_DEVICE static constexpr uint32_t load_bytes(int box_rows = kRows) {
+    return kPieces * kBlocks * box_rows * kRowBytes;
+  }
+
+  struct Corner {
+    TensorMap::Origin origin;
+    int head;
+    int row;
+    int column = 0;
+  };
+
+  SDPA_DEVICE void load(const TensorMap& from, const Corner& at, ptx::MBarrier& done) {
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        ptx::tma_load(address() + piece * kPieceBytes + block * kBlockBytes, from.map, at.column + block * kBoxColumns,
+                      at.origin.row + at.row, at.head * from.head_step + piece * from.piece_heads, at.origin.batch, done);
+      }
+    }
+  }
+
+  SDPA_DEVICE void store(const TensorMap& to, const Corner& at) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      ptx::tma_store(to.map, at.column + block * kBoxColumns, at.origin.row + at.row, at.head * to.head_step,
+                     at.origin.batch, address() + block * kBlockBytes);
+    }
+  }
+};
+
+}  // namespace sdpa_memeff::hopper

@@ -1,0 +1,49 @@
+// Describes 16-bit tensors to the TMA unit, which moves them in boxes of 64 columns with the 128-byte swizzle.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/views.h"
+
+namespace sdpa_memeff::hopper {
+
+inline constexpr int kBoxColumns = 64;
+
+// Coordinates are {column, row, head, batch}.
+struct TensorMap {
+  CUtensorMap map;
+  int head_step;    // 0 where the heads are broadcast, else 1.
+  int batch_step;   // Likewise.
+  int piece_heads;  // The pieces of an fp32 tensor lie this many heads apart.
+  int longest;      // Of packed sequences; 0 for a dense tensor.
+
+  // Where one sequence's rows begin.
+  struct Origin {
+    int row;
+    int batch;
+  };
+
+  // A packed tensor is described as overlapping windows of `longest` rows, one ending at each row. Through the window
+  // that ends where a sequence does, TMA gives zeros for the rows after it, whatever those hold.
+  SDPA_HOST_DEVICE Origin origin(int batch, int start, int length) const {
+    return longest ? Origin{longest - length, start + length} : Origin{0, batch * batch_step};
+  }
+};
+
+struct Extent {
+  int batch;
+  int heads;
+  int rows;  // When packed, the longest sequence's.
+  int columns;
+  int pieces = 1;
+  int packed_rows = 0;  // All rows of a packed tensor; 0 for a dense one.
+};
+
+struct Box {
+  int rows;
+  int heads = 1;
+};
+
+TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box);
+
+}  // namespace sdpa_memeff::hopper

@@ -1,0 +1,137 @@
+// Finds the tiles of a bias that are all zeros, all -inf, or so far below the rest of their rows that they weigh nothing.
+#include "cuda/prepare/summary.h"
+#include "cuda/prepare/tile_grid.cuh"
+
+namespace sdpa_memeff::prepare {
+namespace {
+
+using tile::TileState;
+
+// An entry at or below kFaint weighs exactly 0 in a row that also sees an anchor, an entry above kAnchor, unless scores
+// come near 1e30 themselves. A row without an anchor, such as one of finfo.min throughout, needs all its entries.
+constexpr float kFaint = -1e30f;
+constexpr float kAnchor = -1e20f;
+
+constexpr int kMostRows = 192;
+constexpr int kAnchorWords = kMostRows / 32;  // For each tile: which of its rows have an anchor in it.
+
+struct BiasArgs {
+  TileGrid grid;
+  tile::TileSummary summary;
+  Sequence sequence;
+  bool skips_faint;  // The band alone decides whether an anchor is seen.
+  int* counter;
+};
+
+struct Seen {
+  bool nonzero = false;
+  bool unhidden = false;  // Anything but -inf.
+  bool strong = false;    // Anything above kFaint, or NaN.
+};
+
+// Notes what these entries are, and marks their row if they hold an anchor.
+template <int kCount>
+SDPA_DEVICE void inspect(const BiasArgs& args, const TileGrid::Tile& tile, int row, int column, const float (&entries)[kCount],
+                         Seen& seen, unsigned char* anchored) {
+  bool anchor = false;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    seen.nonzero |= entries[i] != 0.f;
+    seen.unhidden |= entries[i] != -INFINITY;
+    seen.strong |= !(entries[i] <= kFaint);
+    anchor |= entries[i] > kAnchor;
+  }
+  const Range keys = args.sequence.keys_seen_by(tile.first_query + row);
+  const int key = tile.first_key + column;
+  if (anchor && key >= keys.begin && key + kCount <= keys.end) anchored[row] = 1;
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_constant__ BiasArgs args) {
+  using Chunk = tile::Chunk<kType>;
+  begin_pass();
+  clear_once(args.counter);
+  unsigned char* anchored = ptx::dynamic_shared_memory();
+  const ScoreView& view = args.grid.view;
+  const TileGrid::Tile tile = args.grid.tile(blockIdx.x);
+  const auto* corner = static_cast<const tile::Element<kType>*>(view.data) + tile.offset;
+  const int rows = view.query_stride ? tile.rows : 1;
+  Seen seen;
+  const auto inspect_one = [&](int row, int column) {
+    const float entry[] = {tile::load_element<kType>(corner + row * view.query_stride + column)};
+    inspect(args, tile, row, column, entry, seen, anchored);
+  };
+
+  // In an ordinary bias the first column settles the matter, and the rest of the tile need not be read.
+  bool adrift = false;
+  for (int row = threadIdx.x; row < kMostRows; row += kThreads) {
+    anchored[row] = row >= rows;
+    if (row < rows) inspect_one(row, 0);
+    adrift |= !anchored[row];
+  }
+  const bool settled = __syncthreads_or(seen.nonzero) && !__syncthreads_or(adrift);
+
+  if (!settled) {
+    constexpr int kLanes = 16;
+    const int whole = tile.columns / Chunk::kCount * Chunk::kCount;
+    for (int column = threadIdx.x % kLanes * Chunk::kCount; column < whole; column += kLanes * Chunk::kCount) {
+#pragma unroll 4
+      for (int row = threadIdx.x / kLanes; row < rows; row += kThreads / kLanes) {
+        inspect(args, tile, row, column, Chunk::load(corner + row * view.query_stride + column).values, seen, anchored);
+      }
+    }
+    for (int row = threadIdx.x; row < rows; row += kThreads) {
+      for (int column = whole; column < tile.columns; ++column) inspect_one(row, column);
+    }
+  }
+
+  const bool nonzero = __syncthreads_or(seen.nonzero), unhidden = __syncthreads_or(seen.unhidden);
+  const bool faint = !__syncthreads_or(seen.strong) && args.skips_faint;
+  if (threadIdx.x == 0) {
+    args.summary.states[blockIdx.x] = !unhidden ? TileState::empty : !nonzero ? TileState::full : faint ? TileState::faint : TileState::partial;
+  }
+  if (!args.skips_faint) return;
+  for (int row = threadIdx.x; row < kMostRows; row += kThreads) {
+    const uint32_t word = __ballot_sync(tile::kAllLanes, anchored[row]);
+    if (row % 32 == 0) args.summary.bits[int64_t{blockIdx.x} * kAnchorWords + row / 32] = word;
+  }
+}
+
+// A warp takes a row of tiles.
+__global__ void __launch_bounds__(kThreads) settle_faint_kernel(const __grid_constant__ BiasArgs args) {
+  begin_pass();
+  if (warp_in_grid() >= args.grid.strips()) return;
+  const int64_t first = warp_in_grid() * args.grid.key_tiles, end = first + args.grid.key_tiles;
+
+  uint32_t anchored[kAnchorWords] = {};
+  for (int64_t index = first + tile::lane_index(); index < end; index += 32) {
+#pragma unroll
+    for (int word = 0; word < kAnchorWords; ++word) anchored[word] |= args.summary.bits[index * kAnchorWords + word];
+  }
+  uint32_t everywhere = ~0u;
+#pragma unroll
+  for (int word = 0; word < kAnchorWords; ++word) everywhere &= __reduce_or_sync(tile::kAllLanes, anchored[word]);
+
+  for (int64_t index = first + tile::lane_index(); index < end; index += 32) {
+    TileState& state = args.summary.states[index];
+    if (state == TileState::faint) state = everywhere == ~0u ? TileState::empty : TileState::partial;
+  }
+}
+
+}  // namespace
+
+tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, const cuda::Context& context, int* counter) {
+  const ScoreView& bias = problem.bias;
+  const TileGrid grid = TileGrid::over(bias, problem, shape);
+  const bool rows_differ_by_band = problem.band.bounded() && !bias.query_stride;
+  const bool skips_faint = bias.dtype != DType::f16 && !problem.mask && !problem.packing && !rows_differ_by_band;
+  const BiasArgs args{grid, grid.allocate_summary(kAnchorWords, context),
+                      find_sequence({}, problem.band, problem.queries, problem.keys, 0), skips_faint, counter};
+  tile::with_dtype(bias.dtype, [&]<DType kType> {
+    cuda::launch_early<summarize_bias_kernel<kType>>({grid.tiles(), kThreads, kMostRows}, args, context);
+  });
+  if (skips_faint) cuda::launch_early<settle_faint_kernel>(for_warps(grid.strips()), args, context);
+  return args.summary;
+}
+
+}  // namespace sdpa_memeff::prepare

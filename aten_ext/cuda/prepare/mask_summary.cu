@@ -1,0 +1,177 @@
+// Reads a bool mask once, at any alignment, and packs its partial tiles to the bits that the kernels' threads want.
+#include "cuda/prepare/summary.h"
+#include "cuda/prepare/tile_grid.cuh"
+
+namespace sdpa_memeff::prepare {
+namespace {
+
+constexpr int kMostRows = 192;
+constexpr int kChunk = 16;  // Keys that a thread takes at a time.
+
+// A tile as plain bits, 128 to a row.
+union PlainBits {
+  uint16_t chunks[kMostRows][8];
+  uint32_t words[kMostRows][4];
+};
+
+struct MaskArgs {
+  TileGrid grid;
+  tile::TileSummary summary;
+  const unsigned char* end;  // Of the memory that the mask spans.
+  int* counter;
+};
+
+SDPA_DEVICE uint32_t nonzero_bytes(uint32_t word) {
+  const uint32_t flags = (((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080;
+  return flags * 0x00204081 >> 28;  // Moves bits 7, 15, 23 and 31 to the top four.
+}
+
+SDPA_DEVICE uint32_t nonzero_bytes(uint4 chunk) {
+  return nonzero_bytes(chunk.x) | nonzero_bytes(chunk.y) << 4 | nonzero_bytes(chunk.z) << 8 | nonzero_bytes(chunk.w) << 12;
+}
+
+// The three ways to read up to 16 keys as bits, fastest first. Bits past `count` may be anything.
+struct AlignedReader {
+  uint4 chunk;
+
+  SDPA_DEVICE void load(const unsigned char* at, int, int64_t) { chunk = __ldg(reinterpret_cast<const uint4*>(at)); }
+  SDPA_DEVICE uint32_t bits() const { return nonzero_bytes(chunk); }
+};
+
+struct ShiftedReader {
+  uint4 chunks[2];
+  int shift;
+
+  SDPA_DEVICE void load(const unsigned char* at, int, int64_t) {
+    shift = reinterpret_cast<uintptr_t>(at) % kChunk;
+    chunks[0] = __ldg(reinterpret_cast<const uint4*>(at - shift));
+    chunks[1] = __ldg(reinterpret_cast<const uint4*>(at - shift) + 1);
+  }
+  SDPA_DEVICE uint32_t bits() const { return (nonzero_bytes(chunks[0]) | nonzero_bytes(chunks[1]) << kChunk) >> shift; }
+};
+
+struct BytewiseReader {
+  uint32_t found;
+
+  SDPA_DEVICE void load(const unsigned char* at, int count, int64_t stride) {
+    found = 0;
+#pragma unroll
+    for (int key = 0; key < kChunk; ++key) found |= uint32_t{key < count && __ldg(at + key * stride)} << key;
+  }
+  SDPA_DEVICE uint32_t bits() const { return found; }
+};
+
+struct Seen {
+  bool visible = false;
+  bool hidden = false;
+};
+
+// Some 64 KB must be in flight on each multiprocessor to reach memory speed, hence the batches of loads.
+template <class Reader>
+SDPA_DEVICE Seen read_rows(const ScoreView& view, const TileGrid::Tile& tile, int rows, PlainBits& plain) {
+  constexpr int kBatch = 4;
+  const int lanes = tile.columns > 4 * kChunk ? 8 : 4, step = kThreads / lanes;
+  const int chunk = threadIdx.x & (lanes - 1), count = smaller(tile.columns - chunk * kChunk, kChunk);
+  const auto* first = static_cast<const unsigned char*>(view.data) + tile.offset + chunk * kChunk * view.key_stride;
+  Seen seen;
+  if (count <= 0) return seen;
+  const uint32_t inside = (1u << count) - 1;
+  for (int row = threadIdx.x / lanes; row < rows; row += kBatch * step) {
+    Reader readers[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (row + i * step < rows) readers[i].load(first + (row + i * step) * view.query_stride, count, view.key_stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (row + i * step >= rows) break;
+      const uint32_t bits = readers[i].bits() & inside;
+      plain.chunks[row + i * step][chunk] = bits;
+      seen.visible |= bits != 0;
+      seen.hidden |= bits != inside;
+    }
+  }
+  return seen;
+}
+
+SDPA_DEVICE Seen read_tile(const MaskArgs& args, const TileGrid::Tile& tile, int rows, PlainBits& plain) {
+  const ScoreView& view = args.grid.view;
+  const auto* begin = static_cast<const unsigned char*>(view.data);
+  const unsigned char *first = begin + tile.offset, *last_row = first + (rows - 1) * view.query_stride;
+  const bool aligned = (reinterpret_cast<uintptr_t>(first) | view.query_stride) % kChunk == 0;
+  // Whole aligned chunks must not reach outside the mask's own memory.
+  const int reach = round_up(tile.columns, kChunk) + (aligned ? 0 : kChunk);
+  const bool contained = first - reinterpret_cast<uintptr_t>(first) % kChunk >= begin && last_row + reach <= args.end;
+  if (view.key_stride != 1 || !contained) return read_rows<BytewiseReader>(view, tile, rows, plain);
+  return aligned ? read_rows<AlignedReader>(view, tile, rows, plain) : read_rows<ShiftedReader>(view, tile, rows, plain);
+}
+
+// For each query, lane t of a quad wants keys 2t and 2t + 1 of every 8.
+SDPA_DEVICE void write_by_query(const PlainBits& plain, int rows, int tile_rows, uint32_t* to) {
+  for (int index = threadIdx.x; index < 4 * tile_rows; index += kThreads) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const uint32_t pairs = plain.words[smaller(index / 4, rows - 1)][word] >> 2 * (index % 4) & 0x03030303;
+      bits |= pairs * 0x01041040 >> 24 << 8 * word;  // Gathers the four pairs in the top byte.
+    }
+    to[index] = bits;
+  }
+}
+
+// Afterwards, bit b of lane l is what bit l of lane b was.
+SDPA_DEVICE uint32_t transpose_bits(uint32_t bits) {
+  uint32_t low = 0x0000ffff;
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2, low ^= low << distance) {
+    const uint32_t other = __shfl_xor_sync(tile::kAllLanes, bits, distance);
+    bits = tile::lane_index() & distance ? (bits & ~low) | (other >> distance & low) : (bits & low) | (other & low) << distance;
+  }
+  return bits;
+}
+
+// For each key, lane t of a quad wants queries 2t and 2t + 1 of every 8. Warp t makes those words.
+SDPA_DEVICE void write_by_key(const PlainBits& plain, int rows, int tile_keys, uint32_t* to) {
+  static_assert(kWarps == 4, "one warp for each lane of a quad");
+  const int lane = tile::lane_index(), t = threadIdx.x / 32;
+  const int row = smaller(lane / 2 * 8 + 2 * t + lane % 2, rows - 1);
+  for (int key = lane; key - lane < tile_keys; key += 32) {
+    const uint32_t bits = transpose_bits(plain.words[row][key / 32]);
+    if (key < tile_keys) to[4 * key + t] = bits;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) summarize_mask_kernel(const __grid_constant__ MaskArgs args) {
+  begin_pass();
+  clear_once(args.counter);
+  PlainBits& plain = *reinterpret_cast<PlainBits*>(ptx::dynamic_shared_memory());
+  const tile::TileShape& shape = args.grid.shape;
+  const TileGrid::Tile tile = args.grid.tile(blockIdx.x);
+  const int rows = args.grid.view.query_stride ? tile.rows : 1;
+
+  const Seen seen = read_tile(args, tile, rows, plain);
+  const bool visible = __syncthreads_or(seen.visible), hidden = __syncthreads_or(seen.hidden);
+  using tile::TileState;
+  if (threadIdx.x == 0) args.summary.states[blockIdx.x] = !visible ? TileState::empty : hidden ? TileState::partial : TileState::full;
+  if (!visible || !hidden) return;
+
+  uint32_t* bits = args.summary.bits + int64_t{blockIdx.x} * shape.words();
+  if (shape.transposed) {
+    write_by_key(plain, rows, shape.keys, bits);
+  } else {
+    write_by_query(plain, rows, shape.queries, bits);
+  }
+}
+
+}  // namespace
+
+tile::TileSummary summarize_mask(const Problem& problem, tile::TileShape shape, const cuda::Context& context, int* counter) {
+  const ScoreView& mask = problem.mask;
+  const TileGrid grid = TileGrid::over(mask, problem, shape);
+  const int64_t last = mask.offset(problem.batch - 1, problem.heads - 1, problem.queries - 1, problem.keys - 1);
+  const MaskArgs args{grid, grid.allocate_summary(shape.words(), context), static_cast<const unsigned char*>(mask.data) + last + 1, counter};
+  cuda::launch_early<summarize_mask_kernel>({grid.tiles(), kThreads, sizeof(PlainBits)}, args, context);
+  return args.summary;
+}
+
+}  // namespace sdpa_memeff::prepare

@@ -1,0 +1,135 @@
+#include "cuda/prepare/merge.h"
+#include "cuda/prepare/pass.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace sdpa_memeff::prepare {
+namespace {
+
+// Stores the sum over splits of weight(split) * parts[split, channel], for one 16-byte chunk of channels.
+template <DType kType, class Weight>
+SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int splits, int channels, Weight weight) {
+  using Part = tile::Chunk<DType::f32>;
+  tile::Chunk<kType> sum{};
+#pragma unroll 4
+  for (int split = 0; split < splits; ++split) {
+    const float factor = weight(split);
+#pragma unroll
+    for (int first = 0; first < sum.kCount; first += Part::kCount) {
+      const Part part = Part::load(parts + int64_t{split} * channels + first);
+#pragma unroll
+      for (int i = 0; i < Part::kCount; ++i) sum.values[first + i] = fmaf(part.values[i], factor, sum.values[first + i]);
+    }
+  }
+  sum.store(to);
+}
+
+template <class Combine>
+SDPA_DEVICE float across_warp(float value, Combine combine) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(tile::kAllLanes, value, distance));
+  return value;
+}
+
+struct MergeOutputsArgs {
+  PartialOutputs partial;
+  ForwardParams params;
+};
+
+// A warp takes a row.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_constant__ MergeOutputsArgs args) {
+  begin_pass();
+  const Problem& problem = args.params.problem;
+  const int splits = args.partial.splits, lane = tile::lane_index();
+  const int64_t row = warp_in_grid();
+  Digits digits = digits_of(row);
+  const int query = digits.take(problem.queries), head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
+  if (batch >= problem.batch) return;
+  const Sequence sequence = problem.sequence(batch);
+
+  const StatView& logsumexp = args.params.logsumexp;
+  float* logsumexps = logsumexp ? logsumexp.row(batch * problem.heads + head) : nullptr;
+  if (logsumexps && query == 0) {
+    for (int at = sequence.queries + lane; at < logsumexp.length; at += 32) logsumexps[at] = INFINITY;
+  }
+  if (query >= sequence.queries) return;
+
+  const auto* totals = reinterpret_cast<const tile::RowTotal*>(args.partial.totals) + row * splits;
+  tile::RowTotal total{-INFINITY, 0.f};
+  for (int split = lane; split < splits; split += 32) total.max = fmaxf(total.max, totals[split].max);
+  total.max = across_warp(total.max, [](float a, float b) { return fmaxf(a, b); });
+  const float origin = total.max == -INFINITY ? 0.f : total.max;
+  const auto share = [&](int split) { return ptx::exp2((totals[split].max - origin) * tile::kLog2e); };
+  for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
+  total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
+  if (logsumexps && lane == 0) logsumexps[query] = total.logsumexp();
+
+  constexpr int kCount = tile::Chunk<kType>::kCount;
+  const float factor = total.inverse() * problem.dropout.keep_scale;
+  auto* out = args.params.out.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
+  for (int channel = lane * kCount; channel < problem.value_dim; channel += 32 * kCount) {
+    store_sum<kType>(out + channel, args.partial.outputs + row * splits * problem.value_dim + channel, splits,
+                     problem.value_dim, [&](int split) { return share(split) * factor; });
+  }
+}
+
+struct MergeGradsArgs {
+  PartialGrads partial;
+  BackwardParams params;
+};
+
+// A thread takes a chunk of a row of dK and dV laid side by side.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) merge_grads_kernel(const __grid_constant__ MergeGradsArgs args) {
+  begin_pass();
+  constexpr int kCount = tile::Chunk<kType>::kCount;
+  const Problem& problem = args.params.problem;
+  Digits digits = digits_of(thread_in_grid());
+  int channel = kCount * digits.take((problem.head_dim + problem.value_dim) / kCount);
+  const int64_t row = digits.rest;
+  const int key = digits.take(problem.keys), head = digits.take(problem.key_heads), batch = static_cast<int>(digits.rest);
+  if (batch >= problem.batch) return;
+  const Sequence sequence = problem.sequence(batch);
+
+  const bool of_values = channel >= problem.head_dim;
+  const float* parts = of_values ? args.partial.value : args.partial.key;
+  if (!parts || key >= sequence.keys) return;
+  if (of_values) channel -= problem.head_dim;
+  const int channels = of_values ? problem.value_dim : problem.head_dim, splits = args.partial.splits;
+  const RowView& to = of_values ? args.params.grad_value : args.params.grad_key;
+  store_sum<kType>(to.row<tile::Element<kType>>(batch, head, sequence.key_start + key) + channel,
+                   parts + row * splits * channels + channel, splits, channels, [](int) { return 1.f; });
+}
+
+int64_t query_rows(const Problem& problem) { return int64_t{problem.batch} * problem.heads * problem.queries; }
+int64_t key_rows(const Problem& problem) { return int64_t{problem.batch} * problem.key_heads * problem.keys; }
+
+}  // namespace
+
+PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const cuda::Context& context) {
+  const int64_t parts = query_rows(problem) * splits;
+  float* memory = context.scratch<float>(parts * (problem.value_dim + 2));
+  return {splits, memory, memory + parts * problem.value_dim};
+}
+
+void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, const cuda::Context& context) {
+  tile::with_dtype(params.problem.dtype, [&]<DType kType> {
+    cuda::launch_early<merge_outputs_kernel<kType>>(for_warps(query_rows(params.problem)), MergeOutputsArgs{partial, params}, context);
+  });
+}
+
+PartialGrads allocate_partial_grads(const BackwardParams& params, int splits, const cuda::Context& context) {
+  const int64_t parts = key_rows(params.problem) * splits;
+  return {splits, params.grad_key ? context.scratch<float>(parts * params.problem.head_dim) : nullptr,
+          params.grad_value ? context.scratch<float>(parts * params.problem.value_dim) : nullptr};
+}
+
+void merge_grads(const PartialGrads& partial, const BackwardParams& params, const cuda::Context& context) {
+  const Problem& problem = params.problem;
+  tile::with_dtype(problem.dtype, [&]<DType kType> {
+    const int chunks = (problem.head_dim + problem.value_dim) / tile::Chunk<kType>::kCount;
+    cuda::launch_early<merge_grads_kernel<kType>>(for_threads(key_rows(problem) * chunks), MergeGradsArgs{partial, params}, context);
+  });
+}
+
+}  // namespace sdpa_memeff::prepare

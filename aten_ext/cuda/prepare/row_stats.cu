@@ -1,0 +1,91 @@
+#include <algorithm>
+
+#include "cuda/prepare/pass.cuh"
+#include "cuda/prepare/row_stats.h"
+
+namespace sdpa_memeff::prepare {
+namespace {
+
+constexpr int kRowsPerBlock = kThreads / 4;  // A quad takes a row.
+
+struct RowStatsArgs {
+  BackwardParams params;
+  RowStatsRequest request;
+  RowStats stats;
+};
+
+template <DType kType>
+SDPA_DEVICE float partial_dot(const tile::Element<kType>* a, const tile::Element<kType>* b, int channels) {
+  using Chunk = tile::Chunk<kType>;
+  float sum = 0.f;
+#pragma unroll 4
+  for (int channel = threadIdx.x % 4 * Chunk::kCount; channel < channels; channel += 4 * Chunk::kCount) {
+    const Chunk x = Chunk::load(a + channel), y = Chunk::load(b + channel);
+#pragma unroll
+    for (int i = 0; i < Chunk::kCount; ++i) sum = fmaf(x.values[i], y.values[i], sum);
+  }
+  return sum;
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_constant__ RowStatsArgs args) {
+  begin_pass();
+  const BackwardParams& params = args.params;
+  const Problem& problem = params.problem;
+  const RowStats& stats = args.stats;
+
+  const int64_t zeroed_chunks = args.request.zeroed_bytes / sizeof(uint4);
+  for (int64_t chunk = thread_in_grid(); chunk < zeroed_chunks; chunk += int64_t{gridDim.x} * kThreads) {
+    static_cast<uint4*>(stats.zeroed)[chunk] = make_uint4(0, 0, 0, 0);
+  }
+
+  Digits digits = digits_of(blockIdx.x);
+  const int query = digits.take(stats.delta.length / kRowsPerBlock) * kRowsPerBlock + threadIdx.x / 4;
+  const int head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
+  if (batch >= problem.batch) return;
+  const int batch_head = batch * problem.heads + head;
+  const Sequence sequence = problem.sequence(batch);
+
+  float delta = 0.f, logsumexp = INFINITY;
+  if (query < sequence.queries) {
+    using Element = tile::Element<kType>;
+    const int row = sequence.query_start + query;
+    logsumexp = params.logsumexp.row(batch_head)[query];
+    delta = partial_dot<kType>(params.out.row<Element>(batch, head, row), params.grad_out.row<Element>(batch, head, row),
+                               problem.value_dim);
+    if (stats.any_large && fabsf(logsumexp) > kLargeLogsumexp) *stats.any_large = 1;
+  }
+  delta = tile::quad_sum(delta);
+  if (threadIdx.x % 4 != 0) return;
+  if (params.grad_logsumexp && query < sequence.queries) delta -= params.grad_logsumexp.row(batch_head)[query];
+  stats.delta.row(batch_head)[query] = delta;
+  stats.logsumexp.row(batch_head)[query] = logsumexp * args.request.logsumexp_scale;
+  if (stats.residual) stats.residual.row(batch_head)[query] = 0.f;
+}
+
+}  // namespace
+
+RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& request, const cuda::Context& context) {
+  const Problem& problem = params.problem;
+  const int64_t length = round_up(problem.queries, request.query_tile), rows = length * problem.batch * problem.heads;
+  const int64_t zeroed_floats = request.zeroed_bytes / sizeof(float);
+
+  // One allocation, since each costs host time.
+  float* memory = context.scratch<float>(zeroed_floats + rows * (problem.bias ? 3 : 2) + 1);
+  float* planes = memory + zeroed_floats;
+  RowStats stats{.logsumexp = {planes, length}, .delta = {planes + rows, length}, .zeroed = memory};
+  if (problem.bias) {
+    stats.residual = {planes + 2 * rows, length};
+    stats.any_large = reinterpret_cast<int*>(planes + 3 * rows);
+    cuda::clear(stats.any_large, sizeof(int), context);
+  }
+
+  const int64_t blocks_to_clear = std::min<int64_t>(zeroed_floats / (32 * kThreads), 16 * context.device.multiprocessors);
+  tile::with_dtype(problem.dtype, [&]<DType kType> {
+    cuda::launch_early<row_stats_kernel<kType>>({std::max(rows / kRowsPerBlock, blocks_to_clear), kThreads},
+                                                RowStatsArgs{params, request, stats}, context);
+  });
+  return stats;
+}
+
+}  // namespace sdpa_memeff::prepare

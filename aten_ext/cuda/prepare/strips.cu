@@ -1,0 +1,102 @@
+#include "cuda/prepare/pass.cuh"
+#include "cuda/prepare/strips.h"
+#include "cuda/tile/store.cuh"
+
+namespace sdpa_memeff::prepare {
+namespace {
+
+constexpr int kColumns = 64;  // Of one strip, for each warp.
+
+struct StripsArgs {
+  Strips sum;
+  BackwardParams params;
+};
+
+struct StripPart {
+  int64_t matrix;
+  int first_row;
+  int first_column;
+};
+
+SDPA_HOST_DEVICE int parts_per_strip(const Strips& sum) { return ceil_div(sum.groups * 8, kColumns); }
+
+SDPA_DEVICE StripPart my_part(const Strips& sum) {
+  Digits digits = digits_of(warp_in_grid());
+  const int first_column = digits.take(parts_per_strip(sum)) * kColumns, first_row = digits.take(sum.strips) * 16;
+  return {static_cast<int64_t>(digits.rest), first_row, first_column};
+}
+
+SDPA_DEVICE tile::Accumulator<kColumns> load(const Strips& sum, const StripPart& part) {
+  tile::Accumulator<kColumns> values;
+  const float* first = sum.at(part.matrix, part.first_row / 16, part.first_column / 8) + 4 * tile::lane_index();
+#pragma unroll
+  for (int group = 0; group < kColumns / 8; ++group) {
+    using Chunk = tile::Chunk<DType::f32>;
+    const Chunk chunk = part.first_column / 8 + group < sum.groups ? Chunk::load(first + group * Strips::kGroupFloats) : Chunk{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[4 * group + i] = chunk.values[i];
+  }
+  return values;
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) grad_query_kernel(const __grid_constant__ StripsArgs args) {
+  begin_pass();
+  const Problem& problem = args.params.problem;
+  const StripPart part = my_part(args.sum);
+  Digits digits = digits_of(part.matrix);
+  const int head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
+  if (batch >= problem.batch) return;
+  const Sequence sequence = problem.sequence(batch);
+  if (part.first_row >= sequence.queries) return;
+
+  tile::Accumulator<kColumns> grads = load(args.sum, part);
+  grads.scale(problem.scale);
+  const auto row = [&](int query) {
+    auto* start = args.params.grad_query.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
+    return query < sequence.queries ? start + part.first_column : nullptr;
+  };
+  const int query = part.first_row + tile::lane_row();
+  tile::store_rows<kType>(grads, {row(query), row(query + 8)}, problem.head_dim - part.first_column);
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) grad_bias_kernel(const __grid_constant__ StripsArgs args) {
+  begin_pass();
+  const Problem& problem = args.params.problem;
+  const ScoreView& to = args.params.grad_bias;
+  const BiasMatrices matrices(args.params);
+  const StripPart part = my_part(args.sum);
+  if (part.matrix >= matrices.count()) return;
+
+  const tile::Accumulator<kColumns> grads = load(args.sum, part);
+  const int matrix = static_cast<int>(part.matrix);
+  const int key = part.first_row + tile::lane_row(), query = part.first_column + tile::lane_column();
+  auto* corner = static_cast<tile::Element<kType>*>(to.data) + to.offset(matrix / matrices.heads, matrix % matrices.heads, query, key);
+#pragma unroll
+  for (int i = 0; i < grads.kCount; ++i) {
+    const int down = 8 * tile::half_of(i), across = tile::column_of(i);
+    if (key + down < problem.keys && query + across < problem.queries) {
+      tile::store_element<kType>(corner + to.offset(0, 0, across, down), grads[i]);
+    }
+  }
+}
+
+cuda::Launch for_parts(const Strips& sum, int64_t matrices) { return for_warps(matrices * sum.strips * parts_per_strip(sum)); }
+
+}  // namespace
+
+void store_grad_query(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
+  const Problem& problem = params.problem;
+  tile::with_dtype(problem.dtype, [&]<DType kType> {
+    cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum, problem.batch * problem.heads), StripsArgs{sum, params}, context);
+  });
+}
+
+void store_grad_bias(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
+  tile::with_dtype(params.grad_bias.dtype, [&]<DType kType> {
+    cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum, BiasMatrices(params).count()), StripsArgs{sum, params}, context);
+  });
+}
+
+}  // namespace sdpa_memeff::prepare

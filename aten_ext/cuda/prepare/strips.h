@@ -1,0 +1,49 @@
+// fp32 sums that many blocks add their accumulators to, and the passes that turn them into gradients.
+#pragma once
+
+#include "core/params.h"
+#include "cuda/context.h"
+
+namespace sdpa_memeff::prepare {
+
+// Matrices kept in the order that warps hold them, so that adding to one is a flat, fully coalesced operation:
+// [matrix][strip of 16 rows][group of 8 columns][lane][4 elements].
+struct Strips {
+  static constexpr int kGroupFloats = 32 * 4;
+
+  float* data = nullptr;
+  int strips = 0;
+  int groups = 0;  // Even.
+
+  static Strips shaped(int rows, int columns) { return {nullptr, ceil_div(rows, 16), 2 * ceil_div(columns, 16)}; }
+
+  size_t bytes(int64_t matrices) const { return sizeof(float) * matrices * strips * groups * kGroupFloats; }
+
+  SDPA_HOST_DEVICE float* at(int64_t matrix, int strip, int group) const {
+    return data + ((matrix * strips + strip) * groups + group) * kGroupFloats;
+  }
+  SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// The matrices of a bias gradient: one for each sample and head that it does not sum over.
+struct BiasMatrices {
+  int batch;
+  int heads;
+
+  SDPA_HOST_DEVICE explicit BiasMatrices(const BackwardParams& params)
+      : batch(params.grad_bias.batch_stride ? params.problem.batch : 1),
+        heads(params.grad_bias.head_stride ? params.problem.heads : 1) {}
+
+  SDPA_HOST_DEVICE int count() const { return batch * heads; }
+  SDPA_HOST_DEVICE int index(int sample, int head) const {
+    return (batch > 1 ? sample : 0) * heads + (heads > 1 ? head : 0);
+  }
+};
+
+// From unscaled [query, channel] matrices.
+void store_grad_query(const Strips& sum, const BackwardParams& params, const cuda::Context& context);
+
+// From [key, query] matrices.
+void store_grad_bias(const Strips& sum, const BackwardParams& params, const cuda::Context& context);
+
+}  // namespace sdpa_memeff::prepare

@@ -1,0 +1,227 @@
+#include "plan/hopper_plan.h"
+
+#include <algorithm>
+#include <iterator>
+#include <limits>
+#include <stdexcept>
+
+namespace sdpa_memeff::plan {
+namespace {
+
+// The H100's L2 holds 50 MB, but keeps a copy in each half of the chip, and other tensors pass through it too.
+constexpr int64_t kSectionBytes = 12 << 20;
+
+// Costs are in units of one score times one channel. Softmax takes about as long as this many channels, and starting
+// and finishing an item as long as this many keys.
+constexpr double kSoftmaxChannels = 96;
+constexpr double kItemKeys = 128;
+
+// With so few rows to a key, an fp32 call is bound by memory, and splitting K and V beforehand would quadruple that.
+constexpr int kFewestFp32Rows = 33;
+
+bool can_run(Scores scores, const Problem& problem) {
+  if (problem.dtype == DType::f32) return scores == Scores::fp32;
+  if (scores == Scores::plain) return !problem.bias && problem.scale >= 1e-20f;
+  const ScoreView& bias = problem.bias;
+  return scores == Scores::biased && (!bias || (bias.dtype == problem.dtype && bias.has_aligned_rows()));
+}
+
+double cost_of_score(Scores scores, int channels) {
+  return channels + kSoftmaxChannels * (scores == Scores::biased ? 1.5 : 1);
+}
+
+bool may_skip_tiles(const Problem& problem) { return problem.mask || problem.band.bounded() || problem.packing; }
+
+// The summary's launches pay only when there are tiles to skip and the call is long enough to hide them.
+bool worth_summarizing_bias(const Problem& problem, int query_tile, int key_tile, const cuda::Device& device) {
+  const double tiles = double{1} * problem.batch * problem.heads * ceil_div(problem.queries, query_tile) *
+                       ceil_div(problem.keys, key_tile);
+  return problem.bias && problem.bias.has_aligned_rows() && problem.keys > 2 * key_tile &&
+         tiles >= 8 * device.multiprocessors;
+}
+
+// How far along the other axis a tile of `rows` reaches, on average.
+double band_length(const Band& band, int rows, int length) {
+  if (!band.bounded()) return length;
+  return std::min({double{1} * length, 0.5 * length + rows, double{1} * band.before + band.after + 2 * rows});
+}
+
+// Splits that finish soonest, when `items` of `tiles` tiles each cannot keep `slots` blocks busy for two rounds.
+// `overhead` is an item's fixed cost in tiles; merging costs as much again.
+int best_splits(int64_t items, int tiles, int slots, double overhead) {
+  int best = 1;
+  double best_time = std::numeric_limits<double>::max();
+  for (int splits = 1; splits == 1 || (splits <= tiles && items * splits <= 2 * slots); ++splits) {
+    const double rounds = ceil_div<int64_t>(items * splits, slots);
+    const double time = rounds * (ceil_div(tiles, splits) + overhead) + (splits > 1 ? overhead : 0);
+    if (time < 0.95 * best_time) best = splits, best_time = time;
+  }
+  return best;
+}
+
+int largest_divisor(int number, int at_most) {
+  int divisor = clamp(at_most, 1, number);
+  while (number % divisor) --divisor;
+  return divisor;
+}
+
+StreamOrder order_streams(const Problem& problem, int heads) {
+  const ScoreView& bias = problem.bias;
+  return {problem.batch, heads, bias && bias.batch_stride == 0 && bias.head_stride != 0 && bias.query_stride != 0};
+}
+
+struct Workload {
+  int tiles;
+  int64_t streams;
+  int slots;             // Blocks that the GPU runs at once.
+  int64_t together;      // Neighbouring streams that read the same data.
+  int64_t shared_bytes;  // What every tile of such a group reads.
+  bool uneven;
+};
+
+Schedule make_schedule(const Workload& work) {
+  const int64_t items = work.tiles * work.streams;
+  if (items > INT32_MAX / 2) throw std::runtime_error("sdpa_memeff: the call has more than 2^30 tiles of rows");
+  const int64_t groups = work.uneven ? std::max<int64_t>(kSectionBytes / work.shared_bytes, 1) : 1;
+  return {.tiles = work.tiles,
+          .streams = static_cast<int>(work.streams),
+          .section = static_cast<int>(std::min(work.streams, groups * work.together)),
+          .blocks = static_cast<int>(std::min<int64_t>(items, work.slots)),
+          .dynamic = work.uneven && items > work.slots};
+}
+
+// Samples that share a bias run side by side, but no more than fill the GPU once: their K and V must stay cached too.
+int64_t samples_together(const StreamOrder& order, int tiles, int slots) {
+  return order.batch_inner ? std::min(order.batch, std::max(slots / tiles, 2)) : 1;
+}
+
+// The index of the cheapest variant, or -1. `cost` is empty for one that cannot run the call.
+template <class Variant, size_t kCount, class Cost>
+int cheapest(const Variant (&variants)[kCount], Cost cost) {
+  int best = -1;
+  double lowest = std::numeric_limits<double>::max();
+  for (size_t index = 0; index < kCount; ++index) {
+    if (const std::optional<double> value = cost(variants[index]); value && *value < lowest) {
+      best = static_cast<int>(index), lowest = *value;
+    }
+  }
+  return best;
+}
+
+int heads_per_item(const Problem& problem, int query_tile) {
+  const bool same_for_all_heads = !problem.dropout && !problem.mask.head_stride && !problem.bias.head_stride;
+  const bool one_box = problem.query.head_stride != 0;  // TMA cannot repeat a head.
+  return same_for_all_heads && one_box ? largest_divisor(problem.group(), query_tile / problem.queries) : 1;
+}
+
+int choose_forward_variant(const Problem& problem) {
+  return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
+    if (!can_run(variant.scores, problem) || problem.head_dim > variant.head_dim) return {};
+    // A mask may hide anything, and large tiles would skip less of it.
+    if (problem.mask && (variant.key_tile > 128 || variant.query_tile() > 128)) return {};
+    const int tile = variant.query_tile();
+    const double rows = double{1} * round_up(problem.queries, tile) / heads_per_item(problem, tile);
+    const double keys = round_up(static_cast<int>(band_length(problem.band, tile, problem.keys)), variant.key_tile);
+    return rows * (keys + kItemKeys) * ceil_div(problem.value_dim, variant.value_dim) *
+           cost_of_score(variant.scores, variant.head_dim + variant.value_dim) / variant.speed;
+  });
+}
+
+HopperForward plan_forward(const Problem& problem, const cuda::Device& device, int index, bool replay) {
+  const ForwardVariant& variant = kForwardVariants[index];
+  HopperForward plan{.variant = index};
+  plan.heads_per_item = replay ? 1 : heads_per_item(problem, variant.query_tile());
+  plan.rows_per_head = plan.heads_per_item > 1 ? problem.queries : variant.query_tile();
+  plan.value_slices = replay ? 1 : ceil_div(problem.value_dim, variant.value_dim);
+  plan.summarize_bias =
+      !replay && variant.key_tile <= 128 && worth_summarizing_bias(problem, variant.query_tile(), variant.key_tile, device);
+  plan.order = order_streams(problem, problem.heads / plan.heads_per_item);
+
+  const int tiles = ceil_div(problem.queries, variant.query_tile()), slots = device.multiprocessors * variant.blocks;
+  const int64_t streams = int64_t{problem.batch} * plan.order.heads * plan.value_slices;
+  const int key_tiles = ceil_div(problem.keys, variant.key_tile);
+  plan.key_splits = replay ? 1 : best_splits(streams * tiles, key_tiles, slots, 2 * kItemKeys / variant.key_tile);
+
+  const int64_t heads_together = plan.order.batch_inner ? 1 : problem.group() / plan.heads_per_item;
+  const int64_t samples = samples_together(plan.order, tiles, slots);
+  const int64_t key_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2);
+  plan.schedule = make_schedule({.tiles = tiles,
+                                 .streams = streams * plan.key_splits,
+                                 .slots = slots,
+                                 .together = samples * heads_together * plan.key_splits * plan.value_slices,
+                                 .shared_bytes = samples * problem.keys * key_bytes,
+                                 .uneven = !replay && (may_skip_tiles(problem) || plan.summarize_bias)});
+  return plan;
+}
+
+// Empty where only the portable family can compute the gradient.
+std::optional<BiasGrad> classify_bias_grad(const BackwardParams& params, bool deterministic) {
+  const Problem& problem = params.problem;
+  const ScoreView& grad = params.grad_bias;
+  if (!grad) return BiasGrad::none;
+  if ((!grad.query_stride && problem.queries > 1) || (!grad.key_stride && problem.keys > 1)) return {};
+  if ((!grad.batch_stride && problem.batch > 1) || (!grad.head_stride && problem.heads > 1)) {
+    return deterministic ? std::nullopt : std::optional(BiasGrad::reduced);
+  }
+  return problem.dtype == DType::f32 || grad.has_aligned_rows() ? std::optional(BiasGrad::stored) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<HopperForward> plan_hopper_forward(const Problem& problem, const cuda::Device& device) {
+  const int variant = choose_forward_variant(problem);
+  const bool fp32_decoding = problem.dtype == DType::f32 && int64_t{problem.queries} * problem.group() < kFewestFp32Rows;
+  if (variant < 0 || fp32_decoding) return {};
+  return plan_forward(problem, device, variant, false);
+}
+
+HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& device) {
+  return plan_forward(problem, device, choose_forward_variant(problem), true);
+}
+
+std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
+                                                   bool deterministic) {
+  const Problem& problem = params.problem;
+  const std::optional<BiasGrad> bias_grad = classify_bias_grad(params, deterministic);
+  const int index = cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
+    if (!can_run(variant.scores, problem)) return {};
+    if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
+    return double{1} * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
+           cost_of_score(variant.scores, 3 * variant.head_dim + 2 * variant.value_dim) / variant.speed;
+  });
+  if (index < 0 || !bias_grad) return {};
+
+  const BackwardVariant& variant = kBackwardVariants[index];
+  const int tiles = ceil_div(problem.keys, variant.key_tile), query_tiles = ceil_div(problem.queries, variant.query_tile);
+  HopperBackward plan{.variant = index, .bias_grad = *bias_grad};
+  // Skipped tiles of a stored bias gradient have to be cleared, which costs what skipping them saves.
+  plan.summarize_bias = plan.bias_grad != BiasGrad::stored &&
+                        worth_summarizing_bias(problem, variant.query_tile, variant.key_tile, device);
+  plan.skips_tiles = may_skip_tiles(problem) || plan.summarize_bias;
+  plan.direct_dq = tiles == 1 && !plan.skips_tiles;
+  plan.ordered_dq = deterministic && params.grad_query && tiles > 1;
+  plan.order = order_streams(problem, problem.key_heads);
+
+  const int slots = device.multiprocessors;
+  const int64_t streams = int64_t{problem.batch} * problem.key_heads;
+  const int visits = static_cast<int>(std::min<int64_t>(int64_t{query_tiles} * problem.group(), INT32_MAX / 2));
+  const int splits = best_splits(streams * tiles, visits, slots, 2 * kItemKeys / variant.query_tile);
+  plan.head_splits = largest_divisor(problem.group(), splits);
+  plan.query_splits = std::min(splits / plan.head_splits, query_tiles);
+
+  // A query's Q and dO, and its fp32 row of dQ, which is read and written.
+  const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +
+                              int64_t{4} * problem.head_dim;
+  const int64_t samples = samples_together(plan.order, tiles, slots);
+  plan.schedule = make_schedule({.tiles = tiles,
+                                 .streams = streams * plan.splits(),
+                                 .slots = slots,
+                                 .together = samples * plan.splits(),
+                                 .shared_bytes = samples * problem.queries * query_bytes,
+                                 .uneven = plan.skips_tiles});
+  // A block may only wait for items that some running block has already drawn.
+  plan.schedule.dynamic |= plan.ordered_dq;
+  return plan;
+}
+
+}  // namespace sdpa_memeff::plan

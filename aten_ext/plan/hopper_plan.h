@@ -1,0 +1,53 @@
+// Chooses a Hopper kernel and divides a call among blocks, from sizes and strides alone.
+#pragma once
+
+#include <optional>
+
+#include "core/params.h"
+#include "cuda/context.h"
+#include "plan/hopper_variants.h"
+#include "plan/schedule.h"
+
+namespace sdpa_memeff::plan {
+
+struct HopperForward {
+  int variant;         // In kForwardVariants.
+  int heads_per_item;  // Above 1, short queries of heads that share K and V fill one tile together.
+  int rows_per_head;   // In a tile.
+  int key_splits;      // Split s takes every key_splits-th key tile, which spreads any run of visible keys evenly.
+  int value_slices;
+  bool summarize_bias;
+  StreamOrder order;
+  Schedule schedule;  // A stream is ((sample and heads) * key_splits + split) * value_slices + slice.
+};
+
+enum class BiasGrad {
+  none,
+  stored,   // Every score has its own element.
+  reduced,  // Samples or heads share elements, so blocks add to an fp32 buffer.
+};
+
+struct HopperBackward {
+  int variant;        // In kBackwardVariants.
+  int head_splits;    // Of the query heads that share a key head.
+  int query_splits;   // Split s takes every query_splits-th query tile.
+  bool skips_tiles;   // Some tiles of scores may never be visited.
+  bool direct_dq;     // One block sees all of a query's keys, so it writes dQ itself.
+  bool ordered_dq;    // Blocks add to a tile of dQ in the order of their keys, so the sum repeats bit for bit.
+  BiasGrad bias_grad;
+  bool summarize_bias;
+  StreamOrder order;
+  Schedule schedule;  // A stream is ((sample and key head) * head_splits + head split) * query_splits + query split.
+
+  SDPA_HOST_DEVICE int splits() const { return head_splits * query_splits; }
+};
+
+// Both are empty for a call that is the portable family's.
+std::optional<HopperForward> plan_hopper_forward(const Problem& problem, const cuda::Device& device);
+std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
+                                                   bool deterministic);
+
+// A forward pass that only recovers the sums of rows with a large logsumexp, for a call that has a backward plan.
+HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& device);
+
+}  // namespace sdpa_memeff::plan

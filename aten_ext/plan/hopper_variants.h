@@ -1,0 +1,91 @@
+// The Hopper kernels that get built. The build makes one file of each row, so keep a row to one line.
+//
+// A 16-bit row serves fp16 and bf16. A call runs on any row that is at least as wide, since TMA pads with zeros.
+#pragma once
+
+#include "core/host_device.h"
+
+namespace sdpa_memeff::plan {
+
+// How a kernel turns products into scores.
+enum class Scores {
+  plain,   // 16-bit inputs, a positive scale and no bias.
+  biased,  // 16-bit inputs, any scale, and room in shared memory for bias tiles.
+  fp32,    // Inputs in three pieces, any scale, and a bias read straight from global memory.
+};
+
+struct ForwardVariant {
+  Scores scores;
+  int head_dim;
+  int value_dim = head_dim;  // A wider V is done in slices, each of which recomputes the scores.
+  int warpgroups = 2;        // Each takes 64 queries.
+  int key_tile = 128;        // Mask summaries go up to 128.
+  int query_stages = 2;      // A second stage lets the next item's Q arrive early.
+  int stages = 2;            // Of K, of V and of the bias.
+  int blocks = 1;            // On one multiprocessor.
+  float speed = 1.f;         // On long sequences, relative to two warpgroups with 128 keys.
+
+  constexpr int query_tile() const { return 64 * warpgroups; }
+};
+
+// clang-format off
+inline constexpr ForwardVariant kForwardVariants[] = {
+    {.scores = Scores::plain, .head_dim = 32, .stages = 4},
+    {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .speed = 1.1f},
+    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3, .speed = 0.8f},
+    {.scores = Scores::plain, .head_dim = 64, .stages = 4},
+    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .speed = 1.1f},
+    {.scores = Scores::plain, .head_dim = 80},
+    {.scores = Scores::plain, .head_dim = 96},
+    {.scores = Scores::plain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2, .speed = 0.7f},
+    {.scores = Scores::plain, .head_dim = 128},
+    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .query_stages = 1},
+    {.scores = Scores::plain, .head_dim = 256, .key_tile = 80, .query_stages = 1},
+    {.scores = Scores::plain, .head_dim = 512, .value_dim = 256, .key_tile = 32, .query_stages = 1},
+    {.scores = Scores::biased, .head_dim = 32, .stages = 3},
+    {.scores = Scores::biased, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .blocks = 3, .speed = 0.8f},
+    {.scores = Scores::biased, .head_dim = 64, .stages = 3},
+    {.scores = Scores::biased, .head_dim = 80, .query_stages = 1},
+    {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
+    {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
+    {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64},
+    {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64},
+    {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .stages = 1},
+};
+// clang-format on
+
+// Two warpgroups share a block. With 128 keys a tile, each takes 64 of them. Wide heads leave registers for only 64
+// keys a block; there each warpgroup takes half of the queries for the scores, and half of the channels after that.
+struct BackwardVariant {
+  Scores scores;
+  int head_dim;
+  int value_dim = head_dim;
+  int query_tile = 64;
+  int key_tile = 128;
+  int key_stages = 1;    // Of K and V; a second lets the next item's arrive early.
+  int query_stages = 2;  // Of Q and of the bias.
+  int grad_stages = 2;   // Of dO.
+  int score_stages = 2;  // Of the tiles that the warpgroups hand each other.
+  bool bulk_dq = true;   // There is room to pass dQ through shared memory to a bulk reduction.
+  float speed = 1.f;     // On long sequences, relative to 64 queries a tile.
+};
+
+// clang-format off
+inline constexpr BackwardVariant kBackwardVariants[] = {
+    {.scores = Scores::plain, .head_dim = 32, .query_tile = 128, .key_stages = 2},
+    {.scores = Scores::plain, .head_dim = 64, .query_tile = 128, .key_stages = 2},
+    {.scores = Scores::plain, .head_dim = 96},
+    {.scores = Scores::plain, .head_dim = 128},
+    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .key_tile = 64},
+    {.scores = Scores::plain, .head_dim = 256, .key_tile = 64, .score_stages = 4, .bulk_dq = false},
+    {.scores = Scores::biased, .head_dim = 32, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
+    {.scores = Scores::biased, .head_dim = 64, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
+    {.scores = Scores::biased, .head_dim = 128},
+    {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .bulk_dq = false},
+    {.scores = Scores::fp32, .head_dim = 32, .grad_stages = 1, .score_stages = 1},
+    {.scores = Scores::fp32, .head_dim = 64, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
+    {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
+};
+// clang-format on
+
+}  // namespace sdpa_memeff::plan
