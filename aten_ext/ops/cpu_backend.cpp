@@ -1,0 +1,74 @@
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
+
+#include <mutex>
+
+#include "cpu/attention.h"
+#include "cpu/simd.h"
+#include "ops/backend.h"
+#include "ops/quiet.h"
+
+namespace sdpa_memeff::ops {
+namespace {
+
+at::Tensor host_scalar(uint64_t value) {
+  at::Tensor scalar = at::detail::empty_cpu({}, at::kLong);
+  *scalar.mutable_data_ptr<int64_t>() = static_cast<int64_t>(value);
+  return scalar;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  int row_alignment() const override { return 1; }
+  int compute_capability() const override { return 0; }
+
+  at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const override {
+    return at::detail::empty_strided_cpu(sizes, strides, dtype);
+  }
+
+  // The CPU's generator has no offset, so each call takes a seed of its own from it.
+  RandomState draw(bool has_dropout) const override {
+    if (!has_dropout) return host_random_state(0, 0);
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const std::lock_guard lock(generator.mutex());
+    return host_random_state(generator.get<at::CPUGeneratorImpl>()->random64(), 0);
+  }
+
+  void forward(const ForwardParams& params) const override { cpu::forward(params); }
+  void backward(const BackwardParams& params) const override { cpu::backward(params); }
+  void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys,
+                     const Dropout& dropout) const override {
+    cpu::fill_dropout_uniforms(uniforms, batch_heads, queries, keys, dropout);
+  }
+  void copy_scores(const at::Tensor& from, const at::Tensor& to) const override { to.copy_(from); }
+  cuda::Description describe(const Problem&) const override { return {"cpu", cpu::kQueryTile, cpu::kKeyTile, 1}; }
+
+  // PyTorch exports only its whole CPU chooser, which warns and throws when nothing is left to choose.
+  bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {
+    if (backend != at::SDPBackend::flash_attention || !at::globalContext().userEnabledFlashSDP()) return false;
+    const QuietScope quiet;
+    try {
+      return at::native::_fused_sdp_choice_cpp(call.query, call.key, call.value, if_defined(call.mask), call.dropout_p,
+                                               call.is_causal, call.scale,
+                                               call.enable_gqa) == static_cast<int64_t>(backend);
+    } catch (const c10::Error&) {
+      return false;
+    }
+  }
+};
+
+}  // namespace
+
+RandomState host_random_state(uint64_t seed, uint64_t offset) {
+  return {host_scalar(seed), host_scalar(offset | kOffsetMark)};
+}
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+}  // namespace sdpa_memeff::ops

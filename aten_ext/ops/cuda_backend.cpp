@@ -1,0 +1,155 @@
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <ATen/cuda/EmptyTensor.h>
+#include <ATen/native/transformers/cuda/sdp_utils.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <mutex>
+#include <vector>
+
+#include "cuda/attention.h"
+#include "ops/backend.h"
+#include "ops/staging.h"
+#include "ops/switch.h"
+
+namespace sdpa_memeff::ops {
+namespace {
+
+cuda::Device read_device(c10::DeviceIndex index) {
+  const auto read = [index](cudaDeviceAttr attribute) {
+    int value = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, index));
+    return value;
+  };
+  return {.compute_capability = 10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
+          .multiprocessors = read(cudaDevAttrMultiProcessorCount),
+          .shared_memory = read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
+cuda::Settings settings_for(DType dtype) {
+  const at::Context& torch = at::globalContext();
+  // Unlike allowTF32CuBLAS(), this does not throw when a program has mixed PyTorch's two ways of setting it.
+  const bool allow_tf32 =
+      dtype == DType::f32 && !at::NoTF32Guard::should_disable_tf32() &&
+      torch.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
+  return {.deterministic = torch.deterministicAlgorithms(),
+          .allow_tf32 = allow_tf32,
+          .force_portable = switches.force_portable.load(std::memory_order_relaxed)};
+}
+
+// Makes a device current, and gives its current stream.
+class DeviceScope {
+ public:
+  explicit DeviceScope(c10::DeviceIndex index) : guard_(index), stream_(c10::cuda::getCurrentCUDAStream(index)) {
+    // A new thread, such as autograd's, has a current device but no current context until something binds one, and
+    // the driver needs one to encode a tensor map.
+    thread_local c10::DeviceIndex bound = -1;
+    if (bound != index) {
+      C10_CUDA_CHECK(cudaSetDevice(index));
+      bound = index;
+    }
+  }
+
+  void* stream() const { return stream_.stream(); }
+
+ private:
+  c10::cuda::CUDAGuard guard_;
+  c10::cuda::CUDAStream stream_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(c10::DeviceIndex index)
+      : index_(index), device_(read_device(index)), has_kernels_(cuda::has_kernels_for(device_)) {}
+
+  bool has_kernels() const { return has_kernels_; }
+  int row_alignment() const override { return cuda::kRowAlignment; }
+  int compute_capability() const override { return device_.compute_capability; }
+
+  at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const override {
+    return at::detail::empty_strided_cuda(sizes, strides, dtype, c10::Device(c10::kCUDA, index_));
+  }
+
+  RandomState draw(bool has_dropout) const override {
+    const DeviceScope scope(index_);
+    const at::PhiloxCudaState state = has_dropout ? advance_generator() : at::PhiloxCudaState(uint64_t{0}, uint64_t{0});
+    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None) {
+      return host_random_state(state.seed_.val, state.offset_.val);
+    }
+    // Everything that a captured graph returns must be on the device, even if nobody will read it.
+    RandomState saved{empty({}, {}, at::kLong), empty({}, {}, at::kLong)};
+    if (has_dropout) {
+      cuda::save_generator_state(state.seed_.ptr, state.offset_.ptr, state.offset_intragraph_,
+                                 saved.seed.mutable_data_ptr<int64_t>(), saved.offset.mutable_data_ptr<int64_t>(),
+                                 scope.stream());
+    }
+    return saved;
+  }
+
+  void forward(const ForwardParams& params) const override { run(cuda::forward, params); }
+  void backward(const BackwardParams& params) const override { run(cuda::backward, params); }
+
+  void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys,
+                     const Dropout& dropout) const override {
+    const DeviceScope scope(index_);
+    cuda::fill_dropout_uniforms(uniforms, batch_heads, queries, keys, dropout, scope.stream());
+  }
+
+  void copy_scores(const at::Tensor& from, const at::Tensor& to) const override {
+    const DeviceScope scope(index_);
+    const auto size = [&](int dim) { return static_cast<int>(to.size(dim)); };
+    cuda::copy_scores(score_view(from), score_view(to), size(0), size(1), size(2), size(3), scope.stream());
+  }
+
+  cuda::Description describe(const Problem& problem) const override {
+    return cuda::describe(problem, device_, settings_for(problem.dtype));
+  }
+
+  bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {
+    const sdp::sdp_params params{call.query,     call.key,       call.value,     if_defined(call.mask),
+                                 call.dropout_p, call.is_causal, call.enable_gqa};
+    return backend == at::SDPBackend::flash_attention ? sdp::can_use_flash_attention(params, /*debug=*/false)
+                                                      : sdp::can_use_cudnn_attention(params, /*debug=*/false);
+  }
+
+ private:
+  at::PhiloxCudaState advance_generator() const {
+    at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(index_);
+    const std::lock_guard lock(generator.mutex());
+    return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(kOffsetStep);
+  }
+
+  // Scratch goes back to the caching allocator on return, which hands it out again only for later work on this stream.
+  template <class Params>
+  void run(void (*launch)(const Params&, const cuda::Context&), const Params& params) const {
+    const DeviceScope scope(index_);
+    c10::SmallVector<c10::DataPtr, 8> scratch;
+    const auto allocate = [&scratch](size_t bytes) {
+      return scratch.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+    };
+    launch(params, {.device = device_,
+                    .settings = settings_for(params.problem.dtype),
+                    .stream = scope.stream(),
+                    .allocate = allocate});
+  }
+
+  c10::DeviceIndex index_;
+  cuda::Device device_;
+  bool has_kernels_;
+};
+
+}  // namespace
+
+// A fake tensor may name a GPU that does not exist.
+const Backend* cuda_backend(c10::DeviceIndex index) {
+  static const std::vector<CudaBackend> backends = [] {
+    std::vector<CudaBackend> found;
+    for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) found.emplace_back(device);
+    return found;
+  }();
+  return index >= 0 && index < std::ssize(backends) && backends[index].has_kernels() ? &backends[index] : nullptr;
+}
+
+}  // namespace sdpa_memeff::ops

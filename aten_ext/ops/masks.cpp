@@ -1,0 +1,134 @@
+#include "ops/masks.h"
+
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <c10/util/strides.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "ops/backend.h"
+#include "ops/python_hooks.h"
+
+namespace sdpa_memeff::ops {
+namespace {
+
+constexpr int64_t kMaskStrideAlignment = 8;  // Elements: 16 bytes of a 16-bit mask, and what Inductor asks for.
+constexpr uintptr_t kMaskStartAlignment = 16;
+
+// Inside vmap, grad and the like, a tensor does not show which derivatives the outer transforms will want.
+bool under_transform() {
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  return included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
+         included.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+}
+
+bool needs_gradient(const at::Tensor& mask) { return mask.requires_grad() && at::GradMode::is_enabled(); }
+bool has_tangent(const at::Tensor& mask) { return mask._fw_grad(/*level=*/0).defined(); }
+
+// Never adds a guard: a symbolic mask counts as aligned only if it is so at every size.
+bool has_aligned_strides(const at::Tensor& mask) {
+  const auto known = [](const c10::SymInt& a, int64_t b) { return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b)); };
+  for (int64_t dim = 0; dim < mask.dim() - 1; ++dim) {
+    if (!known(mask.sym_size(dim), 1) && !known(mask.sym_stride(dim) % kMaskStrideAlignment, 0)) return false;
+  }
+  return known(mask.sym_stride(-1), 1);
+}
+
+at::Tensor aligned_copy(const at::Tensor& mask) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const at::Tensor copy = empty_aligned_like(mask);
+  backend_for(mask.device()).copy_scores(with_rank(mask, 4), with_rank(copy, 4));
+  return copy;
+}
+
+// Differentiating a pad and a slice would fill and copy two more tensors of the bias's size.
+struct AlignedCopy : torch::autograd::Function<AlignedCopy> {
+  static constexpr bool is_traceable = true;
+
+  static at::Tensor forward(torch::autograd::AutogradContext*, const at::Tensor& mask) { return aligned_copy(mask); }
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext*,
+                                                 torch::autograd::variable_list gradients) {
+    return gradients;
+  }
+};
+
+// The same in ATen's own ops, for whoever is watching them.
+at::Tensor pad_and_slice(const at::Tensor& mask) {
+  const c10::SymInt keys = mask.sym_size(-1);
+  const c10::SymInt padded = (keys + (kMaskStrideAlignment - 1)) / kMaskStrideAlignment * kMaskStrideAlignment;
+  // Padding keeps a heads-innermost layout, which it takes for channels-last.
+  return at::constant_pad_nd_symint(mask, {0, padded - keys}, 0).contiguous().slice_symint(-1, 0, keys);
+}
+
+void warn_of_copy(const at::Tensor& mask) {
+  TORCH_WARN_ONCE("sdpa_memeff: an additive attention mask of shape ", mask.sizes(), " and strides ", mask.strides(),
+                  " is not aligned, so each call copies it at that size. An aligned mask starts on ",
+                  kMaskStartAlignment, " bytes, its last stride is 1, and its other strides are multiples of ",
+                  kMaskStrideAlignment, ". To avoid the copy, allocate the last dimension as ",
+                  round_up(mask.size(-1), kMaskStrideAlignment), " and pass mask[..., :", mask.size(-1),
+                  "], or use a bool mask. This warning is shown once.");
+}
+
+}  // namespace
+
+bool is_eager(const at::Tensor& mask) { return !at::isTensorSubclassLike(mask) && !under_transform(); }
+
+at::Tensor unexpanded(const at::Tensor& mask) {
+  if (mask.scalar_type() != at::kBool && (needs_gradient(mask) || has_tangent(mask) || under_transform())) return mask;
+  at::Tensor narrowed = mask;
+  for (int64_t dim = 0; dim < mask.dim(); ++dim) {
+    if (TORCH_STATICALLY_KNOWN_TRUE(mask.sym_stride(dim).sym_eq(0)) &&
+        TORCH_GUARD_OR_FALSE(mask.sym_size(dim).sym_gt(1))) {
+      narrowed = narrowed.slice(dim, 0, 1);
+    }
+  }
+  return narrowed;
+}
+
+// A mask that is constant along the keys has no rows to align. In eager mode the kernels read a bool mask at full
+// speed as it is, but Inductor would copy any unaligned mask at its expanded size for the backward pass.
+bool needs_padding(const at::Tensor& mask) {
+  if (mask.dim() == 0 || same(mask.sym_size(-1), 1) || under_transform()) return false;
+  if (!is_eager(mask)) return !has_aligned_strides(mask);
+  if (mask.scalar_type() == at::kBool || mask.numel() == 0 || mask.stride(-1) == 0) return false;
+  return !has_aligned_strides(mask) || reinterpret_cast<uintptr_t>(mask.const_data_ptr()) % kMaskStartAlignment != 0;
+}
+
+at::Tensor align(const at::Tensor& mask) {
+  if (!needs_padding(mask)) return mask;
+  const at::Tensor small = unexpanded(mask);
+  if (!is_eager(small)) return pad_and_slice(small);
+  for (const int64_t size : small.sizes()) {
+    TORCH_CHECK(size <= kMaxLength, "sdpa_memeff: the sizes of an unaligned mask are limited to ", kMaxLength,
+                ", but its shape is ", small.sizes());
+  }
+  warn_of_copy(small);
+  // The kernels address memory, so they must not be handed a lazily negated tensor or one without storage.
+  if (has_tangent(small) || small.is_neg() || small._is_zerotensor()) return pad_and_slice(small);
+  return needs_gradient(small) ? AlignedCopy::apply(small) : aligned_copy(small);
+}
+
+at::Tensor prepare_mask(const at::Tensor& mask, c10::SymIntArrayRef scores) {
+  // Our op broadcasts for itself, so eager calls save the time of a view.
+  if (is_eager(mask)) return align(mask);
+  // DTensor can only shard a mask of full size, and would gather it to pad it.
+  if (is_distributed(mask)) return mask.expand_symint(scores);
+  const at::Tensor aligned = align(unexpanded(mask));
+  // A bias that keeps its size-1 dimensions gets its gradient summed over them in the kernel. Inductor wants dense
+  // keys.
+  if (needs_gradient(aligned) || under_transform() || same(aligned.sym_size(-1), 1)) return aligned;
+  return aligned.expand_symint(scores);
+}
+
+at::Tensor empty_with_padded_rows(const at::Tensor& like, int64_t multiple) {
+  at::DimVector padded(like.sizes());
+  if (!padded.empty()) padded.back() = round_up(padded.back(), multiple);
+  const at::DimVector strides = c10::contiguous_strides(padded);
+  // Narrowed in place: the last row owns its padding like the others, and the result is not a view.
+  const at::Tensor rows = backend_for(like.device()).empty(padded, strides, like.scalar_type());
+  rows.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), strides);
+  return rows;
+}
+
+at::Tensor empty_aligned_like(const at::Tensor& mask) { return empty_with_padded_rows(mask, kMaskStrideAlignment); }
+
+}  // namespace sdpa_memeff::ops

@@ -1,0 +1,27 @@
+// The mask rule: align at the unexpanded size, warn once, and broadcast by expanding only.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace sdpa_memeff::ops {
+
+// Narrows each dimension that the caller expanded back to 1, unless that would change a derivative.
+at::Tensor unexpanded(const at::Tensor& mask);
+
+// Whether the mask holds real data that no tracer, mode or transform is watching.
+bool is_eager(const at::Tensor& mask);
+
+// Whether align() would copy the mask.
+bool needs_padding(const at::Tensor& mask);
+
+// Takes up to four dimensions. Returns the same values with aligned rows, at the unexpanded size if it has to copy.
+at::Tensor align(const at::Tensor& mask);
+
+// What the shim passes to the efficient op for a 4-D mask. `scores` is [batch, heads, queries, keys].
+at::Tensor prepare_mask(const at::Tensor& mask, c10::SymIntArrayRef scores);
+
+// Uninitialised and shaped like `like`, with each row starting at a multiple of so many elements.
+at::Tensor empty_with_padded_rows(const at::Tensor& like, int64_t multiple);
+at::Tensor empty_aligned_like(const at::Tensor& mask);
+
+}  // namespace sdpa_memeff::ops

@@ -1,0 +1,29 @@
+#include "ops/python_hooks.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace sdpa_memeff::ops {
+namespace {
+
+// Goes straight to the op's Python function, so that no mode or subclass sees the call.
+void call_python(const char* name, c10::Stack& stack) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
+      c10::DispatchKey::CompositeImplicitAutograd, stack);
+}
+
+}  // namespace
+
+bool is_distributed(const at::Tensor& tensor) {
+  if (!tensor.key_set().has(c10::DispatchKey::Python)) return false;
+  c10::Stack stack{tensor};
+  call_python("sdpa_memeff::is_distributed", stack);
+  return stack.back().toBool();
+}
+
+void report_call(const UserCall& call, const Route& route) {
+  c10::Stack stack{call.query, call.key,        call.value, if_defined(call.mask), call.dropout_p, call.is_causal,
+                   call.scale, call.enable_gqa, route.ours, route.reason};
+  call_python("sdpa_memeff::observe_call", stack);
+}
+
+}  // namespace sdpa_memeff::ops

@@ -1,0 +1,93 @@
+// Our aten::scaled_dot_product_attention. It runs at trace time too, so it uses symbolic sizes only, and it emits
+// PyTorch's own efficient op, which autograd, the compiler, DTensor and context parallelism already understand.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_scaled_dot_product_efficient_attention.h>
+#include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
+
+#include "ops/folding.h"
+#include "ops/launch.h"
+#include "ops/masks.h"
+#include "ops/python_hooks.h"
+#include "ops/routing.h"
+#include "ops/switch.h"
+
+namespace sdpa_memeff::ops {
+namespace {
+
+struct Decision {
+  Route route;
+  at::SymDimVector leading;  // The output's sizes without its last two, if the call is ours.
+};
+
+Decision decide(const UserCall& call) {
+  if (const std::optional<Route> route = rule_out(call)) return {*route, {}};
+  at::SymDimVector leading = check_user_call(call);
+  return {choose(call), std::move(leading)};
+}
+
+at::Tensor attend(const UserCall& call, c10::SymIntArrayRef leading) {
+  const Folding folded(call, leading);
+  const at::Tensor &query = folded.query, &key = folded.key;
+  std::optional<at::Tensor> mask;
+  if (folded.mask.defined()) {
+    mask = prepare_mask(folded.mask, {query.sym_size(0), query.sym_size(1), query.sym_size(2), key.sym_size(2)});
+  }
+  const bool keep_logsumexp =
+      at::GradMode::is_enabled() &&
+      (query.requires_grad() || key.requires_grad() || folded.value.requires_grad() || (mask && mask->requires_grad()));
+  return folded.unfold(std::get<0>(at::_scaled_dot_product_efficient_attention(
+      query, key, folded.value, mask, keep_logsumexp, call.dropout_p, call.is_causal, call.scale)));
+}
+
+at::Tensor shim(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                const std::optional<at::Tensor>& attn_mask, double dropout_p, bool is_causal,
+                std::optional<double> scale, bool enable_gqa) {
+  const UserCall call{query, key, value, or_undefined(attn_mask), dropout_p, is_causal, scale, enable_gqa};
+  const Decision decision = decide(call);
+  if (switches.observed.load(std::memory_order_relaxed)) report_call(call, decision.route);
+  if (decision.route.ours) return attend(call, decision.leading);
+  return at::compositeimplicitautograd::scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal,
+                                                                     scale, enable_gqa);
+}
+
+// Follows attend() up to the launch. Returns ours, reason, copies, family, query tile, key tile and key splits.
+std::tuple<bool, std::string, std::vector<std::string>, std::string, int64_t, int64_t, int64_t> explain(
+    const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const std::optional<at::Tensor>& attn_mask,
+    double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa) {
+  const UserCall call{query, key, value, or_undefined(attn_mask), dropout_p, is_causal, scale, enable_gqa};
+  const auto [route, leading] = decide(call);
+  if (!route.ours) return {false, route.reason, {}, "", 0, 0, 0};
+
+  const Folding folded(call, leading);
+  std::vector<std::string> copies;
+  const auto note_copy = [&](const char* name, const at::Tensor& before, const at::Tensor& after) {
+    if (before.defined() && !after.is_alias_of(before)) {
+      copies.push_back(c10::str(name, " is copied to bring it to shape ", after.sizes()));
+    }
+  };
+  note_copy("query", query, folded.query);
+  note_copy("key", key, folded.key);
+  note_copy("value", value, folded.value);
+  note_copy("attn_mask", call.mask, folded.mask);
+  at::Tensor mask = folded.mask;
+  if (mask.defined() && needs_padding(mask)) {
+    mask = empty_aligned_like(unexpanded(mask));
+    copies.push_back(c10::str("attn_mask is padded to aligned rows, at shape ", mask.sizes()));
+  }
+  const cuda::Description kernel = describe_forward(
+      efficient_call(folded.query, folded.key, folded.value, mask, dropout_p, is_causal, scale), copies);
+  return {true, route.reason, copies, kernel.family, kernel.query_tile, kernel.key_tile, kernel.key_splits};
+}
+
+}  // namespace
+
+void override_composite(torch::Library& library) { library.impl("scaled_dot_product_attention", TORCH_FN(shim)); }
+
+TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
+  library.def(
+      "explain(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
+      "float? scale, bool enable_gqa) -> (bool, str, str[], str, int, int, int)",
+      TORCH_FN(explain));
+}
+
+}  // namespace sdpa_memeff::ops

@@ -1,0 +1,87 @@
+#include "ops/staging.h"
+
+#include <algorithm>
+
+namespace sdpa_memeff::ops {
+namespace {
+
+// The views serve inputs too. Asking for a mutable pointer would copy a copy-on-write tensor.
+void* address(const at::Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
+
+}  // namespace
+
+DType kernel_dtype(at::ScalarType dtype) {
+  if (dtype == at::kBool) return DType::boolean;
+  return dtype == at::kFloat ? DType::f32 : dtype == at::kHalf ? DType::f16 : DType::bf16;
+}
+
+ScoreView score_view(const at::Tensor& scores) {
+  if (!scores.defined()) return {};
+  const auto stride = [&](int64_t dim) {
+    return -dim > scores.dim() || scores.size(dim) == 1 ? 0 : scores.stride(dim);
+  };
+  return {address(scores), kernel_dtype(scores.scalar_type()), stride(-4), stride(-3), stride(-2), stride(-1)};
+}
+
+StatView stat_view(const at::Tensor& stats) {
+  return stats.defined() ? StatView{static_cast<float*>(address(stats)), stats.size(2)} : StatView{};
+}
+
+int64_t Staging::alignment(const at::Tensor& tensor) const {
+  return ceil_div<int64_t>(backend_.row_alignment(), tensor.element_size());
+}
+
+int64_t Staging::width(const at::Tensor& tensor) const {
+  return round_up(std::max<int64_t>(tensor.size(3), 1), alignment(tensor));
+}
+
+bool Staging::needs_copy(const at::Tensor& tensor) const {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  // Both alignments are powers of two, so one test serves the address and every stride that matters.
+  uintptr_t bytes = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  for (int dim = 0; dim < 3; ++dim) bytes |= sizes[dim] > 1 ? strides[dim] * tensor.element_size() : 0;
+  return (bytes & (backend_.row_alignment() - 1)) != 0 || sizes[3] != width(tensor) ||
+         (sizes[3] > 1 && strides[3] != 1) || (sizes[2] > 1 && strides[2] == 0);
+}
+
+at::Tensor Staging::buffer_for(const at::Tensor& tensor) const {
+  const int64_t heads = tensor.size(1), rows = tensor.size(2), channels = width(tensor);
+  return backend_.empty({tensor.size(0), heads, rows, channels},
+                        {heads * rows * channels, rows * channels, channels, 1}, tensor.scalar_type());
+}
+
+// A dimension of size 1 may carry any stride, so it gets one that is known to be aligned.
+RowView Staging::view(const at::Tensor& tensor) const {
+  const auto stride = [&](int dim) { return tensor.size(dim) == 1 ? tensor.size(3) : tensor.stride(dim); };
+  return {address(tensor), packed_ ? 0 : stride(0), stride(1), stride(2)};
+}
+
+RowView Staging::input(const at::Tensor& tensor) {
+  if (!needs_copy(tensor)) return view(tensor);
+  at::Tensor source = tensor;
+  for (const int dim : {0, 1}) {
+    if (source.stride(dim) == 0) source = source.narrow(dim, 0, 1);
+  }
+  const at::Tensor buffer = buffer_for(source);
+  if (buffer.size(3) != source.size(3)) buffer.zero_();
+  buffer.narrow(3, 0, source.size(3)).copy_(source);
+  return view(inputs_.emplace_back(buffer.expand({tensor.size(0), tensor.size(1), -1, -1})));
+}
+
+RowView Staging::output(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const at::Tensor& target =
+      needs_copy(tensor) ? outputs_.emplace_back(Redirected{tensor, buffer_for(tensor)}).buffer : tensor;
+  if (packed_) target.zero_();
+  return view(target);
+}
+
+const int32_t* Staging::integers(const at::Tensor& tensor) {
+  return tensor.defined() ? inputs_.emplace_back(tensor.contiguous()).const_data_ptr<int32_t>() : nullptr;
+}
+
+void Staging::copy_outputs_back() const {
+  for (const auto& [result, buffer] : outputs_) result.copy_(buffer.narrow(3, 0, result.size(3)));
+}
+
+}  // namespace sdpa_memeff::ops

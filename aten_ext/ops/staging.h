@@ -1,0 +1,53 @@
+// Turns tensors into the kernels' views, going through a copy only for rows that the kernels cannot address.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include "core/views.h"
+#include "ops/backend.h"
+
+namespace sdpa_memeff::ops {
+
+DType kernel_dtype(at::ScalarType dtype);
+
+// Takes up to four dimensions, counted from the last. An undefined tensor gives an absent view.
+ScoreView score_view(const at::Tensor& scores);
+
+// Takes a contiguous [batch, heads, length] tensor, or an undefined one.
+StatView stat_view(const at::Tensor& stats);
+
+// Owns the copies that one launch needs. Tensors are [batch, heads, rows, channels], with at least one row.
+class Staging {
+ public:
+  Staging(const Backend& backend, bool packed) : backend_(backend), packed_(packed) {}
+
+  // The number of channels that the kernels see. The added ones are zeros, which change no score.
+  int64_t width(const at::Tensor& tensor) const;
+  bool needs_copy(const at::Tensor& tensor) const;
+
+  RowView input(const at::Tensor& tensor);
+  // An undefined tensor gives an absent view. Rows that belong to no packed sequence become zeros.
+  RowView output(const at::Tensor& tensor);
+  const int32_t* integers(const at::Tensor& tensor);
+
+  // Call after the launch.
+  void copy_outputs_back() const;
+
+ private:
+  int64_t alignment(const at::Tensor& tensor) const;
+  at::Tensor buffer_for(const at::Tensor& tensor) const;
+  RowView view(const at::Tensor& tensor) const;
+
+  struct Redirected {
+    at::Tensor result;
+    at::Tensor buffer;
+  };
+
+  const Backend& backend_;
+  bool packed_;
+  c10::SmallVector<at::Tensor, 8> inputs_;
+  c10::SmallVector<Redirected, 3> outputs_;
+};
+
+}  // namespace sdpa_memeff::ops

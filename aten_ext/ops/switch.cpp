@@ -1,0 +1,50 @@
+#include "ops/switch.h"
+
+#include <deque>
+#include <mutex>
+
+#include "ops/backend.h"
+#include "ops/quiet.h"
+
+namespace sdpa_memeff::ops {
+namespace {
+
+void register_overrides() {
+  using enum c10::DispatchKey;
+  const QuietScope quiet;  // The dispatcher warns of any override.
+  // Never destroyed, because other threads may still be calling attention while the process exits.
+  static auto& libraries = *new std::deque<torch::Library>;
+  const auto library_for = [](c10::DispatchKey key) -> torch::Library& {
+    return libraries.emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  };
+
+  override_kernels(library_for(CPU));
+  override_derivatives(library_for(AutogradCPU), AutogradCPU);
+  if constexpr (kWithCuda) {
+    override_kernels(library_for(CUDA));
+    override_derivatives(library_for(AutogradCUDA), AutogradCUDA);
+  }
+  // vmap holds its own pointers to PyTorch's composite.
+  for (const c10::DispatchKey key : {CompositeImplicitAutograd, FuncTorchBatchedDecomposition, FuncTorchVmapMode}) {
+    override_composite(library_for(key));
+  }
+}
+
+// Sets a switch that needs the overrides, and returns what it was.
+bool flip(std::atomic<bool>& state, bool on) {
+  static std::once_flag registered;
+  if (on) std::call_once(registered, register_overrides);
+  return state.exchange(on);
+}
+
+}  // namespace
+
+// Each setter returns the previous value.
+TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
+  library.def("is_enabled() -> bool", [] { return is_enabled(); });
+  library.def("set_enabled(bool on) -> bool", [](bool on) { return flip(switches.enabled, on); });
+  library.def("set_observed(bool on) -> bool", [](bool on) { return flip(switches.observed, on); });
+  library.def("set_force_portable(bool on) -> bool", [](bool on) { return switches.force_portable.exchange(on); });
+}
+
+}  // namespace sdpa_memeff::ops

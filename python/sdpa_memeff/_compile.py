@@ -1,0 +1,117 @@
+"""What tracers and compilers need: the shapes of every op's results, autocast, and caches that know about us."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_memeff import _library
+from sdpa_memeff._ops import BIAS_GRADIENT_PADDING, LOGSUMEXP_PADDING, Call, ops, round_up
+
+aten = torch.ops.aten
+
+
+def _empty_rows(like: Tensor, channels: int) -> Tensor:
+    batch, heads, rows, _ = like.shape
+    return like.new_empty(batch, rows, heads, channels).transpose(1, 2)
+
+
+def _empty_bias_gradient(bias: Tensor) -> Tensor:
+    if bias.dim() == 0:
+        return torch.empty_like(bias)
+    *leading, keys = bias.shape
+    return bias.new_empty(*leading, round_up(keys, BIAS_GRADIENT_PADDING))[..., :keys]
+
+
+def _empty_gradients(inputs: Sequence[Any], needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    *rows, bias = inputs
+    gradients = [_empty_rows(tensor, tensor.size(3)) if wanted else None for tensor, wanted in zip(rows, needed)]
+    return *gradients, _empty_bias_gradient(bias) if needed[3] and bias is not None else None
+
+
+def _attention(*arguments: Any) -> tuple[Tensor, ...]:
+    call = Call(*arguments)
+    batch, heads, queries, _ = call.scores_shape
+    logsumexp = call.query.new_empty(batch, heads, round_up(queries, LOGSUMEXP_PADDING), dtype=torch.float32)
+    # As with PyTorch's op, the real seed and offset are on the CPU except during graph capture.
+    seed, offset = (call.query.new_empty((), dtype=torch.int64) for _ in range(2))
+    return _empty_rows(call.query, call.value.size(3)), logsumexp, seed, offset
+
+
+def _attention_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    needed, *call = arguments[6:]
+    return _empty_gradients(Call(*call).differentiable, needed)
+
+
+def _dropout_uniforms(like: Tensor, seed: Tensor, offset: Tensor, shape: Sequence[int], first_query: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def _top_level_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor | None, ...]:
+    return _empty_gradients(arguments[1:5], (True, True, True, arguments[10][3]))
+
+
+def _low_level_backward(*arguments: Any, shared_storage_dqdkdv: bool = False, **_: Any) -> tuple[Tensor | None, ...]:
+    (query, key, value, bias), bias_requires_grad = arguments[1:5], arguments[15]
+    if shared_storage_dqdkdv:
+        gradients = query.new_empty(*query.shape[:2], 3, *query.shape[2:]).unbind(2)
+    else:
+        gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
+    return *gradients, _empty_bias_gradient(bias) if bias_requires_grad and bias is not None else None
+
+
+@functools.cache
+def correct_aten_metas() -> torch.library.Library:
+    """Before torch 2.14 the top-level backward meta gives dK and dV the query's number of heads, and in every version
+    the low-level one lacks two parameters. Ours describe PyTorch's kernels too, so they stay after disable()."""
+    library = torch.library.Library("aten", "IMPL")
+    for op, meta in (
+        (aten._scaled_dot_product_efficient_attention_backward.default, _top_level_backward),
+        (aten._efficient_attention_backward.default, _low_level_backward),
+    ):
+        library.impl(op, meta, "Meta", allow_override=True)
+        op.py_kernels[torch._C.DispatchKey.Meta] = meta  # The Python dispatcher keeps a table of its own.
+        op._dispatch_cache.clear()
+    return library
+
+
+@contextlib.contextmanager
+def separate_caches() -> Iterator[None]:
+    """The shim runs at trace time, and the keys of torch.compile's caches know nothing of it, so we add to their tag."""
+    config: Any = torch.compiler.config
+    suffix = f"+sdpa_memeff{_library.path().stat().st_size}"  # The size tells one build from another.
+    # In torch 2.14 an assignment reaches only this thread, so change the value that every thread falls back to.
+    entry = config._config["cache_key_tag"]
+    fallback = entry.env_value_default
+    entry.env_value_default = (fallback if isinstance(fallback, str) else entry.default) + suffix
+    if suffix not in config.cache_key_tag:
+        config.cache_key_tag += suffix
+    try:
+        yield
+    finally:
+        entry.env_value_default = fallback
+        if suffix in config.cache_key_tag:
+            config.cache_key_tag = config.cache_key_tag.replace(suffix, "")
+
+
+def _autocast(device: str, key: torch._C.DispatchKey, *arguments: Any) -> tuple[Tensor, ...]:
+    """Casts as SDPA does, except that a float32 bias keeps its precision and is not copied."""
+    call, dtype = Call(*arguments), torch.get_autocast_dtype(device)
+    query, key_, value = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in call[:3])
+    bias = call.bias.to(dtype) if call.bias is not None and call.bias.element_size() == 2 else call.bias
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+        return ops.attention(*call._replace(query=query, key=key_, value=value, bias=bias))
+
+
+def register(library: torch.library.Library) -> None:
+    for name, fake in (
+        ("attention", _attention),
+        ("attention_backward", _attention_backward),
+        ("dropout_uniforms", _dropout_uniforms),
+    ):
+        torch.library.register_fake(f"sdpa_memeff::{name}", fake, lib=library)
+    for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+        library.impl("attention", functools.partial(_autocast, device, getattr(torch._C.DispatchKey, key)), key)

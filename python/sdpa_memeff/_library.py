@@ -1,0 +1,80 @@
+"""Finds the compiled library, checks that it was built for this torch, and loads it."""
+
+import functools
+import mmap
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <path or URL of the sdpa_memeff source>"
+
+_FILE_NAME = "libsdpa_memeff.so"
+_BUILD_INFO_MARKER = b"sdpa_memeff build info:"
+
+
+class LibraryError(ImportError):
+    """The compiled library is missing, or does not fit the installed torch."""
+
+
+class BuildInfo(NamedTuple):
+    torch: str
+    cuda: str | None
+    architectures: tuple[int, ...]
+    why_no_cuda: str | None
+
+
+def path() -> Path:
+    """The file that SDPA_MEMEFF_LIBRARY names, or else the package's own."""
+    if named := os.environ.get("SDPA_MEMEFF_LIBRARY"):
+        return Path(named).absolute()
+    # An editable install spreads the package over two folders.
+    candidates = [Path(folder, _FILE_NAME) for folder in sys.modules["sdpa_memeff"].__path__]
+    return next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
+
+
+def build_info() -> BuildInfo:
+    """Read from the file's bytes, because a library that was built for another torch cannot be loaded."""
+    try:
+        with path().open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            start = contents.find(_BUILD_INFO_MARKER)
+            if start < 0:
+                raise ValueError("it is not a build of sdpa_memeff")
+            text = contents[start + len(_BUILD_INFO_MARKER) : contents.find(b"\0", start)].decode()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise LibraryError(
+            f"sdpa_memeff cannot read its library, {path()}: {reason}. Build it with: {REBUILD}"
+        ) from None
+    version, cuda, architectures, why_no_cuda = text.split("|")
+    return BuildInfo(version, cuda or None, tuple(map(int, architectures.split())), why_no_cuda or None)
+
+
+def _fits_this_torch(build: BuildInfo) -> bool:
+    """A release's CPU and CUDA builds share their CPU libraries; the CUDA runtime changes with its major version."""
+    if build.torch.partition("+")[0] != torch.__version__.partition("+")[0]:
+        return False
+    return build.cuda is None or build.cuda.partition(".")[0] == (torch.version.cuda or "").partition(".")[0]
+
+
+@functools.cache
+def load() -> str | None:
+    """Loads the library, once. Returns what went wrong, if anything did."""
+    try:
+        build = build_info()
+    except LibraryError as error:
+        return str(error)
+    if not _fits_this_torch(build):
+        return f"sdpa_memeff was built for torch {build.torch}, but this is {torch.__version__}. Rebuild it with: {REBUILD}"
+    try:
+        torch.ops.load_library(str(path()))
+    except OSError as error:
+        return f"sdpa_memeff cannot load its library: {error.__cause__ or error}. Rebuild it with: {REBUILD}"
+    return None
+
+
+def require() -> None:
+    if problem := load():
+        raise LibraryError(problem)
