@@ -1,0 +1,47 @@
+// A row of a variant table as compile-time constants.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/portable/args.h"
+#include "cuda/ptx/global.cuh"
+
+namespace sdpa_memeff::portable {
+
+template <Pass kThisPass, int kIndex, DType kThisType>
+struct Config {
+  static constexpr Pass kPass = kThisPass;
+  static constexpr DType kType = kThisType;
+  static constexpr Variant kVariant = variants_of<kPass>()[kIndex];
+
+  static constexpr int kWidth = kVariant.width;
+  static constexpr int kRows = kVariant.rows;
+  static constexpr int kColumns = kVariant.columns;
+  static constexpr int kSlice = kVariant.slice;
+  static constexpr bool kStreamed = kVariant.streamed;
+  static constexpr bool kTransposed = kPass == Pass::key_gradient;
+  static constexpr int kThreads = kVariant.threads();
+  static constexpr int kBlocks = kVariant.blocks;
+  static constexpr int kSlotBytes = kVariant.slot_bytes();
+  static constexpr int kOperandBytes = kVariant.operand_bytes(kPass);
+  static constexpr int kSharedBytes = kVariant.shared_bytes(kPass);
+
+  static_assert(kSharedBytes <= kSharedMemoryLimit, "a variant must run on every supported GPU");
+  static_assert(kStreamed || kSlice == kWidth, "only a streamed variant slices its result");
+};
+
+// Calls function.template operator()<Config>() for a row of the pass's table. This is what instantiates every row.
+template <Pass kPass, int kIndex = 0, class Function>
+void with_config(int index, DType dtype, Function function) {
+  if constexpr (kIndex + 1 < std::size(variants_of<kPass>())) {
+    if (index != kIndex) return with_config<kPass, kIndex + 1>(index, dtype, function);
+  }
+  if constexpr (variants_of<kPass>()[kIndex].bytes == 4) {
+    function.template operator()<Config<kPass, kIndex, DType::f32>>();
+  } else if (dtype == DType::f16) {
+    function.template operator()<Config<kPass, kIndex, DType::f16>>();
+  } else {
+    function.template operator()<Config<kPass, kIndex, DType::bf16>>();
+  }
+}
+
+}  // namespace sdpa_memeff::portable

@@ -1,0 +1,160 @@
+// The forward kernel. A block owns a tile of queries and one slice of their output, and walks over the keys.
+#include "cuda/portable/pipeline.cuh"
+#include "cuda/portable/query_block.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace sdpa_memeff::portable {
+namespace {
+
+template <class C>
+SDPA_DEVICE QueryBlock<C> forward_block(const ForwardArgs& args, const Place& place) {
+  const Problem& problem = args.scoring.problem;
+  const int blocks_per_group = args.grid.heads / problem.key_heads;
+  const int in_group = place.head % blocks_per_group * args.packing.heads;
+  const HeadPacking packing{smaller(args.packing.heads, problem.group() - in_group), args.packing.shift};
+  // Under a causal mask the last queries have the most keys, so they go first.
+  return {problem, place.batch, place.head / blocks_per_group * problem.group() + in_group,
+          args.grid.tiles - 1 - place.tile, packing};
+}
+
+template <class C>
+SDPA_DEVICE int64_t batch_head_of(const QueryBlock<C>& block, const Problem& problem, int row) {
+  return block.batch * problem.heads + block.head(row);
+}
+
+template <class C>
+SDPA_DEVICE void pad_logsumexp(const ForwardArgs& args, const QueryBlock<C>& block) {
+  for (int head = 0; head < block.packing.heads; ++head) {
+    float* row = args.logsumexp.row(batch_head_of(block, args.scoring.problem, 0) + head);
+    for (int i = block.sequence.queries + threadIdx.x; i < args.logsumexp.length; i += C::kThreads) row[i] = INFINITY;
+  }
+}
+
+// Whether the backward pass is owed this row's residual.
+template <class C>
+SDPA_DEVICE bool needs_residual(const ForwardArgs& args, const QueryBlock<C>& block, int row) {
+  return block.has(row) &&
+         fabsf(args.stats.logsumexp.row(batch_head_of(block, args.scoring.problem, row))[block.query(row)]) >
+             kLargeLogsumexp;
+}
+
+template <class C>
+SDPA_DEVICE void store_residuals(const ForwardArgs& args, const QueryBlock<C>& block,
+                                 const tile::RowTotal (&totals)[2]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = row_in_block(half);
+    if (tile::lane_column() != 0 || !needs_residual(args, block, row)) continue;
+    const int64_t batch_head = batch_head_of(block, args.scoring.problem, row);
+    args.stats.residual.row(batch_head)[block.query(row)] =
+        totals[half].residual(args.stats.logsumexp.row(batch_head)[block.query(row)]);
+  }
+}
+
+template <class C>
+SDPA_DEVICE void store_partial(const ForwardArgs& args, const Place& place, const QueryBlock<C>& block,
+                               const tile::Accumulator<C::kSlice>& out, const tile::RowTotal (&totals)[2]) {
+  const Problem& problem = args.scoring.problem;
+  const int first_channel = place.slice * C::kSlice;
+  float* rows[2] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = row_in_block(half);
+    if (!block.has(row)) continue;
+    const int64_t index =
+        (batch_head_of(block, problem, row) * problem.queries + block.query(row)) * args.grid.splits + place.split;
+    rows[half] = args.partial.outputs + index * problem.value_dim + first_channel;
+    if (place.slice == 0 && tile::lane_column() == 0) {
+      reinterpret_cast<tile::RowTotal*>(args.partial.totals)[index] = totals[half];
+    }
+  }
+  tile::store_rows<DType::f32>(out, rows, problem.value_dim - first_channel);
+}
+
+template <class C>
+SDPA_DEVICE void store_output(const ForwardArgs& args, const Place& place, const QueryBlock<C>& block,
+                              tile::Accumulator<C::kSlice>& out, const tile::RowTotal (&totals)[2]) {
+  const Problem& problem = args.scoring.problem;
+  const float keep_scale = problem.dropout.keep_scale;
+  out.scale_rows({totals[0].inverse() * keep_scale, totals[1].inverse() * keep_scale});
+  block.store(out, args.out, place.slice * C::kSlice, problem.value_dim);
+  if (!args.logsumexp || place.slice != 0 || tile::lane_column() != 0) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = row_in_block(half);
+    if (block.has(row))
+      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] = totals[half].logsumexp();
+  }
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const __grid_constant__ ForwardArgs args) {
+  ptx::wait_for_previous_kernel();
+  if (args.stats.residual && !*args.stats.any_large) return;
+  const Problem& problem = args.scoring.problem;
+  const Place place(args.grid);
+  const QueryBlock<C> block = forward_block<C>(args, place);
+  if (args.logsumexp && place.tile == 0 && place.slice == 0) pad_logsumexp(args, block);
+  if (!block.has(0)) return;
+  if (args.stats.residual && !__syncthreads_or(needs_residual(args, block, threadIdx.x / 2))) return;
+
+  const auto queries = block.own_rows(problem.query, problem.head_dim);
+  const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
+  const auto values = [&](int tile) {
+    return block.key_rows(problem.value, tile, problem.value_dim).from(0, C::kStreamed ? place.slice * C::kSlice : 0);
+  };
+  const bool has_rows = block.warp_has_rows();
+
+  Pipeline<C> pipeline(has_rows, args.scoring.allow_tf32);
+  tile::OnlineSoftmax<C::kType> softmax;
+  tile::Accumulator<C::kSlice> out;
+  out.clear();
+
+  auto walk = block.walk(args.scoring.summary, place.split, args.grid.splits);
+  Visit<int> visit = walk.next();
+  if (visit) {
+    pipeline.template hold<kQueryKey>(queries);
+    pipeline.template fetch_contract<kQueryKey>(queries, keys(visit.index));
+  }
+  while (visit) {
+    const int key_tile = visit.index;
+    ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
+    auto scores = pipeline.template contract<kQueryKey>(
+        queries, keys(key_tile), [&] { pipeline.template fetch_accumulate<kGradValue>(values(key_tile)); });
+
+    if (has_rows) {
+      score_tile.finish(scores, block.strip());
+      softmax.step(scores, late_scale(problem));
+      // After the first few tiles, a row's maximum seldom moves.
+      if (__any_sync(tile::kAllLanes, softmax.correction[0] != 1.f || softmax.correction[1] != 1.f)) {
+        out.scale_rows(softmax.correction);
+      }
+      block.drop(scores, problem, key_tile);
+    }
+
+    visit = walk.next();
+    pipeline.template accumulate<kGradValue>(out, as_weights<C::kType>(scores), values(key_tile), [&] {
+      if (visit) pipeline.template fetch_contract<kQueryKey>(queries, keys(visit.index));
+    });
+  }
+
+  if (!has_rows) return;
+  const tile::RowTotal totals[2] = {softmax.total(0, late_scale(problem)), softmax.total(1, late_scale(problem))};
+  if (args.stats.residual) {
+    store_residuals(args, block, totals);
+  } else if (args.grid.splits > 1) {
+    store_partial(args, place, block, out, totals);
+  } else {
+    store_output(args, place, block, out, totals);
+  }
+}
+
+}  // namespace
+
+void launch(int variant, const ForwardArgs& args, int64_t blocks, const cuda::Context& context) {
+  with_config<Pass::forward>(variant, args.scoring.problem.dtype, [&]<class C>() {
+    cuda::launch_early<forward_kernel<C>>({blocks, C::kThreads, C::kSharedBytes}, args, context);
+  });
+}
+
+}  // namespace sdpa_memeff::portable

@@ -1,0 +1,53 @@
+// From scores and dP to the gradient of the scores, which all three backward kernels recompute.
+#pragma once
+
+#include "cuda/portable/query_block.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace sdpa_memeff::portable {
+
+// One query's entries in prepare::RowStats.
+struct QueryStats {
+  float logsumexp;
+  float residual;
+  float delta;
+
+  // The logsumexp comes off before the change of base, which would overflow a score of finfo.min.
+  SDPA_DEVICE float probability(float score, float scale) const {
+    return tile::probability(fmaf(fmaf(score, scale, -logsumexp), tile::kLog2e, -residual));
+  }
+
+  // `grad_weight` is an element of dO * transpose(V), or zero if it was dropped.
+  SDPA_DEVICE float grad_score(float probability, float grad_weight, float keep_scale) const {
+    return probability * fmaf(grad_weight, keep_scale, -delta);
+  }
+};
+
+// The statistics of a thread's two queries.
+struct StripStats {
+  QueryStats rows[2];
+
+  template <class C>
+  SDPA_DEVICE StripStats(const prepare::RowStats& stats, const Problem& problem, const QueryBlock<C>& block) {
+    const int batch_head = block.batch * problem.heads + block.first_head;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = block.query(row_in_block(half));
+      rows[half] = {stats.logsumexp.row(batch_head)[query],
+                    stats.residual ? stats.residual.row(batch_head)[query] : 0.f, stats.delta.row(batch_head)[query]};
+    }
+  }
+
+  // Turns finished scores into their gradient.
+  template <int kKeys>
+  SDPA_DEVICE void differentiate(tile::Accumulator<kKeys>& scores, const tile::Accumulator<kKeys>& grad_weights,
+                                 float scale, float keep_scale) const {
+#pragma unroll
+    for (int i = 0; i < scores.kCount; ++i) {
+      const QueryStats& row = rows[tile::half_of(i)];
+      scores[i] = row.grad_score(row.probability(scores[i], scale), grad_weights[i], keep_scale);
+    }
+  }
+};
+
+}  // namespace sdpa_memeff::portable

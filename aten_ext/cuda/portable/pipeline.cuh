@@ -1,0 +1,122 @@
+// Feeds a block's products from global memory, one step ahead of them.
+//
+// A step waits for its operands, starts the copy of the next step's, and multiplies. Its one barrier both publishes
+// what has arrived and frees the slot that the next copy fills. So each product is preceded by its fetch_ function, and
+// is handed a function that calls the following product's.
+#pragma once
+
+#include <bit>
+
+#include "cuda/portable/config.cuh"
+#include "cuda/portable/products.cuh"
+
+namespace sdpa_memeff::portable {
+
+// Operands come in two pairs. Of each, one has the block's own rows, and the other has a tile's columns for rows.
+enum Pair { kQueryKey, kGradValue };
+
+// Unless streamed, the block's own rows stay in shared memory, and each pair has one slot to itself. Streamed, steps
+// alternate between the slots, and a product takes as many steps as its operands need.
+template <class C>
+class Pipeline {
+ public:
+  using Source = Rows<C::kType>;
+
+  // A warp that has no rows only helps to copy.
+  SDPA_DEVICE Pipeline(bool has_rows, bool allow_tf32) : has_rows_(has_rows), allow_tf32_(allow_tf32) {}
+
+  // Comes before the first fetch.
+  template <Pair kPair, class Own>
+  SDPA_DEVICE void hold(const Own& own) const {
+    if constexpr (!C::kStreamed) own_tile(kPair).template copy_from<C>(own);
+  }
+
+  template <Pair kPair, class Own>
+  SDPA_DEVICE void fetch_contract(const Own& own, const Source& other, int first_channel = 0) const {
+    const int slot = slot_of(kPair);
+    if constexpr (C::kStreamed) own_tile(slot).template copy_from<C>(own, first_channel);
+    OtherTile{slot_data(slot)}.template copy_from<C>(other, first_channel);
+  }
+
+  // Returns own * transpose(other).
+  template <Pair kPair, class Own, class Fetch>
+  SDPA_DEVICE tile::Accumulator<C::kColumns> contract(const Own& own, const Source& other, Fetch fetch_next) {
+    tile::Accumulator<C::kColumns> sums;
+    sums.clear();
+    int first = 0;
+    do {
+      const int slot = begin_step(kPair);
+      if (C::kStreamed && first + C::kWidth < other.channels) {
+        fetch_contract<kPair>(own, other, first + C::kWidth);
+      } else {
+        fetch_next();
+      }
+      multiply([&]<Precision kPrecision>() {
+        multiply_over_channels<kPrecision>(sums, own_tile(slot), warp_row(), OtherTile{slot_data(slot)},
+                                           other.channels - first);
+      });
+      first += C::kWidth;
+    } while (C::kStreamed && first < other.channels);
+    return sums;
+  }
+
+  template <Pair kPair>
+  SDPA_DEVICE void fetch_accumulate(const Source& other) const {
+    // In a backward pass, a tile that is not streamed is still there from contract().
+    if constexpr (C::kStreamed || C::kPass == Pass::forward) {
+      SliceTile{slot_data(slot_of(kPair))}.template copy_from<C>(other);
+    }
+  }
+
+  // sums += weights * other, with `weights` from as_weights().
+  template <Pair kPair, class Weights, class Fetch>
+  SDPA_DEVICE void accumulate(tile::Accumulator<C::kSlice>& sums, const Weights& weights, const Source& other,
+                              Fetch fetch_next) {
+#pragma unroll
+    for (int first = 0; first < C::kColumns; first += kSliceRows) {
+      const int slot = begin_step(kPair);
+      if (first + kSliceRows < C::kColumns) {
+        fetch_accumulate<kPair>(other.from(first + kSliceRows, 0));
+      } else {
+        fetch_next();
+      }
+      multiply([&]<Precision kPrecision>() {
+        multiply_over_rows<kPrecision>(sums, weights, first, SliceTile{slot_data(slot)}, other.channels);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kRowsPerSlot = C::kSlotBytes / (C::kSlice * size_of(C::kType));
+  static constexpr int kSliceRows = smaller<int>(C::kColumns, std::bit_floor<unsigned>(kRowsPerSlot));
+
+  using OwnTile = SharedTile<C::kType, C::kRows, C::kWidth>;
+  using OtherTile = SharedTile<C::kType, C::kColumns, C::kWidth>;
+  using SliceTile = SharedTile<C::kType, kSliceRows, C::kSlice>;
+
+  SDPA_DEVICE static unsigned char* slot_data(int slot) { return ptx::dynamic_shared_memory() + slot * C::kSlotBytes; }
+  SDPA_DEVICE static OwnTile own_tile(int slot) {
+    return {C::kStreamed ? slot_data(slot) + OtherTile::kBytes : slot_data(2) + slot * OwnTile::kBytes};
+  }
+  SDPA_DEVICE int slot_of(Pair pair) const { return C::kStreamed ? filling_ : pair; }
+
+  // Returns the slot that holds the step's operands.
+  SDPA_DEVICE int begin_step(Pair pair) {
+    ptx::wait_for_copies();
+    __syncthreads();
+    const int slot = slot_of(pair);
+    filling_ ^= 1;
+    return slot;
+  }
+
+  template <class Function>
+  SDPA_DEVICE void multiply(Function function) const {
+    if (has_rows_) with_precision<C::kType>(allow_tf32_, function);
+  }
+
+  bool has_rows_;
+  bool allow_tf32_;
+  int filling_ = 0;
+};
+
+}  // namespace sdpa_memeff::portable

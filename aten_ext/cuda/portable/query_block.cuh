@@ -1,0 +1,104 @@
+// The rows of a block that owns queries, and the keys that they meet.
+#pragma once
+
+#include "cuda/portable/scores.cuh"
+#include "cuda/portable/shared_tile.cuh"
+#include "cuda/portable/walk.cuh"
+#include "cuda/tile/dropout.cuh"
+
+namespace sdpa_memeff::portable {
+
+// Rows of several heads, laid out as HeadPacking says.
+template <DType kType>
+struct PackedRows {
+  const tile::Element<kType>* first;
+  int64_t head_stride;
+  int64_t row_stride;
+  HeadPacking packing;
+  int queries;
+  int channels;
+
+  SDPA_DEVICE bool has(int row) const {
+    return packing.head_of(row) < packing.heads && packing.query_of(row) < queries;
+  }
+  SDPA_DEVICE const tile::Element<kType>* address(int row) const {
+    return first + packing.head_of(row) * head_stride + packing.query_of(row) * row_stride;
+  }
+};
+
+template <class C>
+struct QueryBlock {
+  using Element = tile::Element<C::kType>;
+  static constexpr int kShift = HeadPacking::none(C::kRows).shift;
+
+  int batch;
+  int first_head;
+  int key_head;
+  int first_query;
+  HeadPacking packing;
+  Sequence sequence;
+
+  SDPA_DEVICE QueryBlock(const Problem& problem, int batch, int first_head, int query_tile,
+                         HeadPacking packing = {1, kShift})
+      : batch(batch),
+        first_head(first_head),
+        key_head(first_head / problem.group()),
+        first_query(query_tile * C::kRows),
+        packing(packing),
+        sequence(problem.sequence(batch)) {}
+
+  SDPA_DEVICE int head(int row) const { return first_head + packing.head_of(row); }
+  SDPA_DEVICE int query(int row) const { return first_query + packing.query_of(row); }
+  SDPA_DEVICE bool has(int row) const { return packing.head_of(row) < packing.heads && query(row) < sequence.queries; }
+  SDPA_DEVICE bool warp_has_rows() const { return in_whole_warp(has(warp_row())); }
+  SDPA_DEVICE Range queries() const { return {first_query, smaller(first_query + C::kRows, sequence.queries)}; }
+
+  SDPA_DEVICE Strip strip() const {
+    const int row = row_in_block(0, fresh_thread_index());
+    const int upper = has(row) ? row : 0, lower = has(row + 8) ? row + 8 : 0;
+    return {batch, sequence, queries(), {head(upper), head(lower)}, {query(upper), query(lower)}};
+  }
+
+  SDPA_DEVICE Range key_tiles() const { return tiles_in<C::kColumns>(sequence.keys_seen_by_any(queries())); }
+
+  // Over the tiles of keys that these queries may see. Splits take them in turns, so they share any padding evenly.
+  SDPA_DEVICE auto walk(const tile::TileSummary& summary, int split = 0, int splits = 1) const {
+    return Walk(key_tiles().begin + split, key_tiles().end, splits, [&summary, this](int key_tile) {
+      return state_of(summary, batch, first_head, first_query / C::kRows, key_tile);
+    });
+  }
+
+  // This block's part of Q or dO.
+  SDPA_DEVICE PackedRows<C::kType> own_rows(const RowView& view, int channels) const {
+    return {view.row<Element>(batch, first_head, sequence.query_start + first_query),
+            view.head_stride,
+            view.row_stride,
+            packing,
+            sequence.queries - first_query,
+            channels};
+  }
+
+  // A tile of K or V.
+  SDPA_DEVICE Rows<C::kType> key_rows(const RowView& view, int key_tile, int channels) const {
+    const int first = key_tile * C::kColumns;
+    return Rows<C::kType>::of(view, batch, key_head, sequence.key_start + first, sequence.keys - first, channels);
+  }
+
+  // Zeroes the dropped elements of the warp's strip of a tile.
+  SDPA_DEVICE void drop(tile::Accumulator<C::kColumns>& strip, const Problem& problem, int key_tile) const {
+    if (!problem.dropout) return;
+    const int row = warp_row(fresh_thread_index());
+    tile::drop(strip, problem.dropout, batch * problem.heads + head(row), query(row), key_tile * C::kColumns);
+  }
+
+  // Writes one slice of the output or of dQ.
+  SDPA_DEVICE void store(const tile::Accumulator<C::kSlice>& from, const RowView& to, int first_channel,
+                         int channels) const {
+    const auto address = [&](int row) {
+      return has(row) ? to.row<Element>(batch, head(row), sequence.query_start + query(row)) + first_channel : nullptr;
+    };
+    tile::store_rows<C::kType>(from, {address(row_in_block(0)), address(row_in_block(1))}, channels - first_channel);
+  }
+};
+
+}  // namespace sdpa_memeff::portable

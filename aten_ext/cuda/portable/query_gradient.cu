@@ -1,0 +1,72 @@
+// The kernel for dQ. A block owns a tile of queries and one slice of their gradient, and walks over the keys.
+#include "cuda/portable/gradient.cuh"
+#include "cuda/portable/pipeline.cuh"
+
+namespace sdpa_memeff::portable {
+namespace {
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
+    query_gradient_kernel(const __grid_constant__ QueryGradientArgs args) {
+  ptx::wait_for_previous_kernel();
+  const Problem& problem = args.scoring.problem;
+  const Place place(args.grid);
+  // Under a causal mask the last queries have the most keys, so they go first.
+  const QueryBlock<C> block(problem, place.batch, place.head, args.grid.tiles - 1 - place.tile);
+  if (!block.has(0)) return;
+
+  const auto queries = block.own_rows(problem.query, problem.head_dim);
+  const auto grads = block.own_rows(args.grad_out, problem.value_dim);
+  const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
+  const auto values = [&](int tile) { return block.key_rows(problem.value, tile, problem.value_dim); };
+  const int first_channel = C::kStreamed ? place.slice * C::kSlice : 0;
+  const StripStats stats(args.stats, problem, block);
+  const float keep_scale = problem.dropout.checked_keep_scale();
+  const bool has_rows = block.warp_has_rows();
+
+  Pipeline<C> pipeline(has_rows, args.scoring.allow_tf32);
+  tile::Accumulator<C::kSlice> grad_query;
+  grad_query.clear();
+
+  auto walk = block.walk(args.scoring.summary);
+  Visit<int> visit = walk.next();
+  if (visit) {
+    pipeline.template hold<kQueryKey>(queries);
+    pipeline.template hold<kGradValue>(grads);
+    pipeline.template fetch_contract<kGradValue>(grads, values(visit.index));
+  }
+  while (visit) {
+    const int key_tile = visit.index;
+    ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
+    auto grad_weights = pipeline.template contract<kGradValue>(
+        grads, values(key_tile), [&] { pipeline.template fetch_contract<kQueryKey>(queries, keys(key_tile)); });
+    auto scores = pipeline.template contract<kQueryKey>(queries, keys(key_tile), [&] {
+      pipeline.template fetch_accumulate<kQueryKey>(keys(key_tile).from(0, first_channel));
+    });
+
+    if (has_rows) {
+      score_tile.finish(scores, block.strip());
+      block.drop(grad_weights, problem, key_tile);
+      stats.differentiate(scores, grad_weights, late_scale(problem), keep_scale);
+    }
+
+    visit = walk.next();
+    pipeline.template accumulate<kQueryKey>(
+        grad_query, as_weights<C::kType>(scores), keys(key_tile).from(0, first_channel), [&] {
+          if (visit) pipeline.template fetch_contract<kGradValue>(grads, values(visit.index));
+        });
+  }
+
+  grad_query.scale(problem.scale);
+  block.store(grad_query, args.grad_query, first_channel, problem.head_dim);
+}
+
+}  // namespace
+
+void launch(int variant, const QueryGradientArgs& args, int64_t blocks, const cuda::Context& context) {
+  with_config<Pass::query_gradient>(variant, args.scoring.problem.dtype, [&]<class C>() {
+    cuda::launch_early<query_gradient_kernel<C>>({blocks, C::kThreads, C::kSharedBytes}, args, context);
+  });
+}
+
+}  // namespace sdpa_memeff::portable

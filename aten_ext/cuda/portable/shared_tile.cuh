@@ -1,0 +1,98 @@
+// A tile of Q, K, V or dO in shared memory, and its way there.
+#pragma once
+
+#include "cuda/portable/thread.cuh"
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/tile/element.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_memeff::portable {
+
+// Evenly spaced rows in global memory. A tile gets zeros for what lies past `count` rows or `channels` channels.
+template <DType kType>
+struct Rows {
+  const tile::Element<kType>* first;
+  int64_t stride;
+  int count;
+  int channels;
+
+  SDPA_DEVICE static Rows of(const RowView& view, int batch, int head, int first_row, int count, int channels) {
+    return {view.row<tile::Element<kType>>(batch, head, first_row), view.row_stride, count, channels};
+  }
+
+  SDPA_DEVICE bool has(int row) const { return row < count; }
+  SDPA_DEVICE const tile::Element<kType>* address(int row) const { return first + row * stride; }
+  SDPA_DEVICE Rows from(int row, int channel) const {
+    return {address(row) + channel, stride, count - row, channels - channel};
+  }
+};
+
+// Rows are dense, and made of 16-byte chunks. Chunk c of row r is stored in place c ^ (r % 8), so that the same chunk
+// of eight successive rows covers every bank once.
+template <DType kType, int kRows, int kChannels>
+struct SharedTile {
+  static constexpr int kRowBytes = kChannels * size_of(kType);
+  static constexpr int kBytes = kRows * kRowBytes;
+  static_assert(kRowBytes % 128 == 0, "the swizzle permutes eight chunks");
+
+  unsigned char* data;
+
+  // Starts the whole block's copy. `Source` is Rows, or has the same has(), address() and `channels`.
+  template <class C, class Source>
+  SDPA_DEVICE void copy_from(const Source& source, int first_channel = 0) const {
+    constexpr int kThreads = C::kThreads, kChunks = kRowBytes / 16, kRowsAtOnce = kThreads / kChunks;
+    static_assert(kThreads % kChunks == 0 && kRows % kRowsAtOnce == 0, "every thread copies the same number of chunks");
+    const uint32_t thread = fresh_thread_index();
+    const int first_row = thread / kChunks, chunk = thread % kChunks;
+    const int channel = first_channel + chunk * tile::Chunk<kType>::kCount;
+#pragma unroll
+    for (int rows = 0; rows < kRows; rows += kRowsAtOnce) {
+      const int row = first_row + rows;
+      const int to = offset(first_row + rows % 8, 16 * chunk) + rows / 8 * 8 * kRowBytes;
+      ptx::copy_async(ptx::shared_address(data) + to, source.address(row) + channel,
+                      source.has(row) && channel < source.channels);
+    }
+  }
+
+  // Each of these three loads 32 bytes, from `byte` on, of 16 rows, from `row` on. Both are multiples of those sizes.
+
+  // As the left operand of a product over channels.
+  SDPA_DEVICE void load_left(uint32_t (&to)[4], int row, int byte) const {
+    ptx::load_matrices(to, address(lane() % 16, lane() / 16 * 16, row, byte));
+  }
+
+  // As two right operands of a product over channels: the first eight rows, then the others.
+  SDPA_DEVICE void load_right(uint32_t (&to)[4], int row, int byte) const {
+    ptx::load_matrices(to, address(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * 16, row, byte));
+  }
+
+  // As two right operands of a product over rows: the first eight channels, then the others. For 16-bit elements.
+  SDPA_DEVICE void load_right_transposed(uint32_t (&to)[4], int row, int byte) const {
+    ptx::load_matrices_transposed(to, address(lane() % 16, lane() / 16 * 16, row, byte));
+  }
+
+  // The same for fp32, which ldmatrix cannot transpose: 16 channels of 8 rows. The rows come in the order in which an
+  // accumulator holds its columns, so that the accumulator can be the left operand as it is.
+  SDPA_DEVICE void load_right_words(uint32_t (&to)[4], int row, int byte) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = offset(tile::lane_column() + i % 2, 4 * tile::lane_row(), row, byte + i / 2 * 32);
+      to[i] = *reinterpret_cast<const uint32_t*>(data + at);
+    }
+  }
+
+ private:
+  SDPA_DEVICE static int lane() { return tile::lane_index(); }
+  SDPA_DEVICE static int offset(int row, int byte) { return row * kRowBytes + (byte ^ row % 8 * 16); }
+
+  // Arranged so that a lane needs four registers for all its addresses, and the rest is a constant in the instruction.
+  SDPA_DEVICE static int offset(int lane_row, int lane_byte, int row, int byte) {
+    return (offset(lane_row, lane_byte) ^ byte % 128) + (row * kRowBytes + byte / 128 * 128);
+  }
+  SDPA_DEVICE uint32_t address(int lane_row, int lane_byte, int row, int byte) const {
+    return ptx::shared_address(data) + offset(lane_row, lane_byte, row, byte);
+  }
+};
+
+}  // namespace sdpa_memeff::portable

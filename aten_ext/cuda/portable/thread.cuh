@@ -1,0 +1,26 @@
+// A thread's place in its block.
+#pragma once
+
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_memeff::portable {
+
+// threadIdx.x, which the compiler must take for a new value each time. It would otherwise keep every address derived
+// from it in a register for the whole walk, even those of branches that never run, and spill to make room.
+SDPA_DEVICE uint32_t fresh_thread_index() {
+  uint32_t thread = threadIdx.x;
+  ptx::pin(thread);
+  return thread;
+}
+
+// Among a block's rows: the first of this warp's, and this thread's two.
+SDPA_DEVICE int warp_row(uint32_t thread = threadIdx.x) { return thread / 32 * 16; }
+SDPA_DEVICE int row_in_block(int half, uint32_t thread = threadIdx.x) {
+  return warp_row(thread) + thread % 32 / 4 + 8 * half;
+}
+
+// For a condition on which a warp's lanes agree. The vote tells the compiler so, which spares each shuffle under that
+// condition a second version for divergent lanes.
+SDPA_DEVICE bool in_whole_warp(bool condition) { return __any_sync(tile::kAllLanes, condition); }
+
+}  // namespace sdpa_memeff::portable

@@ -1,0 +1,83 @@
+// Which tiles a block owns, and which it visits.
+#pragma once
+
+#include "cuda/portable/args.h"
+#include "cuda/tile/fragment.cuh"
+
+namespace sdpa_memeff::portable {
+
+// Takes the fastest digit off a number.
+template <class Number>
+SDPA_DEVICE int take_digit(Number& number, int base) {
+  const Number rest = number / base;
+  const int digit = static_cast<int>(number - rest * base);
+  number = rest;
+  return digit;
+}
+
+// This block's digits in a Grid.
+struct Place {
+  int slice, split, tile, head, batch;
+
+  SDPA_DEVICE explicit Place(const Grid& grid) {
+    uint32_t number = blockIdx.x;
+    slice = take_digit(number, grid.slices);
+    split = take_digit(number, grid.splits);
+    tile = take_digit(number, grid.tiles);
+    head = take_digit(number, grid.heads);
+    batch = number;
+  }
+};
+
+// The tiles of kSize that meet a range.
+template <int kSize>
+SDPA_DEVICE Range tiles_in(Range range) {
+  return range.begin < range.end ? Range{range.begin / kSize, ceil_div(range.end, kSize)} : Range{0, 0};
+}
+
+// Without a summary, every tile may have something to apply.
+SDPA_DEVICE tile::TileState state_of(const tile::TileSummary& summary, int batch, int head, int query_tile,
+                                     int key_tile) {
+  return summary ? summary.states[summary.index(batch, head, query_tile, key_tile)] : tile::TileState::partial;
+}
+
+template <class Index>
+struct Visit {
+  Index index;  // Negative after the last tile.
+  bool partial;
+
+  SDPA_DEVICE explicit operator bool() const { return index >= 0; }
+};
+
+// Goes through begin, begin + stride, ... below `end`, and leaves out each index whose tile is empty. A warp looks up
+// 32 states at a time, so a long run of empty tiles costs little. All the warps of a block walk alike.
+template <class Index, class StateOf>
+class Walk {
+ public:
+  SDPA_DEVICE Walk(Index begin, Index end, int stride, StateOf state_of)
+      : window_(begin - 32 * stride), end_(end), stride_(stride), state_of_(state_of) {}
+
+  SDPA_DEVICE Visit<Index> next() {
+    while (!pending_) {
+      window_ += 32 * stride_;
+      if (window_ >= end_) return {-1, false};
+      const Index index = window_ + tile::lane_index() * stride_;
+      const tile::TileState state = index < end_ ? state_of_(index) : tile::TileState::empty;
+      pending_ = __ballot_sync(tile::kAllLanes, state != tile::TileState::empty);
+      partial_ = __ballot_sync(tile::kAllLanes, state == tile::TileState::partial);
+    }
+    const int lane = __ffs(pending_) - 1;
+    pending_ &= pending_ - 1;
+    return {window_ + lane * stride_, (partial_ >> lane & 1) != 0};
+  }
+
+ private:
+  Index window_;
+  Index end_;
+  int stride_;
+  StateOf state_of_;
+  uint32_t pending_ = 0;  // One bit for each index of the window.
+  uint32_t partial_ = 0;
+};
+
+}  // namespace sdpa_memeff::portable
