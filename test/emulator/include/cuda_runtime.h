@@ -6,7 +6,7 @@
 
 #include "emulator/intrinsics.h"
 
-#define __global__
+#define __global__ __attribute__((abi_tag("kernel")))  // Lets a test find the kernels among the symbols.
 #define __device__
 #define __host__
 #define __constant__
@@ -67,6 +67,9 @@ namespace sdpa_memeff::emulator {
 
 // Chooses the GPU to imitate: 80, 86, 89, 90, 100 or 120. `schedule` seeds the order in which warps take turns.
 void configure(int compute_capability, int multiprocessors, unsigned schedule = 0);
+
+// Prints the address of each kernel launched so far, as `nm` shows it.
+void print_launched_kernels();
 
 // A kernel bound to its argument.
 struct Kernel {

@@ -17,7 +17,7 @@ void copy_async(uint32_t to, const void* from, bool exists) {
 
 void wait_for_copies() {
   constexpr Chunk kZeros{};
-  for (const AsyncCopy& copy : this_thread().copies) std::memcpy(copy.to, copy.from ? copy.from : &kZeros, 16);
+  for (const AsyncCopy& copy : this_thread().copies) copy_global(copy.to, copy.from ? copy.from : &kZeros, 16);
   this_thread().copies.clear();
 }
 

@@ -13,7 +13,7 @@ void add_vector(float* to, std::initializer_list<float> terms) {
   require_capability(90, "red.global.add on a vector");
   if (reinterpret_cast<uintptr_t>(to) % (4 * terms.size())) fail("reduce_add's address is not aligned to its vector");
   float sums[4];
-  std::memcpy(sums, to, 4 * terms.size());
+  copy_global(sums, to, 4 * terms.size());
   for (int i = 0; float term : terms) sums[i++] += term;
   std::memcpy(to, sums, 4 * terms.size());
 }

@@ -3,6 +3,7 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 
+#include <cstdio>
 #include <stdexcept>
 #include <utility>
 
@@ -38,6 +39,10 @@ void configure(int compute_capability, int multiprocessors, unsigned schedule) {
   if (!kKilobytes.contains(compute_capability)) throw std::invalid_argument(format("no sm%d", compute_capability));
   machine.device = {compute_capability, multiprocessors, kKilobytes.at(compute_capability) * 1024};
   machine.schedule = schedule;
+}
+
+void print_launched_kernels() {
+  for (const auto& [kernel, bytes] : reserved_shared_memory) std::printf("launched %016lx\n", uintptr_t(kernel));
 }
 
 cudaError_t reserve_shared_memory(const void* kernel, int bytes) {

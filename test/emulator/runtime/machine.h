@@ -151,6 +151,9 @@ extern Machine machine;
 inline Block& this_block() { return *machine.block; }
 inline Thread& this_thread() { return *machine.thread; }
 
+// The runtime is not instrumented, but AddressSanitizer checks a memcpy that stays a call.
+inline void* (*volatile const copy_global)(void*, const void*, size_t) = std::memcpy;
+
 // scheduler.cpp
 std::string run_grid(const Kernel& kernel, int blocks, int threads, int shared_bytes,
                      bool starts_early);  // The failure.

@@ -103,7 +103,7 @@ void start_load(Pieces pieces, const ptx::MBarrier& done) {
                                     piece.shared - SharedMemory::kBase);
                              }
                              Chunk chunk{};
-                             if (piece.bytes) std::memcpy(&chunk, piece.global, piece.bytes);
+                             if (piece.bytes) copy_global(&chunk, piece.global, piece.bytes);
                              block.shared.write_async(piece.shared, chunk, "a bulk load");
                            }
                          }});
@@ -121,14 +121,14 @@ void start_store(Pieces pieces, void (*write)(const Piece&, const Chunk&)) {
   this_thread().unwritten_stores.add({source, write_all});
 }
 
-void overwrite(const Piece& piece, const Chunk& chunk) { std::memcpy(piece.global, &chunk, piece.bytes); }
+void overwrite(const Piece& piece, const Chunk& chunk) { copy_global(piece.global, &chunk, piece.bytes); }
 
 void add_floats(const Piece& piece, const Chunk& chunk) {
   float sums[4], terms[4];
   std::memcpy(sums, piece.global, piece.bytes);
   std::memcpy(terms, &chunk, sizeof terms);
   for (uint32_t i = 0; i < piece.bytes / 4; ++i) sums[i] += terms[i];
-  std::memcpy(piece.global, sums, piece.bytes);
+  copy_global(piece.global, sums, piece.bytes);
 }
 
 }  // namespace

@@ -89,15 +89,20 @@ double skew_of(const Case& c, int channel) {
   return c.skew ? std::ldexp(1, channel * 7 % (2 * c.skew + 1) - c.skew) : 1;
 }
 
+Dropout dropout_of(const Case& c) {
+  Dropout dropout = Dropout::with_probability(c.dropout);
+  dropout.seed = 0x1234'5678'9abc + c.seed;
+  dropout.offset = 3 * kOffsetStep | kOffsetMark;
+  return dropout;
+}
+
 Call::Call(const Case& c) : case_(c) {
   context_.device = choose_device(c, 0);
   context_.settings = {c.deterministic, c.tf32, c.portable || c.compute_capability != 90};
   context_.stream = nullptr;
   params_.problem = {c.dtype, c.batch, c.heads, c.key_heads, c.queries, c.keys, c.head_dim, c.value_dim, c.scale};
   params_.problem.band = c.band;
-  params_.problem.dropout = Dropout::with_probability(c.dropout);
-  params_.problem.dropout.seed = 0x1234'5678'9abc + c.seed;
-  params_.problem.dropout.offset = 3 * kOffsetStep | kOffsetMark;
+  params_.problem.dropout = c.captured ? capture(dropout_of(c)) : dropout_of(c);
   if (c.packed()) make_packing();
   make_rows();
   make_scores();
@@ -107,6 +112,18 @@ const int32_t* Call::upload(const std::vector<int32_t>& values) {
   Buffer& buffer = tables_.emplace_back(4 * values.size(), case_.exact);
   buffer.write(values.data(), buffer.size());
   return reinterpret_cast<const int32_t*>(buffer.data());
+}
+
+Dropout Call::capture(const Dropout& dropout) {
+  const uint64_t generator[] = {dropout.seed, (dropout.offset & ~kOffsetMark) - kOffsetStep};
+  Buffer& buffer = tables_.emplace_back(2 * sizeof generator, case_.exact);
+  buffer.write(generator, sizeof generator);
+  int64_t* state = reinterpret_cast<int64_t*>(buffer.data());
+  cuda::save_generator_state(state, state + 1, kOffsetStep, state + 2, state + 3, context_.stream);
+  return {.threshold = dropout.threshold,
+          .keep_scale = dropout.keep_scale,
+          .device_seed = state + 2,
+          .device_offset = state + 3};
 }
 
 void Call::make_packing() {

@@ -24,6 +24,8 @@ bool pattern_allows(const Case& c, const std::string& pattern, const ScoreLayout
 // The factor that `skew` puts on a channel of Q and of K's gradient.
 double skew_of(const Case& c, int channel);
 
+Dropout dropout_of(const Case& c);
+
 class Call {
  public:
   explicit Call(const Case& c);
@@ -43,6 +45,7 @@ class Call {
   void make_rows();
   void make_scores();
   void make_packing();
+  Dropout capture(const Dropout& dropout);
   const int32_t* upload(const std::vector<int32_t>& values);
   cuda::Context context_with(std::deque<Buffer>& scratch) const;
 

@@ -19,7 +19,7 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   bias_hides=PATTERN  bias_fill=-inf|min|NUMBER
     PATTERN is causal, window, padding, left_padding, documents, random, tiles, rows, all or nothing
   span=k/4                       the size of a window, a document or a tile in a PATTERN
-  dropout=0
+  dropout=0  captured=0|1        captured keeps the seed and offset on the device, as in a CUDA graph
   grads=qkv                      any of q, k, v, b (the bias) and l (through the logsumexp), or none
   lse=1|0  lse_multiple=32       whether the logsumexp is saved, and its padding
   seed=0  magnitude=1 (of the scores)  shift=0 (of the scores)  v_scale=1  grad_scale=1
@@ -30,6 +30,7 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   schedule=0                     seeds the order of warps in the emulator
   repeat=1                       runs; results that are promised to repeat are compared (2 when deterministic)
   exact=0|1                      no margins around allocations, for a sanitizer
+  op=attention|uniforms|copy     fill_dropout_uniforms, or copy_scores from the bias to its gradient
   time=0|1                       on a GPU: measure instead of checking
 )";
 
@@ -146,9 +147,11 @@ void read_scores(Reader& read, Case& c) {
   c.bias_fill = fill == "min" ? lowest : Reader::to_number("bias_fill", fill);
   c.span = read.number("span", ceil_div(c.keys, 4));
   c.dropout = read.number("dropout");
+  c.captured = read.number("captured");
 }
 
 void read_run(Reader& read, Case& c) {
+  c.operation = read.choice("op", "attention", "attention uniforms copy");
   c.saves_logsumexp = read.number("lse", 1);
   c.logsumexp_multiple = read.number("lse_multiple", 32);
   c.gradients = read.text("grads", c.saves_logsumexp ? "qkv" : "none");

@@ -19,6 +19,7 @@ struct ScoreLayout {
 
 struct Case {
   std::string text;
+  std::string operation;
 
   DType dtype;
   int batch, heads, key_heads, queries, keys, head_dim, value_dim;
@@ -34,6 +35,7 @@ struct Case {
   float bias_fill;
   int span;
   double dropout;
+  bool captured;
 
   std::string gradients;
   bool saves_logsumexp;

@@ -7,11 +7,12 @@
 namespace sdpa_memeff::check {
 namespace {
 
-constexpr const char* kUsage = R"(usage: kernel_check [--list] [FILE | -]... [KEY=VALUE]...
+constexpr const char* kUsage = R"(usage: kernel_check [--list] [--launched] [FILE | -]... [KEY=VALUE]...
 
 Runs each line of the files, with the command line's values over the line's own, or with no file the command line
 alone. Prints each result's relative rms error against float64, and the share of its limit that it used. Exits with 1
-if a case failed, and with 2 if one could not be read. --list prints the cases instead.
+if a case failed, and with 2 if one could not be read. --list prints the cases instead. In the emulator,
+--launched ends with the addresses of the kernels that ran.
 
 )";
 
@@ -31,7 +32,7 @@ Verdict judge(const Case& c, Call& call) {
   if (c.timed) return measure(c, call);
 #endif
   if (c.timed) throw std::runtime_error("time=1 needs a GPU");
-  return verify(c, call);
+  return c.operation == "attention" ? verify(c, call) : verify_utility(c, call);
 }
 
 // The case is printed first, so that a crash or a hang has a name.
@@ -56,10 +57,13 @@ int main(const std::vector<std::string>& arguments) {
   std::vector<std::string> lines;
   std::string overrides;
   bool has_files = false, list = false;
+  [[maybe_unused]] bool launched = false;
   for (const std::string& argument : arguments) {
     if (argument == "--help" || argument == "-h") return std::cout << kUsage << kCaseHelp, 0;
     if (argument == "--list") {
       list = true;
+    } else if (argument == "--launched") {
+      launched = true;
     } else if (argument.find('=') != std::string::npos) {
       overrides += " " + argument;
     } else {
@@ -78,6 +82,9 @@ int main(const std::vector<std::string>& arguments) {
   }
   int passed = 0;
   for (const Case& c : cases) passed += run(c);
+#ifdef SDPA_EMULATED
+  if (launched) emulator::print_launched_kernels();
+#endif
   std::cout << passed << " passed, " << cases.size() - passed << " failed\n";
   return passed < std::ssize(cases);
 }

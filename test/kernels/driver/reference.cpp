@@ -172,7 +172,7 @@ Arrays attend(const Case& c, const Call& call, const Arrays& inputs, std::map<st
   const std::vector<Sample> samples = samples_of(c);
   for (int b = 0; b < c.batch; ++b) {
     for (int h = 0; h < c.heads; ++h) {
-      Head<Real> head(c, call.problem().dropout, inputs, samples[b], b, h);
+      Head<Real> head(c, dropout_of(c), inputs, samples[b], b, h);
       head.forward(results);
       if (!c.gradients.empty()) head.backward(results, cancelled);
     }

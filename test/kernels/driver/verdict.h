@@ -1,4 +1,4 @@
-// The two things that can be done with a case.
+// What can be done with a case.
 #pragma once
 
 #include <cstdio>
@@ -13,6 +13,7 @@ struct Verdict {
 };
 
 Verdict verify(const Case& c, Call& call);
+Verdict verify_utility(const Case& c, Call& call);
 Verdict measure(const Case& c, Call& call);  // On a GPU only.
 
 template <class... Values>

@@ -1,0 +1,38 @@
+// Checks the back end's entry points other than attention.
+#include "driver/verdict.h"
+
+namespace sdpa_memeff::check {
+namespace {
+
+Verdict expect_values(const Tensor& actual, const std::function<double(Index)>& expected) {
+  const Array values = actual.read();
+  Verdict verdict;
+  for_each_index(values.sizes, [&](Index i) {
+    if (values[i] == expected(i) || !verdict.faults.empty()) return;
+    verdict.faults = format("\n  [%d, %d, %d, %d] is %g, not %g", i[0], i[1], i[2], i[3], values[i], expected(i));
+  });
+  if (!actual.surroundings_intact()) verdict.faults += "\n  memory beside the result was written";
+  return verdict;
+}
+
+}  // namespace
+
+Verdict verify_utility(const Case& c, Call& call) {
+  if (c.operation == "uniforms") {
+    const Range rows = {c.span, c.span + c.queries};
+    const Tensor uniforms(DType::f32, {c.batch, c.heads, c.queries, c.keys}, {}, c.exact);
+    cuda::fill_dropout_uniforms(uniforms.stats().data, c.batch * c.heads, rows, c.keys, call.problem().dropout,
+                                nullptr);
+    const DropoutStream stream(dropout_of(c));
+    return expect_values(uniforms,
+                         [&](Index i) { return stream.uniform(i[0] * c.heads + i[1], rows.begin + i[2], i[3]); });
+  }
+  if (!c.wants('b')) throw std::runtime_error("op=copy needs a bias and grads=b");
+  const Tensor &from = call.inputs.at("bias"), &to = call.results.at("dbias");
+  const auto [batch, heads, queries, keys] = from.sizes();
+  cuda::copy_scores(from.scores(), to.scores(), batch, heads, queries, keys, nullptr);
+  const Array original = from.read();
+  return expect_values(to, [&](Index i) { return original[i]; });
+}
+
+}  // namespace sdpa_memeff::check

@@ -1,0 +1,132 @@
+// For each case on standard input, prints both families' plans as a line of JSON. Nothing is allocated or launched.
+#include <iostream>
+#include <sstream>
+
+#include "driver/case.h"
+#include "plan/hopper_plan.h"
+#include "plan/portable.h"
+
+namespace sdpa_memeff::check {
+namespace {
+
+using Fields = std::initializer_list<std::pair<const char*, int64_t>>;
+
+void print(const char* name, Fields fields, const std::string& more = "") {
+  std::cout << '"' << name << "\": {" << more;
+  for (const char* separator = ""; const auto& [key, value] : fields) {
+    std::cout << separator << '"' << key << "\": " << value;
+    separator = ", ";
+  }
+  std::cout << "}, ";
+}
+
+// The place of each item, if they are few, and otherwise of the first and last ones.
+std::string describe(const plan::Schedule& schedule) {
+  constexpr int kShown = 1000;
+  std::ostringstream text;
+  text << "\"tiles\": " << schedule.tiles << ", \"streams\": " << schedule.streams
+       << ", \"blocks\": " << schedule.blocks << ", \"dynamic\": " << schedule.dynamic << ", \"places\": [";
+  for (int item = 0; item < schedule.items(); ++item) {
+    if (item == kShown) item = larger(item, schedule.items() - kShown);
+    text << (item ? ", [" : "[") << schedule.place(item).stream << ", " << schedule.place(item).rank << "]";
+  }
+  return text.str() + "], ";
+}
+
+ScoreView aligned_view(const Case& c, DType dtype, const ScoreLayout& layout) {
+  alignas(16) static char memory[64];
+  const int64_t sizes[] = {c.batch, c.heads, c.queries, c.keys};
+  int64_t strides[4] = {}, stride = 1;
+  for (int axis = 3; axis >= 0; --axis) {
+    if (sizes[axis] == 1 || layout.shape.find("bhqk"[axis]) == std::string::npos) continue;
+    strides[axis] = stride;
+    stride = round_up<int64_t>(stride * sizes[axis], 8);
+  }
+  return {memory + layout.offset * size_of(dtype), dtype, strides[0], strides[1], strides[2], strides[3]};
+}
+
+void print_hopper(const BackwardParams& params, const cuda::Device& device, bool deterministic) {
+  if (const auto plan = plan::plan_hopper_forward(params.problem, device)) {
+    const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
+    print("hopper_forward",
+          {{"head_dim", variant.head_dim},
+           {"value_dim", variant.value_dim},
+           {"query_tile", variant.query_tile()},
+           {"key_tile", variant.key_tile},
+           {"resident", variant.blocks},
+           {"heads_per_item", plan->heads_per_item},
+           {"rows_per_head", plan->rows_per_head},
+           {"splits", plan->key_splits},
+           {"slices", plan->value_slices}},
+          describe(plan->schedule));
+  }
+  if (const auto plan = plan::plan_hopper_backward(params, device, deterministic)) {
+    const plan::BackwardVariant& variant = plan::kBackwardVariants[plan->variant];
+    print("hopper_backward",
+          {{"head_dim", variant.head_dim},
+           {"value_dim", variant.value_dim},
+           {"query_tile", variant.query_tile},
+           {"key_tile", variant.key_tile},
+           {"resident", 1},
+           {"head_splits", plan->head_splits},
+           {"query_splits", plan->query_splits},
+           {"splits", plan->splits()},
+           {"direct_dq", plan->direct_dq},
+           {"ordered_dq", plan->ordered_dq},
+           {"adds_to_bias", plan->bias_grad == plan::BiasGrad::reduced}},
+          describe(plan->schedule));
+  }
+}
+
+void print_portable(const char* name, portable::Pass pass, const portable::Plan& plan) {
+  const portable::Variant& variant = plan.variant;
+  const portable::Grid& grid = plan.grid;
+  print(name, {{"bytes", variant.bytes},
+               {"width", variant.width},
+               {"streamed", variant.streamed},
+               {"shared_bytes", variant.shared_bytes(pass)},
+               {"resident", variant.blocks},
+               {"rows", variant.rows},
+               {"slice", variant.slice},
+               {"slices", grid.slices},
+               {"splits", grid.splits},
+               {"tiles", grid.tiles},
+               {"heads", grid.heads},
+               {"blocks", grid.blocks()},
+               {"heads_per_block", plan.packing.heads}});
+}
+
+void print_plans(const Case& c) {
+  static char present;
+  const cuda::Device device{90, c.multiprocessors, 227 * 1024};
+  BackwardParams params{{c.dtype, c.batch, c.heads, c.key_heads, c.queries, c.keys, c.head_dim, c.value_dim, c.scale}};
+  Problem& problem = params.problem;
+  problem.query.head_stride = c.heads > 1 ? c.head_dim : 0;
+  problem.band = c.band;
+  problem.dropout = Dropout::with_probability(c.dropout);
+  if (!c.mask.empty()) problem.mask = aligned_view(c, DType::boolean, c.mask_layout);
+  if (!c.bias.empty()) problem.bias = aligned_view(c, c.bias_dtype, c.bias_layout);
+  if (c.wants('b')) params.grad_bias = problem.bias;
+  params.grad_query.data = params.grad_key.data = params.grad_value.data = &present;
+
+  using portable::Pass;
+  std::cout << "{";
+  print_portable("portable_forward", Pass::forward, portable::plan_forward(problem, device));
+  print_portable("portable_dq", Pass::query_gradient, portable::plan_query_gradient(problem));
+  print_portable("portable_dkv", Pass::key_gradient, portable::plan_key_gradient(problem, device));
+  std::string refusal;
+  try {
+    print_hopper(params, device, c.deterministic);
+  } catch (const std::runtime_error& error) {
+    refusal = error.what();
+  }
+  std::cout << "\"refusal\": \"" << refusal << "\"}" << std::endl;
+}
+
+}  // namespace
+}  // namespace sdpa_memeff::check
+
+int main() {
+  using namespace sdpa_memeff::check;
+  for (std::string line; std::getline(std::cin, line);) print_plans(parse_cases(line).at(0));
+}

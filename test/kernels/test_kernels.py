@@ -1,0 +1,59 @@
+"""The CUDA kernels against float64, on the lists in cases/."""
+
+import pytest
+from programs import CASES, TARGETS, passing_lines, program, run
+
+FAMILIES = {"hopper": "family=auto", "portable": "sm=86"}
+
+
+def family_of(line):
+    return line.split("|")[1].split()[0]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("cases", ["shapes", "visibility", "bias", "numbers"])
+def test_cases(cases, family, target):
+    lines = passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", FAMILIES[family])
+    if target == "emulator":
+        families = [family_of(line) for line in lines[:-1]]
+        assert families.count(family) > len(families) / 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_runs(target):
+    checker = program("kernel_check", target)
+    lines = passing_lines(checker, "--launched", CASES / "variants.cases", "family=auto,portable")
+    lines += passing_lines(checker, "--launched", CASES / "utilities.cases")
+    if target == "emulator":
+        launched = {line.split()[1] for line in lines if line.startswith("launched")}
+        symbols = [line.split(" ", 2) for line in run("nm", "--defined-only", checker).stdout.splitlines()]
+        kernels = {address: name for address, _, name in symbols if is_kernel(name)}
+        assert kernels
+        assert [run("c++filt", name).stdout for address, name in kernels.items() if address not in launched] == []
+
+
+def is_kernel(symbol):
+    """The emulator tags a kernel's own name, which then also shows in the arguments of templates that launch it."""
+    return "B6kernel" in symbol and symbol.startswith("_ZN") and "6launch" not in symbol and "12launch_" not in symbol
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_access_is_out_of_bounds_or_misaligned(family):
+    passing_lines(program("sanitized_kernel_check"), CASES / "bounds.cases", FAMILIES[family], "exact=1")
+
+
+@pytest.mark.parametrize("sm", [80, 120])
+def test_other_gpus_get_the_portable_family(sm):
+    lines = passing_lines(program("kernel_check"), f"sm={sm}", "q=70", "d=64,256", "dtype=f16,f32", "causal=1")
+    assert {family_of(line) for line in lines[:-1]} == {"portable"}
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [("casual=1", "casual is not a key"), ("d=5", "multiples of 16 bytes"), ("missing.cases", "cannot read")],
+)
+def test_a_misspelt_case_does_not_pass(argument, message):
+    result = run(program("kernel_check"), argument)
+    assert result.returncode == 2
+    assert message in result.stderr

@@ -1,0 +1,139 @@
+"""What the kernels take for granted about a plan, for calls far larger than can be run."""
+
+import json
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from programs import program
+
+LENGTHS = st.one_of(st.integers(1, 20), st.integers(1, 700), st.integers(1, 200_000), st.integers(1, 2**29))
+SHAPES = st.sampled_from(["bhqk", "hqk", "bqk", "qk", "bk", "hk", "q"])
+
+
+@st.composite
+def calls(draw):
+    dtype = draw(st.sampled_from(["f16", "bf16", "f32"]))
+    dims = st.one_of(st.sampled_from([64, 128]), st.integers(1, 70).map(lambda n: 8 * n))
+    key_heads, head_dim = draw(st.integers(1, 12)), draw(dims)
+    call = {
+        "dtype": dtype,
+        "b": draw(st.one_of(st.integers(1, 4), st.integers(1, 70_000))),
+        "h": key_heads * draw(st.sampled_from([1, 1, 2, 3, 8, 71])),
+        "kh": key_heads,
+        "q": draw(LENGTHS),
+        "k": draw(LENGTHS),
+        "d": head_dim,
+        "dv": draw(st.one_of(st.just(head_dim), dims)),
+        "causal": draw(st.integers(0, 1)),
+        "dropout": draw(st.sampled_from([0, 0.1])),
+        "deterministic": draw(st.integers(0, 1)),
+        "multiprocessors": draw(st.sampled_from([1, 16, 114, 132])),
+    }
+    if call["b"] * call["h"] * call["q"] * call["k"] < 2**50:
+        if draw(st.booleans()):
+            call |= {"mask": "random", "mask_shape": draw(SHAPES)}
+        if draw(st.booleans()):
+            call |= {"bias": "normal", "bias_shape": draw(SHAPES), "grads": draw(st.sampled_from(["qkv", "qkvb"]))}
+    return SimpleNamespace(**call)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    """Asks the planners, which are compiled to trap on signed overflow."""
+    with subprocess.Popen(
+        [program("print_plans")], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as printer:
+
+        def ask(call):
+            print(*(f"{key}={value}" for key, value in vars(call).items()), file=printer.stdin, flush=True)
+            return json.loads(printer.stdout.readline(), object_hook=lambda fields: SimpleNamespace(**fields))
+
+        yield ask
+
+
+def tiles(length, tile):
+    return -(-length // tile)
+
+
+def check_schedule(plan, call):
+    items, slots = plan.tiles * plan.streams, call.multiprocessors * plan.resident
+    assert 1 <= plan.blocks <= min(items, slots)
+    # Distinct places within bounds: where all are shown, each comes up exactly once.
+    assert len({tuple(place) for place in plan.places}) == len(plan.places) == min(items, 2000)
+    assert all(0 <= stream < plan.streams and 0 <= rank < plan.tiles for stream, rank in plan.places)
+    # An ordered sum waits for the ranks before its own, so those must be drawn first.
+    latest = {}
+    for stream, rank in plan.places:
+        assert latest.get(stream, -1) < rank
+        latest[stream] = rank
+    # Partial results are kept for no more than a few rounds of blocks, so their memory does not grow with the call.
+    assert plan.splits == 1 or items <= 4 * slots
+
+
+@settings(max_examples=300)
+@given(call=calls())
+def test_hopper_plans_cover_the_call_once(plan, call):
+    plans = plan(call)
+    if plans.refusal:
+        assert call.b * call.h * tiles(max(call.q, call.k), 64) * tiles(call.dv, 32) > 2**30
+
+    if forward := getattr(plans, "hopper_forward", None):
+        check_schedule(forward, call)
+        assert forward.head_dim >= call.d
+        assert forward.slices == tiles(call.dv, forward.value_dim)
+        assert forward.tiles == tiles(call.q, forward.query_tile)
+        assert 1 <= forward.splits <= tiles(call.k, forward.key_tile)
+        assert call.h // call.kh % forward.heads_per_item == 0
+        assert min(call.q, forward.query_tile) <= forward.rows_per_head <= forward.query_tile // forward.heads_per_item
+        assert forward.streams * forward.heads_per_item == call.b * call.h * forward.splits * forward.slices
+
+    if backward := getattr(plans, "hopper_backward", None):
+        check_schedule(backward, call)
+        assert backward.head_dim >= call.d
+        assert backward.value_dim >= call.dv
+        assert backward.tiles == tiles(call.k, backward.key_tile)
+        assert call.h // call.kh % backward.head_splits == 0
+        assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
+        assert backward.streams == call.b * call.kh * backward.splits
+        assert backward.tiles == 1 or not backward.direct_dq
+        if call.deterministic:
+            assert backward.tiles == 1 or (backward.ordered_dq and backward.dynamic)
+            assert not backward.adds_to_bias
+
+
+@settings(max_examples=200)
+@given(call=calls())
+def test_portable_plans_fit_every_gpu_and_cover_the_call(plan, call):
+    plans = plan(call)
+    passes = [
+        (plans.portable_forward, call.q, call.h, call.dv),
+        (plans.portable_dq, call.q, call.h, call.d),
+        (plans.portable_dkv, call.k, call.kh, max(call.d, call.dv)),
+    ]
+    for chosen, rows, heads, channels in passes:
+        assert chosen.shared_bytes <= 99 * 1024
+        assert chosen.bytes == (4 if call.dtype == "f32" else 2)
+        assert chosen.streamed or chosen.width >= max(call.d, call.dv)
+        assert chosen.tiles == tiles(rows, chosen.rows)
+        assert chosen.slices == tiles(channels, chosen.slice)
+        assert chosen.heads * chosen.heads_per_block >= heads
+        assert chosen.heads_per_block == 1 or chosen.heads_per_block * rows <= chosen.rows
+        assert chosen.splits == 1 or chosen.blocks <= 4 * call.multiprocessors * chosen.resident
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("head_dim", [8, 64, 80, 128])
+def test_ordinary_calls_get_hopper_kernels_in_both_passes(plan, dtype, head_dim):
+    plans = plan(SimpleNamespace(dtype=dtype, b=4, h=8, q=1024, d=head_dim, causal=1, multiprocessors=132))
+    assert plans.hopper_forward.blocks >= 132
+    assert plans.hopper_backward.blocks >= 132
+
+
+def test_decoding_fills_the_gpu(plan):
+    plans = plan(SimpleNamespace(b=1, h=32, kh=8, q=1, k=32768, d=128, multiprocessors=132))
+    for chosen in (plans.hopper_forward, plans.portable_forward):
+        assert chosen.blocks >= 0.9 * 132
+    assert plans.hopper_forward.heads_per_item == plans.portable_forward.heads_per_block == 4
