@@ -1,0 +1,204 @@
+"""`attention`, and mask objects in F.scaled_dot_product_attention: both are calls of the private attention op."""
+
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sdpa_memeff import _library
+from sdpa_memeff.masks import StructuredMask
+
+Mask = Tensor | StructuredMask | None
+
+# The private op does not pass through the shim, so a recording listens here too.
+observers: list[Callable[..., None]] = []
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Mask = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    return_logsumexp: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Mask = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    return_logsumexp: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Mask = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    return_logsumexp: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention on our kernels, whether or not the backend is enabled.
+
+    Args:
+        query: [..., heads, queries, head_dim].
+        key: [..., key_heads, keys, head_dim], where key_heads divides heads.
+        value: [..., key_heads, keys, value_dim].
+        mask: A bool tensor that is True where a query sees a key, or an object from `sdpa_memeff.masks`.
+        bias: Added to the scaled scores, and may need a gradient. A mask and a bias each broadcast to
+            [..., heads, queries, keys] on their own, and are never combined in memory.
+        is_causal: Also hide the keys after each query's position.
+        return_logsumexp: Also return the natural logsumexp of each row's scores before dropout, as fp32
+            [..., heads, queries]. Gradients flow through it. It is -inf for a row that sees no key.
+    """
+    if not torch.compiler.is_compiling():
+        _library.require()
+        for observer in observers:
+            observer(query, key, value, mask, bias, dropout_p, is_causal, scale)
+    if not query.dim() == key.dim() == value.dim() >= 2:
+        raise ValueError(
+            "query, key and value must have the same number of dimensions, at least 2, but have "
+            f"{query.dim()}, {key.dim()} and {value.dim()}"
+        )
+    structure, dense_mask = separate(mask, is_causal)
+    _check_mask_and_bias(structure, dense_mask, bias, query.dim())
+    structure._check_lengths(query.size(-2), key.size(-2))
+    if bias is not None:
+        bias = torch.ops.sdpa_memeff.align_bias(bias)
+
+    options = {"dropout_p": dropout_p, "scale": scale}
+    results = _attend([query, key, value, dense_mask, bias], structure, options, return_logsumexp)
+    if not return_logsumexp:
+        return results[0]
+    # The op follows PyTorch in giving such a row 0, with which it would count in a merge.
+    out, logsumexp = results
+    if dense_mask is None and bias is None:
+        first, end = structure._key_ranges(query.size(-2), key.size(-2), query.device)
+        sees_no_key = end <= first
+    else:
+        sees_no_key = (logsumexp == 0) & (out == 0).all(-1)
+    return out, logsumexp.masked_fill(sees_no_key, -torch.inf)
+
+
+def sdpa_with_structured_mask(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: StructuredMask,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    separate(attn_mask, is_causal)
+    if must_materialize(query):
+        dense = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
+        return F.scaled_dot_product_attention(query, key, value, dense, dropout_p, scale=scale, enable_gqa=enable_gqa)
+    if not enable_gqa and min(query.dim(), key.dim()) > 2 and key.size(-3) != 1 and key.size(-3) != query.size(-3):
+        raise ValueError(f"query has {query.size(-3)} heads and key has {key.size(-3)}, which needs enable_gqa=True")
+    return attention(query, key, value, mask=attn_mask, dropout_p=dropout_p, scale=scale)
+
+
+def must_materialize(query: Tensor) -> bool:
+    """Whether a mask object's call is left to PyTorch, so that float64 and the math backend can serve as checks."""
+    if query.dtype == torch.float64:
+        return True
+    return not torch.compiler.is_compiling() and not torch.backends.cuda.mem_efficient_sdp_enabled()  # Not traceable.
+
+
+def separate(mask: Mask, is_causal: bool) -> tuple[StructuredMask, Tensor | None]:
+    """What hides keys by their position, and what hides them by a tensor."""
+    if not isinstance(mask, StructuredMask):
+        return StructuredMask(None, 0 if is_causal else None), mask
+    if is_causal:
+        raise ValueError("is_causal must be False beside a mask object, which says itself whether it is causal")
+    return mask, None
+
+
+def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: Tensor | None, dims: int) -> None:
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"mask must be a bool tensor or a mask object, not {found}; additive values go in bias")
+    if bias is not None and not (isinstance(bias, Tensor) and bias.is_floating_point()):
+        found = bias.dtype if isinstance(bias, Tensor) else type(bias).__name__
+        raise TypeError(f"bias must be a floating-point tensor, not {found}")
+    if bias is not None and structure._blocks is not None:
+        raise ValueError("a block-diagonal mask object cannot go with a bias; pass what its materialize() returns")
+    for name, tensor in (("mask", mask), ("bias", bias)):
+        if tensor is not None and tensor.dim() > dims:
+            raise ValueError(f"{name} has {tensor.dim()} dimensions, but query has only {dims}")
+
+
+def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, Any], want_lse: bool) -> list[Tensor]:
+    """Brings [query, key, value, mask, bias] to the op's four dimensions. Returns [out] or [out, logsumexp]."""
+    query, key, value, mask, bias = tensors
+    dims = query.dim()
+    if dims < 4:
+        results = _attend([query[None], key[None], value[None], mask, bias], structure, options, want_lse)
+        return [result[0] for result in results]
+    if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
+        batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+        query, key, value = (t.expand(*batch, -1, -1, -1) for t in (query, key, value))
+    if dims > 4 and ((mask is None and bias is None) or query.shape[:2].numel() == 0):
+        folded = [t.flatten(0, 1) for t in (query, key, value)]
+        return [r.unflatten(0, query.shape[:2]) for r in _attend([*folded, None, None], structure, options, want_lse)]
+    if dims > 4:  # Folding two batch dimensions would write out a mask or a bias that only one of them shares.
+        samples = zip(*(_unbind(t, query.size(0), dims) for t in (query, key, value, mask, bias)))
+        return [torch.stack(parts) for parts in zip(*(_attend([*s], structure, options, want_lse) for s in samples))]
+
+    options = {**options, "before": structure._before, "after": structure._after}
+    options["bottom_right"] = structure._bottom_right
+    if structure._blocks is not None and query.size(0) > 0:
+        return _attend_packed(query, key, value, structure._blocks, options, want_lse)
+    out, logsumexp, _, _ = torch.ops.sdpa_memeff.attention.default(query, key, value, mask, bias, **options)
+    return [out, logsumexp[..., : query.size(2)]] if want_lse else [out]
+
+
+def _unbind(tensor: Tensor | None, count: int, dims: int) -> list[Any]:
+    if tensor is None or tensor.dim() < dims:
+        return [tensor] * count
+    if tensor.size(0) != 1 and tensor.size(0) != count:
+        raise ValueError(f"a mask or bias of shape {list(tensor.shape)} does not broadcast to a batch of {count}")
+    return [tensor[0]] * count if tensor.size(0) == 1 else list(tensor.unbind())
+
+
+def _attend_packed(
+    query: Tensor, key: Tensor, value: Tensor, blocks: tuple[Any, Any], options: dict[str, Any], want_lse: bool
+) -> list[Tensor]:
+    """Lays the samples end to end too, which copies nothing when there is one, or when tokens are outermost."""
+    (batch, _, queries, _), (query_blocks, key_blocks) = query.shape, blocks
+    packed = [t.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for t in (query, key, value)]
+    out, logsumexp, _, _ = torch.ops.sdpa_memeff.attention.default(
+        *packed,
+        query_starts=query_blocks.starts_on(query.device, batch),
+        key_starts=key_blocks.starts_on(query.device, batch),
+        max_queries=query_blocks.longest,
+        max_keys=key_blocks.longest,
+        **options,
+    )
+    by_row = [out.squeeze(0).transpose(0, 1)]
+    if want_lse:
+        sequence, position = query_blocks.locate(query.device, batch)
+        by_row.append(logsumexp[sequence, :, position])
+    return [result.unflatten(0, (batch, queries)).transpose(1, 2) for result in by_row]

@@ -1,0 +1,128 @@
+"""What would happen to a call, without making it."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from sdpa_memeff import _library, _ops
+from sdpa_memeff._attention import Mask, must_materialize, separate
+from sdpa_memeff._switch import enabled
+from sdpa_memeff.masks import StructuredMask
+
+OURS = "sdpa_memeff"
+DIRECT = "mask objects and attention() always run on our kernels"
+_STOCK_NAMES = {
+    int(SDPBackend.MATH): "math",
+    int(SDPBackend.FLASH_ATTENTION): "flash",
+    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
+    int(SDPBackend.CUDNN_ATTENTION): "cuDNN",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """What `explain` returns. The fields after `reason` are filled in only for a call that we take."""
+
+    backend: str  # "sdpa_memeff", or PyTorch's "math", "flash", "efficient" or "cuDNN".
+    reason: str
+    family: str | None = None  # "hopper", "portable" or "cpu".
+    copies: tuple[str, ...] = ()
+    skipped_tiles: float | None = None  # The share of tiles in which no query sees a key.
+
+    @property
+    def taken(self) -> bool:
+        return self.backend == OURS
+
+    def __str__(self) -> str:
+        lines = {"backend": self.backend, "reason": self.reason}
+        if self.taken:
+            lines |= {"kernels": str(self.family), "copies": "; ".join(self.copies) or "none"}
+            lines |= {"skipped": f"{self.skipped_tiles:.0%} of the tiles"}
+        return "\n".join(f"{name + ':':9}{text}" for name, text in lines.items())
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Mask = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Explanation:
+    """Which backend F.scaled_dot_product_attention would give this call to right now, why, and how we would run it.
+
+    It raises what the call would raise. It reads the mask, so it waits for the GPU, but it runs no attention.
+    """
+    _library.require()
+    structure, dense = separate(attn_mask, is_causal)
+    if isinstance(attn_mask, StructuredMask) and must_materialize(query):
+        attn_mask = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
+    if isinstance(attn_mask, StructuredMask):
+        with enabled(), torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            route = _ops.explain(query, key, value, None, dropout_p, is_causal, scale, enable_gqa)
+        if not route.ours:
+            raise RuntimeError(f"mask objects need our kernels, but {route.reason}")
+        route = route._replace(reason=DIRECT)
+    else:
+        route = _ops.explain(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if not route.ours:
+            backend = stock_backend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+            return Explanation(backend, route.reason)
+    lengths, tile = (query.size(-2), key.size(-2)), (route.query_tile, route.key_tile)
+    skipped = _empty_share(structure, dense, lengths, tile, query.device)
+    return Explanation(OURS, route.reason, route.family, tuple(route.copies), skipped)
+
+
+def stock_backend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> str:
+    """The name of the backend that PyTorch's own chooser picks."""
+    try:
+        choice = torch._fused_sdp_choice(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    except RuntimeError:  # No backend accepts the call, or the chooser cannot see through this kind of tensor.
+        return "PyTorch"
+    return _STOCK_NAMES.get(choice, "PyTorch")
+
+
+def _empty_share(
+    structure: StructuredMask,
+    dense: Tensor | None,
+    lengths: tuple[int, int],
+    tile: tuple[int, int],
+    device: torch.device,
+) -> float:
+    """Works through one row of tiles at a time, and at the mask's unexpanded size."""
+    (queries, keys), (query_tile, key_tile) = lengths, tile
+    if queries == 0 or keys == 0 or query_tile == 0:
+        return 0.0
+    first, end = structure._key_ranges(queries, keys, device)
+    columns = torch.arange(keys, device=device)
+    if dense is not None:
+        dense = dense.detach()[tuple(slice(1 if stride == 0 else None) for stride in dense.stride())]
+        dense = dense.expand(*dense.shape[:-2], queries, keys)
+
+    shares = []
+    for start in range(0, queries, query_tile):
+        rows = slice(start, start + query_tile)
+        visible = (first[rows, None] <= columns) & (columns < end[rows, None])
+        if dense is not None:
+            entries = dense[..., rows, :]
+            visible = visible & (entries if entries.dtype == torch.bool else ~entries.isneginf())
+        occupied = F.pad(visible.any(-2), (0, -keys % key_tile)).unflatten(-1, (-1, key_tile)).any(-1)
+        shares.append((~occupied).double().mean())
+    return torch.stack(shares).mean().item()

@@ -1,0 +1,166 @@
+"""Counts attention calls by shape, with who took them and why."""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_memeff import _attention, _library, _ops
+from sdpa_memeff._attention import Mask
+from sdpa_memeff._explain import DIRECT, OURS, stock_backend
+
+MAX_ROWS = 40  # Generation makes a new shape for every token.
+_DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """One call, while it is being made."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Mask
+    bias: Tensor | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (self.query, self.key, self.value, self.mask, self.bias) if isinstance(t, Tensor)]
+
+    @property
+    def trains(self) -> bool:
+        return torch.is_grad_enabled() and any(t.requires_grad for t in self.tensors)
+
+    @property
+    def traced(self) -> bool:
+        return torch._guards.detect_fake_mode(self.tensors) is not None
+
+    def __str__(self) -> str:
+        query, key, value = (_shape(t) for t in (self.query, self.key, self.value))
+        parts = [f"{self.query.device.type} {_dtype(self.query)} q {query}"]
+        parts += [f"kv {key}"] if key == value else [f"k {key}", f"v {value}"]
+        for name, mask in (("mask", self.mask), ("bias", self.bias)):
+            if isinstance(mask, Tensor):
+                parts.append(f"{_dtype(mask)} {name} {_shape(mask)}")
+            elif mask is not None:
+                parts.append(f"{name} {mask!r}")
+        flags = {"causal": self.is_causal, f"dropout {self.dropout_p:g}": self.dropout_p, "training": self.trains}
+        return ", ".join(parts + [flag for flag, present in flags.items() if present])
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The calls that a recording counts together."""
+
+    description: str
+    backend: str
+    reason: str
+
+
+class Recording:
+    """What `record` yields. Print it for a table."""
+
+    def __init__(self) -> None:
+        self.calls: collections.Counter[Call] = collections.Counter()
+        self._traced = False
+
+    @property
+    def taken(self) -> int:
+        """How many calls ran on our kernels."""
+        return sum(count for call, count in self.calls.items() if call.backend == OURS)
+
+    @property
+    def passed_on(self) -> int:
+        """How many calls went to PyTorch's backends."""
+        return self.calls.total() - self.taken
+
+    def _add(self, call: Call, arguments: Arguments) -> None:
+        self.calls[call] += 1
+        self._traced |= arguments.traced
+
+    def __str__(self) -> str:
+        if not self.calls:
+            return (
+                "sdpa_memeff TOOK NO CALLS: nothing called scaled_dot_product_attention in this process.\n"
+                'Look for attn_implementation="eager", need_weights=True, or another attention library.'
+            )
+        listed = self.calls.most_common(MAX_ROWS)
+        rows = [[str(count), call.backend, call.description, call.reason] for call, count in listed]
+        lines = [format_table(["calls", "backend", "shape", "why"], rows)]
+        if len(self.calls) > len(listed):
+            lines.append(f"... and {len(self.calls) - len(listed)} rarer shapes")
+        if self._traced:
+            lines.append("Compiled code is counted each time it is traced, not each time it runs.")
+        if self.taken:
+            lines.append(f"sdpa_memeff took {self.taken} of {self.calls.total()} attention calls.")
+        else:
+            others = " and ".join(sorted({call.backend for call in self.calls}))
+            lines.append(f"sdpa_memeff TOOK NO CALLS: all {self.passed_on} went to {others}.")
+        return "\n".join(lines)
+
+
+_lock = threading.RLock()
+_active: list[Recording] = []
+
+
+def record() -> contextlib.AbstractContextManager[Recording]:
+    """Records the attention calls that any thread makes inside the block. It does not enable the backend."""
+    return record_into(Recording())
+
+
+@contextlib.contextmanager
+def record_into(recording: Recording) -> Iterator[Recording]:
+    _library.require()
+    with _lock:
+        _active.append(recording)
+        _listen()
+    try:
+        yield recording
+    finally:
+        with _lock:
+            _active.remove(recording)
+            _listen()
+
+
+def _listen() -> None:
+    _ops.set_observer(_on_sdpa if _active else None)
+    _attention.observers[:] = [_on_attention] if _active else []
+
+
+def _on_sdpa(*observed: Any) -> None:
+    *call, ours, reason = observed
+    query, key, value, mask, dropout_p, is_causal, scale, _ = call
+    arguments = Arguments(query, key, value, mask, None, dropout_p, is_causal, scale)
+    _publish(arguments, OURS if ours else "PyTorch" if arguments.traced else stock_backend(*call), reason)
+
+
+def _on_attention(*call: Any) -> None:
+    _publish(Arguments(*call), OURS, DIRECT)
+
+
+def _publish(arguments: Arguments, backend: str, reason: str) -> None:
+    call = Call(str(arguments), backend, reason)
+    with _lock:
+        for recording in _active:
+            recording._add(call, arguments)
+
+
+def _shape(tensor: Tensor) -> str:
+    return "nested" if tensor.is_nested else "x".join(map(str, tensor.shape))
+
+
+def _dtype(tensor: Tensor) -> str:
+    return _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))
+
+
+def format_table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

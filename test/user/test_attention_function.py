@@ -1,0 +1,125 @@
+"""sdpa_memeff.attention: a mask beside a bias, and a logsumexp that gradients flow through."""
+
+import pytest
+import torch
+
+from sdpa_memeff import attention, masks
+from support import BF16, FP32, assert_close, band, check, textbook
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*align")
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["4d", "5d"])
+def test_triangle_attention_keeps_mask_and_bias_apart(make, dtype, batch):
+    residues, heads = 40, 2
+    q, k, v = (make.randn(*batch, residues, heads, residues, 32, dtype=dtype) for _ in "qkv")
+    mask = make.coin(*batch, residues, 1, 1, residues)
+    bias = make.randn(*batch, 1, heads, residues, residues, dtype=dtype)
+    saved = []
+
+    def run(q, k, v, bias):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+            return attention(q, k, v, mask=mask, bias=bias)
+
+    check(q, k, v, bias, grads="qkvm", run=run, reference=lambda *inputs: textbook(*inputs, visible=mask))
+    assert (residues, heads, residues, residues) not in saved
+
+
+def test_a_bias_goes_with_causal_and_with_a_window(make):
+    inputs = *make.qkv(2, 4, 150, 150, 32, FP32, key_heads=2), make.randn(4, 1, 150, dtype=FP32)
+    for options, before in (({"is_causal": True}, None), ({"mask": masks.sliding_window(20)}, 20)):
+        visible = band(150, 150, make.device, before=before, after=0)
+        check(
+            *inputs,
+            grads="qkvm",
+            run=lambda q, k, v, bias, options=options: attention(q, k, v, bias=bias, **options),
+            reference=lambda *inputs, visible=visible: textbook(*inputs, enable_gqa=True, visible=visible),
+        )
+
+
+@pytest.mark.parametrize("kind", ["tensor", "band", "blocks"])
+def test_logsumexp_is_differentiable_and_minus_infinity_where_no_key_is_seen(make, kind):
+    mask = {
+        "tensor": make.coin(2, 1, 90, 70) & make.coin(90, 1),
+        "band": masks.causal(bottom_right=True),
+        "blocks": masks.block_diagonal([50, 5, 35], [30, 0, 40], causal=True),
+    }[kind]
+    dense = mask if kind == "tensor" else mask.materialize(90, 70, make.device)
+    sees_no_key = ~dense.any(-1).expand(2, 3, 90)
+    assert sees_no_key.any()
+
+    def run(q, k, v, _):
+        out, logsumexp = attention(q, k, v, mask=mask, return_logsumexp=True)
+        assert torch.equal(logsumexp.isneginf(), sees_no_key)
+        return out, logsumexp.masked_fill(sees_no_key, 0)
+
+    check(*make.qkv(2, 3, 90, 70, 32, FP32), dense, run=run, reference=lambda *x: textbook(*x, with_lse=True))
+
+
+def test_one_key_with_a_score_of_zero_is_not_mistaken_for_none():
+    zeros = torch.zeros(1, 1, 3, 8)
+    _, logsumexp = attention(zeros, zeros, zeros, is_causal=True, return_logsumexp=True)
+    torch.testing.assert_close(logsumexp[0, 0], torch.tensor([1.0, 2.0, 3.0]).log())
+
+
+def test_partial_results_merge_as_in_ring_attention(make):
+    def ring(q, k, v, mask):
+        shards = zip(k.chunk(3, -2), v.chunk(3, -2), mask.chunk(3, -1))
+        outs, logsumexps = zip(*(attention(q, k, v, mask=m, return_logsumexp=True) for k, v, m in shards))
+        return (torch.stack(logsumexps).softmax(0)[..., None] * torch.stack(outs)).sum(0)
+
+    check(*make.qkv(2, 2, 192, 192, 32, FP32), band(192, 192, make.device, after=0), run=ring)
+
+
+def test_attention_sinks_follow_from_the_logsumexp(make):
+    def with_sinks(q, k, v, sinks):
+        out, logsumexp = attention(q, k, v, return_logsumexp=True)
+        return out * (logsumexp[..., None] - sinks).sigmoid()
+
+    def reference(q, k, v, sinks):
+        scores = torch.cat([q @ k.mT / 32**0.5, sinks.expand(*q.shape[:-1], 1)], -1)
+        return scores.softmax(-1)[..., :-1] @ v
+
+    sinks = 4 + make.randn(4, 1, 1, dtype=FP32)
+    check(*make.qkv(2, 4, 70, 70, 32, FP32), sinks, grads="qkvm", run=with_sinks, reference=reference)
+
+
+@pytest.mark.one_family
+def test_compiles_whole_and_follows_autocast(make):
+    mask = make.coin(2, 1, 1, 50)
+    inputs = *make.qkv(2, 2, 50, 50, 16, FP32), make.randn(1, 2, 50, 50, dtype=FP32)
+
+    def attend(q, k, v, bias):
+        return attention(q, k, v, mask=mask, bias=bias, return_logsumexp=True)
+
+    def reference(*inputs):
+        return textbook(*inputs, visible=mask, with_lse=True)
+
+    check(*inputs, grads="qkvm", run=torch.compile(attend, backend="aot_eager", fullgraph=True), reference=reference)
+    with torch.autocast(make.device, BF16):
+        out, logsumexp = attend(*inputs)
+    assert (out.dtype, logsumexp.dtype) == (BF16, FP32)
+    assert_close(out, reference(*(t.double() for t in inputs))[0])
+
+
+Q = torch.zeros(2, 4, 6, 8)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ((Q, Q[0], Q), {}, "same number of dimensions, at least 2, but have 4, 3 and 4"),
+        ((Q, Q, Q), {"mask": torch.zeros(6, 6)}, "additive values go in bias"),
+        ((Q, Q, Q), {"mask": "causal"}, "mask must be a bool tensor or a mask object, not str"),
+        ((Q, Q, Q), {"bias": torch.zeros(6, 6).bool()}, "bias must be a floating-point tensor, not torch.bool"),
+        ((Q[0], Q[0], Q[0]), {"bias": torch.zeros(1, 1, 6, 6)}, "bias has 4 dimensions, but query has only 3"),
+        ((Q, Q, Q), {"bias": torch.zeros(6, 6), "mask": masks.block_diagonal([6])}, "cannot go with a bias"),
+        ((Q[None], Q[None], Q[None]), {"bias": torch.zeros(3, 1, 1, 6, 8)}, "does not broadcast to a batch of 1"),
+        ((Q, Q, Q), {"bias": torch.zeros(6, 8)}, "bias"),
+        ((Q, Q, Q), {"dropout_p": 2.0}, "dropout_p"),
+    ],
+)
+def test_bad_input_names_its_cause(inputs, options, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        attention(*inputs, **options)

@@ -1,0 +1,132 @@
+"""Seeing what ran: explain, record and the replay behind --compare."""
+
+import threading
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import sdpa_memeff
+from sdpa_memeff import _compare, _ops, explain, masks, record
+from sdpa_memeff._record import MAX_ROWS, record_into
+from support import FP32, sdpa
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*align")
+Q = torch.randn(2, 4, 24, 8)
+
+
+@pytest.fixture
+def enabled():
+    with sdpa_memeff.enabled():
+        yield
+
+
+@pytest.mark.usefixtures("enabled")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_explain_foretells_who_runs_the_call(make, dtype, dropout):
+    inputs = *make.qkv(1, 2, 64, 64, 32, dtype), make.coin(64, 64), dropout
+    before = _ops.launches()
+    explanation = explain(*inputs)
+    assert _ops.launches() == before
+    with record() as recording:
+        sdpa(*inputs)
+    assert explanation.taken == (_ops.launches() != before)
+    assert [(call.backend, call.reason) for call in recording.calls] == [(explanation.backend, explanation.reason)]
+
+
+def test_explain_names_the_other_backend_and_the_reason():
+    assert (explain(Q, Q, Q).backend, explain(Q, Q, Q).reason) == ("flash", "sdpa_memeff is disabled")
+    with sdpa_memeff.enabled(), sdpa_kernel(SDPBackend.MATH):
+        assert explain(Q, Q, Q).backend == explain(Q, Q, Q, masks.causal()).backend == "math"
+
+
+@pytest.mark.usefixtures("efficient")
+def test_explain_counts_the_same_empty_tiles_in_every_form_of_a_mask(make):
+    inputs = make.qkv(2, 2, 1536, 1536, 64)
+    structured = masks.block_diagonal([768, 768])  # A multiple of every tile size.
+    dense = structured.materialize(1536, 1536, make.device)
+    for mask in (structured, dense, dense.expand(2, 2, -1, -1), make.additive(dense, torch.bfloat16), dense[0]):
+        assert explain(*inputs, mask).skipped_tiles == 0.5
+    assert explain(*inputs).skipped_tiles == 0
+    assert 0.4 < explain(*inputs, is_causal=True).skipped_tiles < 0.5
+    assert explain(*inputs).family in (("cpu",) if make.device == "cpu" else ("hopper", "portable"))
+
+
+@pytest.mark.usefixtures("efficient")
+def test_explain_lists_copies_and_raises_what_the_call_would():
+    q = Q[:, :, :21]
+    assert "copies:  none" in str(explain(Q, Q, Q, torch.zeros(24, 24)))
+    assert "attn_mask" in explain(q, q, q, torch.zeros(21, 21)).copies[0]
+    with pytest.raises(RuntimeError, match="attn_mask"):
+        explain(Q, Q, Q, torch.zeros(5, 5))
+    with pytest.raises(ValueError, match="is_causal must be False"):
+        explain(Q, Q, Q, masks.causal(), is_causal=True)
+
+
+@pytest.mark.usefixtures("enabled")
+def test_recording_counts_by_shape_across_threads_and_nests():
+    with record() as outer:
+        sdpa(Q, Q, Q, dropout_p=0.5)
+        with record() as inner:
+            thread = threading.Thread(target=sdpa, args=(Q, Q, Q, None, 0.5))
+            thread.start()
+            thread.join()
+        sdpa(Q.double(), Q.double(), Q.double(), is_causal=True)
+        sdpa(Q, Q, Q, masks.sliding_window(3))
+    sdpa(Q, Q, Q, dropout_p=0.5)
+    assert (outer.taken, outer.passed_on, inner.taken, inner.passed_on) == (3, 1, 1, 0)
+    assert {call.description: count for call, count in outer.calls.items()} == {
+        "cpu fp32 q 2x4x24x8, kv 2x4x24x8, dropout 0.5": 2,
+        "cpu fp64 q 2x4x24x8, kv 2x4x24x8, causal": 1,
+        "cpu fp32 q 2x4x24x8, kv 2x4x24x8, mask <window of 3 before and 0 after>": 1,
+    }
+    assert str(outer).endswith("sdpa_memeff took 3 of 4 attention calls.")
+
+
+def test_recording_says_loudly_that_we_took_nothing():
+    with record() as recording:
+        assert "TOOK NO CALLS: nothing called" in str(recording)
+        for length in range(1, MAX_ROWS + 4):
+            sdpa(Q, *[torch.zeros(2, 4, length, 8)] * 2)
+    assert str(recording).endswith(f"3 rarer shapes\nsdpa_memeff TOOK NO CALLS: all {MAX_ROWS + 3} went to flash.")
+
+
+@pytest.mark.usefixtures("efficient")
+def test_recording_sees_through_compile_and_vmap_without_disturbing_them():
+    compiled = torch.compile(lambda q: sdpa(q, q, q), backend="aot_eager", fullgraph=True, dynamic=True)
+    with record_into(_compare.ComparingRecording()) as recording:
+        torch.testing.assert_close(compiled(Q), torch.vmap(lambda q: sdpa(q, q, q))(Q))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compiled(torch.randn(3, 5, 30, 8))
+    assert "each time it is traced" in str(recording)
+    assert "it is in compiled code" in recording.compare(MAX_ROWS)
+
+
+@pytest.mark.one_family
+def test_a_replay_has_the_layout_and_the_mask_of_the_call(make):
+    mask = make.coin(3, 50, 51)[1, 1:, 2:].expand(2, 1, -1, -1)
+    expected = mask.clone()
+    saved = _compare.SavedTensor.of(mask, keep_values=True)
+    mask[0].fill_(False)
+    restored = saved.restore()
+    assert torch.equal(restored, expected)
+    assert (restored.stride(), restored.storage_offset() % 16) == (mask.stride(), mask.storage_offset() % 16)
+
+
+@pytest.mark.one_family
+def test_compare_replays_each_distinct_call(make, monkeypatch):
+    q, k, v = (t.requires_grad_() for t in make.qkv(2, 4, 48, 48, 16, FP32, key_heads=2))
+    bias = make.randn(1, 4, 48, 48, dtype=FP32).requires_grad_()
+    with sdpa_memeff.enabled(), record_into(_compare.ComparingRecording()) as recording:
+        for _ in range(2):
+            sdpa(q, k, v, make.coin(48, 48), 0.1, enable_gqa=True)
+        sdpa_memeff.attention(q, k, v, mask=make.coin(2, 1, 1, 48), bias=bias, is_causal=True)
+        with torch.inference_mode():
+            sdpa(q, k, v, masks.block_diagonal([40, 8]), enable_gqa=True)
+        monkeypatch.setattr(_compare, "MAX_KEPT_BYTES", 0)
+        sdpa(q, k, v, make.coin(1, 48), enable_gqa=True)
+    _, *rows, summary, left_out = recording.compare(MAX_ROWS).splitlines()
+    assert [row.split()[0] for row in rows] == ["2", "1", "1"]
+    assert all(0 < float(row.split()[6]) < 1e-5 for row in rows), rows
+    assert summary.startswith("These calls in all") and "the masks kept would pass" in left_out
