@@ -20,7 +20,7 @@ set_target_properties(emulator PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 
 # include/ comes first, so that its twins hide aten_ext/cuda/ptx.
 target_include_directories(emulator PUBLIC include "${root}/aten_ext" "${root}/test" "${root}/test/kernels" PRIVATE .)
 target_compile_definitions(emulator PUBLIC SDPA_EMULATED)
-target_compile_options(emulator PUBLIC -fno-strict-aliasing -Wall -Wno-unknown-pragmas -Wno-psabi PRIVATE -O2)
+target_compile_options(emulator PUBLIC -fno-strict-aliasing -Wall -Wno-unknown-pragmas -Wno-psabi PRIVATE -O3)
 target_link_libraries(emulator PUBLIC ${CMAKE_DL_LIBS})
 
 set(sanitizers -fsanitize=address,alignment,bounds)

@@ -11,8 +11,8 @@ namespace sdpa_memeff::emulator {
 inline float widen(DType type, uint16_t bits) {
   if (type == DType::bf16) return __builtin_bit_cast(float, uint32_t{bits} << 16);
   const uint32_t sign = (bits & 0x8000u) << 16, rest = (bits & 0x7fffu) << 13;
-  if ((bits & 0x7c00) == 0x7c00) return __builtin_bit_cast(float, sign | rest | 0x7f800000);
-  return __builtin_bit_cast(float, sign | rest) * 0x1p112f;  // Corrects the exponent's bias, also for subnormals.
+  const float finite = __builtin_bit_cast(float, sign | rest) * 0x1p112f;  // Corrects the bias, also for subnormals.
+  return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, finite) | (rest >= 0x0f800000 ? 0x7f800000 : 0));
 }
 
 inline uint16_t narrow(DType type, float value) {

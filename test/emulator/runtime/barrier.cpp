@@ -33,7 +33,7 @@ bool arrive(int id, int expected, bool wait, bool predicate = false) {
   barrier.expected = expected;
   barrier.any |= predicate;
   ++barrier.arrived;
-  if (!try_complete(barrier) && wait) suspend({Wait::named_barrier, id}, barrier.waiters);
+  if (!try_complete(barrier) && wait) suspend(barrier.waiters, Wait::named_barrier, id);
   return barrier.last_any;
 }
 
@@ -119,18 +119,17 @@ void mbarrier_wait(MBarrier& barrier, uint32_t parity) {
   require_capability(90, "mbarrier.try_wait");
   if (parity > 1) fail("a parity is 0 or 1, not %u", parity);
   MBarrierState& state = state_of(barrier);
-  const Wait wait{Wait::mbarrier, static_cast<int>(shared_address(&barrier)), static_cast<int>(parity)};
-  while (state.phase % 2 == parity) suspend(wait, state.waiters);
+  while (state.phase % 2 == parity) suspend(state.waiters, Wait::mbarrier, shared_address(&barrier), parity);
 }
 
 void set_registers(int registers) {
   require_capability(90, "setmaxnreg");
   if (registers < 24 || registers > 256 || registers % 8) fail("setmaxnreg cannot ask for %d registers", registers);
   Block& block = this_block();
-  Warp& warp = block.warps[threadIdx.x / 32];
+  Warp& warp = *this_thread().warp;
   __syncwarp();
   while (32 * (registers - warp.registers) > block.spare_registers) {
-    suspend({Wait::registers, 0, registers}, block.register_waiters);
+    suspend(block.register_waiters, Wait::registers, 0, registers);
   }
   block.spare_registers -= 32 * (registers - warp.registers);  // Nothing, for all lanes but the first.
   warp.registers = registers;

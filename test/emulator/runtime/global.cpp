@@ -22,7 +22,7 @@ void add_vector(float* to, std::initializer_list<float> terms) {
 
 void acquire_when_equal(const int* flag, int value) {
   this_thread().flag = flag;
-  while (*flag != value) suspend({Wait::global_flag, 0, value});
+  while (*flag != value) suspend(Wait::global_flag, 0, value);
 }
 
 void release(int* flag, int value) { *flag = value; }

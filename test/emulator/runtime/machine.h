@@ -59,14 +59,24 @@ struct Wait {
 // Runs once for a warp, on the operands of the lanes that take part. The other lanes' are null.
 using Collective = void (*)(void* const (&operands)[32]);
 
+struct Warp {
+  unsigned alive = 0;
+  unsigned ready = 0;
+  int registers = 0;  // For each thread.
+
+  // The lanes that wait in a collective, and what each has brought.
+  unsigned gathered = 0;
+  unsigned masks[32];
+  Collective collectives[32];
+  void* operands[32];
+};
+
 struct Thread {
-  int index;
+  unsigned index;
+  unsigned lane;
+  Warp* warp;
   Fiber fiber;
   Wait wait;
-
-  unsigned mask;  // Of the collective it waits in.
-  Collective collective;
-  void* operands;
 
   const int* flag;
   std::vector<AsyncCopy> copies;
@@ -75,13 +85,6 @@ struct Thread {
   int products_issued = 0;
   int product_groups = 0;
   bool products_fenced = false;
-};
-
-struct Warp {
-  unsigned alive = 0;
-  unsigned ready = 0;
-  unsigned gathered = 0;  // Lanes that wait in a collective.
-  int registers = 0;      // For each thread.
 };
 
 using Waiters = std::vector<Thread*>;
@@ -159,8 +162,8 @@ std::string run_grid(const Kernel& kernel, int blocks, int threads, int shared_b
                      bool starts_early);  // The failure.
 [[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);
 void require_capability(int lowest, const char* instruction);
-void suspend(Wait wait);
-void suspend(Wait wait, Waiters& waiters);
+void suspend(Wait::Kind kind, int which = 0, int value = 0);
+void suspend(Waiters& waiters, Wait::Kind kind, int which = 0, int value = 0);
 void wake(Thread& thread);
 void wake_all(Waiters& waiters);
 
@@ -170,7 +173,7 @@ std::string describe_waits(const Block& block);
 
 // warp.cpp
 void run_collective(unsigned mask, Collective collective, void* operands);
-void finish_collectives(int warp);  // After a lane's exit.
+void finish_collectives(Warp& warp);  // After a lane's exit.
 
 // barrier.cpp
 void finish_syncthreads();  // After a thread's exit.
@@ -179,7 +182,7 @@ bool land_awaited_loads();  // The bytes of one mbarrier that a thread waits on.
 // tma.cpp
 void finish_bulk_stores(Thread& thread, std::vector<BulkStore>& unwritten);
 
-// tensor_core.cpp. D[rows, n] += A[rows, 16] B[16, n], all row-major.
-void multiply_accumulate(float* d, const double* a, const double* b, int rows, int n);
+// tensor_core.cpp. D[rows, n] += A[rows, 16] B[16, n], all row-major. With fp32, which stands for TF32, the depth is 8.
+void multiply_accumulate(DType type, float* d, const void* a, const void* b, int rows, int n);
 
 }  // namespace sdpa_memeff::emulator

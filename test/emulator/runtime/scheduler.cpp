@@ -43,12 +43,12 @@ void return_to_scheduler() {
 
 void thread_main() {
   running_kernel->call(*running_kernel);
-  const int index = this_thread().index;
-  this_block().warps[index / 32].alive &= ~(1u << index % 32);
+  Warp& warp = *this_thread().warp;
+  warp.alive &= ~(1u << this_thread().lane);
   --this_block().alive;
-  finish_collectives(index / 32);
+  finish_collectives(warp);
   finish_syncthreads();
-  suspend({Wait::exited});
+  suspend(Wait::exited);
 }
 
 bool run_some_warp(Block& block) {
@@ -129,9 +129,11 @@ Block::Block(unsigned index, int thread_count, uint32_t shared_bytes)
       warps(ceil_div(thread_count, 32)),
       warpgroups(thread_count / 128) {
   for (int i = 0; i < thread_count; ++i) {
-    threads[i].index = i;
-    threads[i].fiber.start(thread_main);
     Warp& warp = warps[i / 32];
+    threads[i].index = i;
+    threads[i].lane = i % 32;
+    threads[i].warp = &warp;
+    threads[i].fiber.start(thread_main);
     warp.ready = warp.alive |= 1u << i % 32;
     warp.registers = std::min(65536 / thread_count / 8 * 8, 256);  // The most that ptxas can give it.
   }
@@ -168,25 +170,23 @@ void require_capability(int lowest, const char* instruction) {
   if (capability < lowest) fail("%s does not exist on sm%d", instruction, capability);
 }
 
-void suspend(Wait wait) {
+void suspend(Wait::Kind kind, int which, int value) {
   Thread& thread = this_thread();
-  const int lane = thread.index % 32;
-  unsigned& ready = this_block().warps[thread.index / 32].ready;
-  thread.wait = wait;
-  ready &= ~(1u << lane);
+  thread.wait = {kind, which, value};
+  const unsigned ready = thread.warp->ready &= ~(1u << thread.lane);
   if (!ready) return return_to_scheduler();
-  const int next_lane = (lane + std::countr_zero(std::rotr(ready, lane))) % 32;
-  enter(thread.fiber, (&thread)[next_lane - lane]);
+  const unsigned next_lane = (thread.lane + std::countr_zero(std::rotr(ready, thread.lane))) % 32;
+  enter(thread.fiber, (&thread - thread.lane)[next_lane]);
 }
 
-void suspend(Wait wait, Waiters& waiters) {
+void suspend(Waiters& waiters, Wait::Kind kind, int which, int value) {
   waiters.push_back(&this_thread());
-  suspend(wait);
+  suspend(kind, which, value);
 }
 
 void wake(Thread& thread) {
   thread.wait = {};
-  this_block().warps[thread.index / 32].ready |= 1u << thread.index % 32;
+  thread.warp->ready |= 1u << thread.lane;
 }
 
 void wake_all(Waiters& waiters) {

@@ -7,22 +7,20 @@
 namespace sdpa_memeff::emulator {
 namespace {
 
-// Returns false while a lane of `mask` is missing.
-bool try_collective(int warp_index, const Thread& leader) {
-  Warp& warp = this_block().warps[warp_index];
-  Thread* lanes = &this_block().threads[32 * warp_index];
-  const unsigned members = leader.mask & warp.alive;
+// Returns false while a lane of the leader's mask is missing.
+bool try_collective(Warp& warp, int leader) {
+  const unsigned mask = warp.masks[leader], members = mask & warp.alive;
+  const Collective collective = warp.collectives[leader];
   if (members & ~warp.gathered) return false;
-  void* operands[32] = {};
-  for (unsigned rest = members; rest; rest &= rest - 1) {
-    const int lane = std::countr_zero(rest);
-    if (lanes[lane].mask != leader.mask) return false;
-    if (lanes[lane].collective != leader.collective) {
-      fail("lanes %d and %d meet at different warp-wide instructions", lane, leader.index % 32);
-    }
-    operands[lane] = lanes[lane].operands;
+  void* operands[32];
+  for (int lane = 0; lane < 32; ++lane) {
+    operands[lane] = members >> lane & 1 ? warp.operands[lane] : nullptr;
+    if (!(members >> lane & 1)) continue;
+    if (warp.masks[lane] != mask) return false;
+    if (warp.collectives[lane] != collective)
+      fail("lanes %d and %d meet at different warp-wide instructions", lane, leader);
   }
-  if (leader.collective) leader.collective(operands);
+  if (collective) collective(operands);
   warp.gathered &= ~members;
   warp.ready |= members;
   return true;
@@ -78,20 +76,19 @@ void reduce_all(void* const (&operands)[32]) {
 }  // namespace
 
 void run_collective(unsigned mask, Collective collective, void* operands) {
-  Thread& thread = this_thread();
-  const unsigned bit = 1u << thread.index % 32;
-  if (!(mask & bit)) fail("the mask %#x of a warp-wide instruction leaves out the lane that runs it", mask);
-  thread.mask = mask;
-  thread.collective = collective;
-  thread.operands = operands;
-  this_block().warps[thread.index / 32].gathered |= bit;
-  if (!try_collective(thread.index / 32, thread)) suspend({Wait::warp});
+  Warp& warp = *this_thread().warp;
+  const unsigned lane = this_thread().lane, gathered = warp.gathered |= 1u << lane;
+  if (!(mask >> lane & 1)) fail("the mask %#x of a warp-wide instruction leaves out the lane that runs it", mask);
+  const bool last = !(mask & warp.alive & ~gathered);
+  warp.masks[lane] = mask;
+  warp.collectives[lane] = collective;
+  warp.operands[lane] = operands;
+  if (!last || !try_collective(warp, lane)) suspend(Wait::warp);
 }
 
-void finish_collectives(int warp) {
-  const unsigned& gathered = this_block().warps[warp].gathered;
-  for (int lane = 0; lane < 32 && gathered; ++lane) {
-    if (gathered >> lane & 1) try_collective(warp, this_block().threads[32 * warp + lane]);
+void finish_collectives(Warp& warp) {
+  for (int lane = 0; lane < 32 && warp.gathered; ++lane) {
+    if (warp.gathered >> lane & 1) try_collective(warp, lane);
   }
 }
 

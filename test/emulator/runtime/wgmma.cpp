@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "emulator/narrow_floats.h"
 #include "runtime/machine.h"
 
 namespace sdpa_memeff::ptx {
@@ -41,13 +40,13 @@ Snapshot read_operand(uint64_t descriptor, Major major, uint32_t extent) {
   return this_block().shared.read_async(std::move(addresses), "wgmma");
 }
 
-void decode(const Snapshot& operand, DType type, Major major, double* to, int row_stride, int k_stride) {
+void arrange(const Snapshot& operand, Major major, uint16_t* to, int row_stride, int k_stride) {
   this_block().shared.check_unchanged(operand, "wgmma");
   for (int chunk = 0; chunk < std::ssize(operand.chunks); ++chunk) {
-    double* first = major == Major::k ? to + chunk / 2 * row_stride + chunk % 2 * 8 * k_stride
-                                      : to + chunk / 16 * 8 * row_stride + chunk % 16 * k_stride;
+    uint16_t* first = major == Major::k ? to + chunk / 2 * row_stride + chunk % 2 * 8 * k_stride
+                                        : to + chunk / 16 * 8 * row_stride + chunk % 16 * k_stride;
     const int step = major == Major::k ? k_stride : row_stride;
-    for (int i = 0; i < 8; ++i) first[i * step] = widen(type, operand.chunks[chunk][i]);
+    for (int i = 0; i < 8; ++i) first[i * step] = operand.chunks[chunk][i];
   }
 }
 
@@ -58,25 +57,23 @@ void for_each_pair(int thread, int columns, const auto& visit) {
 }
 
 void execute(const Product& product) {
-  static double a[64 * 16], b[16 * 256];
+  static uint16_t a[64 * 16], b[16 * 256];
   static float d[64 * 256];
   const WgmmaForm& form = product.form;
   const int n = form.n;
-  decode(product.b, form.type, form.major_b, b, 1, n);
-  decode(product.a, form.type, form.major_a, a, 16, 1);
+  arrange(product.b, form.major_b, b, 1, n);
+  arrange(product.a, form.major_a, a, 16, 1);
   if (!form.accumulate) std::fill_n(d, 64 * n, 0.f);
   for (int thread = 0; thread < 128; ++thread) {
     if (product.a.chunks.empty()) {
-      for_each_pair(thread, 16, [&](int i, int row, int k) {
-        a[row * 16 + k] = widen(form.type, product.fragments[thread][i / 2] & 0xffff);
-        a[row * 16 + k + 1] = widen(form.type, product.fragments[thread][i / 2] >> 16);
-      });
+      const uint32_t* fragment = product.fragments[thread];
+      for_each_pair(thread, 16, [&](int i, int row, int k) { std::memcpy(&a[row * 16 + k], &fragment[i / 2], 4); });
     }
     if (!form.accumulate) continue;
     const float* from = product.accumulators[thread];
     for_each_pair(thread, n, [&](int i, int row, int column) { std::memcpy(&d[row * n + column], from + i, 8); });
   }
-  multiply_accumulate(d, a, b, 64, n);
+  multiply_accumulate(form.type, d, a, b, 64, n);
   for (int thread = 0; thread < 128; ++thread) {
     float* to = product.accumulators[thread];
     for_each_pair(thread, n, [&](int i, int row, int column) { std::memcpy(to + i, &d[row * n + column], 8); });
@@ -118,7 +115,7 @@ void wgmma_wait(int pending) {
   __syncwarp();
   while (!warpgroup.products.empty() && warpgroup.products.front().group < this_thread().product_groups - pending) {
     if (warpgroup.products.front().threads_issued < 128) {
-      suspend({Wait::wgmma}, warpgroup.waiters);
+      suspend(warpgroup.waiters, Wait::wgmma);
       continue;
     }
     execute(warpgroup.products.front());
