@@ -25,8 +25,9 @@ struct Dropout {
   const int64_t* device_offset = nullptr;
 
   static Dropout with_probability(double p) {
-    return {.threshold = static_cast<uint32_t>(std::lround(p * 65536)),
-            .keep_scale = p < 1 ? static_cast<float>(1 / (1 - p)) : 0.f};
+    const auto threshold = static_cast<uint32_t>(std::lround(p * 65536));
+    if (threshold == 0) return {};
+    return {.threshold = threshold, .keep_scale = p < 1 ? static_cast<float>(1 / (1 - p)) : 0.f};
   }
   SDPA_HOST_DEVICE explicit operator bool() const { return threshold != 0; }
 

@@ -7,7 +7,9 @@ namespace sdpa_memeff {
 
 enum class DType : int32_t { f16, bf16, f32, boolean };
 
-SDPA_HOST_DEVICE constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype == DType::boolean ? 1 : 2; }
+SDPA_HOST_DEVICE constexpr int size_of(DType dtype) {
+  return dtype == DType::f32 ? 4 : dtype == DType::boolean ? 1 : 2;
+}
 
 // [batch, head, row, channel] with dense channels: Q, K, V, the output, and their gradients.
 struct RowView {

@@ -71,8 +71,8 @@ SDPA_HOST_DEVICE Sequence find_sequence(const Packing& packing, const Band& band
     query_start = clamp(packing.query_starts[batch], 0, packing.query_rows);
     key_start = clamp(packing.key_starts[batch], 0, packing.key_rows);
     const int query_end = clamp(packing.query_starts[batch + 1], query_start, packing.query_rows);
-    const int key_count = packing.key_counts ? packing.key_counts[batch]
-                                             : larger(packing.key_starts[batch + 1], key_start) - key_start;
+    const int key_count =
+        packing.key_counts ? packing.key_counts[batch] : larger(packing.key_starts[batch + 1], key_start) - key_start;
     queries = smaller(query_end - query_start, queries);
     keys = clamp(key_count, 0, smaller(keys, packing.key_rows - key_start));
   }

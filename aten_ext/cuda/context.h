@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 
 namespace sdpa_memeff::cuda {
 
@@ -18,16 +17,24 @@ struct Settings {
   bool force_portable = false;  // Use the portable family on Hopper too.
 };
 
+// Gives uninitialised device memory, aligned to 256 bytes, that stays valid for the work that this call queues.
+class Allocator {
+ public:
+  virtual void* allocate(size_t bytes) = 0;
+
+ protected:
+  ~Allocator() = default;
+};
+
 struct Context {
   Device device;  // The current device.
   Settings settings;
   void* stream;  // A cudaStream_t.
-  // Uninitialised device memory, aligned to 256 bytes, that stays valid for the work queued on `stream` by this call.
-  std::function<void*(size_t bytes)> allocate;
+  Allocator* allocator;
 
   template <class T>
   T* scratch(size_t count) const {
-    return static_cast<T*>(allocate(count * sizeof(T)));
+    return static_cast<T*>(allocator->allocate(count * sizeof(T)));
   }
 };
 

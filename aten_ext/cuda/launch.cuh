@@ -1,21 +1,18 @@
 // Launches a kernel on a one-dimensional grid, and turns CUDA errors into exceptions.
+//
+// Every kernel's file includes this, so what needs the standard library is in launch.cpp: <string> and its like would
+// double the time that each takes to compile.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <atomic>
-#include <stdexcept>
-#include <string>
+#include <cstdint>
 
 #include "cuda/context.h"
 
 namespace sdpa_memeff::cuda {
 
-inline void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next caller of the runtime would be blamed.
-  throw std::runtime_error(std::string("sdpa_memeff: ") + action + " failed: " + cudaGetErrorString(status));
-}
+void check(cudaError_t status, const char* action);
 
 struct Launch {
   int64_t blocks;
@@ -25,26 +22,33 @@ struct Launch {
   bool starts_early = false;
 };
 
+// Throws if the grid is too large.
+unsigned grid_size(const Launch& shape);
+
+// A set of devices that several threads may use.
+class DeviceSet {
+ public:
+  bool has_current() const;
+  void add_current();
+
+ private:
+  uint64_t members_ = 0;
+};
+
 // Every launch of one kernel must ask for the same amount of shared memory.
 template <auto kKernel, class Args>
 void launch(const Launch& shape, const Args& args, void* stream) {
-  if (shape.blocks > INT32_MAX) throw std::runtime_error("sdpa_memeff: the call needs more than 2^31 - 1 blocks");
-  if (shape.shared_bytes > 48 * 1024) {
-    static std::atomic<uint64_t> devices_prepared;
-    int device;
-    check(cudaGetDevice(&device), "finding the current device");
-    const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-    if (!(devices_prepared & bit)) {
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
-            "reserving shared memory");
-      devices_prepared |= bit;
-    }
+  static DeviceSet prepared;
+  if (shape.shared_bytes > 48 * 1024 && !prepared.has_current()) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+          "reserving shared memory");
+    prepared.add_current();
   }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.gridDim = dim3(grid_size(shape));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);

@@ -59,6 +59,18 @@ class DeviceScope {
   c10::cuda::CUDAStream stream_;
 };
 
+// Goes back to the caching allocator when the call returns, which hands it out again only for later work on this
+// stream.
+class Scratch final : public cuda::Allocator {
+ public:
+  void* allocate(size_t bytes) override {
+    return blocks_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+  }
+
+ private:
+  c10::SmallVector<c10::DataPtr, 8> blocks_;
+};
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(c10::DeviceIndex index)
@@ -121,18 +133,14 @@ class CudaBackend final : public Backend {
     return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(kOffsetStep);
   }
 
-  // Scratch goes back to the caching allocator on return, which hands it out again only for later work on this stream.
   template <class Params>
   void run(void (*launch)(const Params&, const cuda::Context&), const Params& params) const {
     const DeviceScope scope(index_);
-    c10::SmallVector<c10::DataPtr, 8> scratch;
-    const auto allocate = [&scratch](size_t bytes) {
-      return scratch.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
-    };
+    Scratch scratch;
     launch(params, {.device = device_,
                     .settings = settings_for(params.problem.dtype),
                     .stream = scope.stream(),
-                    .allocate = allocate});
+                    .allocator = &scratch});
   }
 
   c10::DeviceIndex index_;

@@ -133,8 +133,8 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
   plan.heads_per_item = replay ? 1 : heads_per_item(problem, variant.query_tile());
   plan.rows_per_head = plan.heads_per_item > 1 ? problem.queries : variant.query_tile();
   plan.value_slices = replay ? 1 : ceil_div(problem.value_dim, variant.value_dim);
-  plan.summarize_bias =
-      !replay && variant.key_tile <= 128 && worth_summarizing_bias(problem, variant.query_tile(), variant.key_tile, device);
+  plan.summarize_bias = !replay && variant.key_tile <= 128 &&
+                        worth_summarizing_bias(problem, variant.query_tile(), variant.key_tile, device);
   plan.order = order_streams(problem, problem.heads / plan.heads_per_item);
 
   const int tiles = ceil_div(problem.queries, variant.query_tile()), slots = device.multiprocessors * variant.blocks;
@@ -170,7 +170,8 @@ std::optional<BiasGrad> classify_bias_grad(const BackwardParams& params, bool de
 
 std::optional<HopperForward> plan_hopper_forward(const Problem& problem, const cuda::Device& device) {
   const int variant = choose_forward_variant(problem);
-  const bool fp32_decoding = problem.dtype == DType::f32 && int64_t{problem.queries} * problem.group() < kFewestFp32Rows;
+  const bool fp32_decoding =
+      problem.dtype == DType::f32 && int64_t{problem.queries} * problem.group() < kFewestFp32Rows;
   if (variant < 0 || fp32_decoding) return {};
   return plan_forward(problem, device, variant, false);
 }
@@ -192,7 +193,8 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   if (index < 0 || !bias_grad) return {};
 
   const BackwardVariant& variant = kBackwardVariants[index];
-  const int tiles = ceil_div(problem.keys, variant.key_tile), query_tiles = ceil_div(problem.queries, variant.query_tile);
+  const int tiles = ceil_div(problem.keys, variant.key_tile),
+            query_tiles = ceil_div(problem.queries, variant.query_tile);
   HopperBackward plan{.variant = index, .bias_grad = *bias_grad};
   // Skipped tiles of a stored bias gradient have to be cleared, which costs what skipping them saves.
   plan.summarize_bias = plan.bias_grad != BiasGrad::stored &&

@@ -28,12 +28,12 @@ enum class BiasGrad {
 };
 
 struct HopperBackward {
-  int variant;        // In kBackwardVariants.
-  int head_splits;    // Of the query heads that share a key head.
-  int query_splits;   // Split s takes every query_splits-th query tile.
-  bool skips_tiles;   // Some tiles of scores may never be visited.
-  bool direct_dq;     // One block sees all of a query's keys, so it writes dQ itself.
-  bool ordered_dq;    // Blocks add to a tile of dQ in the order of their keys, so the sum repeats bit for bit.
+  int variant;       // In kBackwardVariants.
+  int head_splits;   // Of the query heads that share a key head.
+  int query_splits;  // Split s takes every query_splits-th query tile.
+  bool skips_tiles;  // Some tiles of scores may never be visited.
+  bool direct_dq;    // One block sees all of a query's keys, so it writes dQ itself.
+  bool ordered_dq;   // Blocks add to a tile of dQ in the order of their keys, so the sum repeats bit for bit.
   BiasGrad bias_grad;
   bool summarize_bias;
   StreamOrder order;

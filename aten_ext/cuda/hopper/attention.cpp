@@ -33,7 +33,8 @@ class Operands {
   Operands(const Problem& problem, const RowView& grad_out, const cuda::Context& context) : problem_(problem) {
     const Packing& packing = problem.packing;
     const int batch = packing ? 1 : problem.batch;
-    const int queries = packing ? packing.query_rows : problem.queries, keys = packing ? packing.key_rows : problem.keys;
+    const int queries = packing ? packing.query_rows : problem.queries,
+              keys = packing ? packing.key_rows : problem.keys;
     tensors_ = {{{problem.query, batch, problem.heads, queries, problem.head_dim},
                  {problem.key, batch, problem.key_heads, keys, problem.head_dim},
                  {problem.value, batch, problem.key_heads, keys, problem.value_dim},
@@ -63,10 +64,12 @@ class Operands {
 };
 
 TensorMap map_scores(const ScoreView& view, const Problem& problem, Box box) {
-  return make_tensor_map(
-      {view.data, view.batch_stride, view.head_stride, view.query_stride},
-      {.batch = problem.batch, .heads = problem.heads, .rows = view.query_stride ? problem.queries : 1, .columns = problem.keys},
-      box);
+  return make_tensor_map({view.data, view.batch_stride, view.head_stride, view.query_stride},
+                         {.batch = problem.batch,
+                          .heads = problem.heads,
+                          .rows = view.query_stride ? problem.queries : 1,
+                          .columns = problem.keys},
+                         box);
 }
 
 struct InputsRequest {
@@ -87,7 +90,8 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
     inputs.bias = map_scores(problem.bias, problem, {problem.bias.query_stride ? request.shape.queries : 1});
   }
   int* counter = request.counter_to_clear;
-  if (problem.mask) inputs.mask_tiles = prepare::summarize_mask(problem, request.shape, context, std::exchange(counter, nullptr));
+  if (problem.mask)
+    inputs.mask_tiles = prepare::summarize_mask(problem, request.shape, context, std::exchange(counter, nullptr));
   if (request.summarize_bias) {
     inputs.bias_tiles = prepare::summarize_bias(problem, request.shape, context, std::exchange(counter, nullptr));
   }
@@ -126,9 +130,11 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   args.grad_query_sum = prepare::Strips::shaped(problem.queries, problem.head_dim);
   args.grad_bias_sum = prepare::Strips::shaped(problem.keys, problem.queries);
   const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes(batch_heads) : 0;
-  const size_t bias_bytes =
-      args.plan.bias_grad == plan::BiasGrad::reduced ? args.grad_bias_sum.bytes(prepare::BiasMatrices(params).count()) : 0;
-  const size_t turn_bytes = args.plan.ordered_dq ? kTurnBytes * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
+  const size_t bias_bytes = args.plan.bias_grad == plan::BiasGrad::reduced
+                                ? args.grad_bias_sum.bytes(prepare::BiasMatrices(params).count())
+                                : 0;
+  const size_t turn_bytes =
+      args.plan.ordered_dq ? kTurnBytes * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
 
   constexpr float kLog2e = 1.4426950408889634f;
   args.stats = prepare::compute_row_stats(params,

@@ -104,7 +104,8 @@ class BackwardConsumer {
 
     finish<1>(grads);
     to_score_grads(weights, kept, stage, grads);
-    if constexpr (Block::kScores != plan::Scores::plain) write_grad_bias<kType>(args_, item.sequence, place_of(item, visit), grads);
+    if constexpr (Block::kScores != plan::Scores::plain)
+      write_grad_bias<kType>(args_, item.sequence, place_of(item, visit), grads);
     grad_query_.pass_turn(item);
 
     Operand grad_operand;
@@ -125,7 +126,8 @@ class BackwardConsumer {
                                               columns_of(keys, grad_query_.first_channel()));
     if constexpr (kType != DType::f32) add_over_queries(grad_keys, ds_count, grad_operand, queries);
 
-    const bool stores_bias_grad = Block::kStagesBias && args_.plan.bias_grad == plan::BiasGrad::stored && threadIdx.x == 0;
+    const bool stores_bias_grad =
+        Block::kStagesBias && args_.plan.bias_grad == plan::BiasGrad::stored && threadIdx.x == 0;
     if (stores_bias_grad) {
       score_grads.store(args_.grad_bias, {args_.grad_bias.origin(item.batch, 0, 0), here.head,
                                           here.tile * Block::kQueryTile, item.key_tile * Block::kKeyTile});
@@ -181,7 +183,8 @@ class BackwardConsumer {
   SDPA_DEVICE void for_each_score(const float* stats, Apply apply) const {
 #pragma unroll
     for (int i = 0; i < Scores::kCount; i += 4) {
-      const auto pair = *reinterpret_cast<const float2*>(stats + first_query() + tile::lane_column() + tile::column_of(i));
+      const auto pair =
+          *reinterpret_cast<const float2*>(stats + first_query() + tile::lane_column() + tile::column_of(i));
       apply(i, pair.x), apply(i + 1, pair.y), apply(i + 2, pair.x), apply(i + 3, pair.y);
     }
   }
@@ -209,8 +212,10 @@ class BackwardConsumer {
       }
       if (hides) visible.select(scores, -INFINITY);
       // Subtracting first keeps finfo.min from overflowing.
-      for_each_score(stats.logsumexp, [&](int i, float logsumexp) { scores[i] = (scores[i] - logsumexp) * tile::kLog2e; });
-      if (flags & Visit::kResiduals) for_each_score(stats.residual, [&](int i, float residual) { scores[i] -= residual; });
+      for_each_score(stats.logsumexp,
+                     [&](int i, float logsumexp) { scores[i] = (scores[i] - logsumexp) * tile::kLog2e; });
+      if (flags & Visit::kResiduals)
+        for_each_score(stats.residual, [&](int i, float residual) { scores[i] -= residual; });
 #pragma unroll
       for (int i = 0; i < scores.kCount; ++i) scores[i] = tile::probability(scores[i]);
     }
@@ -279,10 +284,12 @@ class BackwardConsumer {
 
   // total += strip * rows. The wide form takes the strips of both warpgroups, from score tile `count`.
   template <int kChannels, class Tile>
-  SDPA_DEVICE void add_over_queries(tile::Accumulator<kChannels>& total, uint32_t count, Operand& strip, const Tile& rows) {
+  SDPA_DEVICE void add_over_queries(tile::Accumulator<kChannels>& total, uint32_t count, Operand& strip,
+                                    const Tile& rows) {
     const auto channels = columns_of(rows, first_channel(kChannels));
     if constexpr (kWide) {
-      products_.template add<Block::kQueryTile>(total, columns_of(block_.scores[block_.score_ring.wait_full(count)]), channels);
+      products_.template add<Block::kQueryTile>(total, columns_of(block_.scores[block_.score_ring.wait_full(count)]),
+                                                channels);
     } else {
       products_.template add<Block::kQueryTile>(total, strip, channels);
     }
@@ -304,7 +311,8 @@ class BackwardConsumer {
     if (partial) {
       const auto row = [&](int key) {
         const int64_t index = int64_t{item.batch * problem().key_heads + item.key_head} * problem().keys + key;
-        return key < item.sequence.keys ? partial + (index * args_.partial.splits + item.split) * channels + column : nullptr;
+        return key < item.sequence.keys ? partial + (index * args_.partial.splits + item.split) * channels + column
+                                        : nullptr;
       };
       tile::store_rows<DType::f32>(grads, {row(key), row(key + 8)}, channels - column);
     } else {
@@ -325,7 +333,8 @@ class BackwardConsumer {
 };
 
 template <class Block>
-__global__ void __launch_bounds__(Block::Threads::kThreads, 1) backward_kernel(const __grid_constant__ BackwardArgs args) {
+__global__ void __launch_bounds__(Block::Threads::kThreads, 1)
+    backward_kernel(const __grid_constant__ BackwardArgs args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
   start_block(block, args.inputs);
   Block::Threads::template run<24>([&] { BackwardProducer<Block>(args, block).run(); },
@@ -337,8 +346,8 @@ void launch_backward(const BackwardArgs& args, const cuda::Context& context) {
   with_input_type<plan::kBackwardVariants[kVariant].scores>(args.params.problem.dtype, [&]<DType kType> {
     using Block = BackwardBlock<kVariant, kType>;
     static_assert(sizeof(Block) <= 227 * 1024, "the variant exceeds shared memory");
-    cuda::launch_early<backward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)}, args,
-                                               context);
+    cuda::launch_early<backward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)},
+                                               args, context);
   });
 }
 

@@ -119,7 +119,8 @@ class BackwardProducer {
     if constexpr (Block::kStagesBias) {
       if (biased) {
         block_.biases[stage].load(
-            inputs.bias, {origin(inputs.bias), visit.head, one_row ? 0 : first_query, item.key_tile * Block::kKeyTile}, done);
+            inputs.bias, {origin(inputs.bias), visit.head, one_row ? 0 : first_query, item.key_tile * Block::kKeyTile},
+            done);
       }
     }
 

@@ -25,13 +25,15 @@ class GradQueryWriter {
  public:
   using Strip = tile::Accumulator<Block::kDqChannels>;
 
-  SDPA_DEVICE GradQueryWriter(const BackwardArgs& args, Block& block, int warp) : args_(args), block_(block), warp_(warp) {}
+  SDPA_DEVICE GradQueryWriter(const BackwardArgs& args, Block& block, int warp)
+      : args_(args), block_(block), warp_(warp) {}
 
   // Of this warp's warpgroup, in the tile.
   SDPA_DEVICE int first_row() const { return Block::kDqByRows ? warp_ / 4 * 64 : 0; }
   SDPA_DEVICE int first_channel() const { return Block::kDqByRows ? 0 : warp_ / 4 * Block::kDqChannels; }
 
-  // Call this while the product is still running. Where the order of additions is fixed, it waits for this block's turn.
+  // Call this while the product is still running. Where the order of additions is fixed, it waits for this block's
+  // turn.
   SDPA_DEVICE void await_turn(const BackwardItem& item, const Visit& visit) {
     if (!args_.plan.ordered_dq) return;
     const int64_t tile = matrix(item, visit) * (args_.stats.delta.length / Block::kQueryTile) + visit.tile;
@@ -65,7 +67,8 @@ class GradQueryWriter {
       };
       const int query = first_query + tile::lane_row();
       strip.scale(args_.params.problem.scale);
-      tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args_.params.problem.head_dim - first_channel());
+      tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)},
+                                     args_.params.problem.head_dim - first_channel());
     }
   }
 
@@ -124,7 +127,8 @@ SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& seque
 #pragma unroll
     for (int i = 0; i < grads.kCount; ++i) {
       const int down = 8 * tile::half_of(i), across = tile::column_of(i);
-      if (key + down < sequence.keys && query + across < sequence.queries) corner[to.offset(0, 0, across, down)] = grads[i];
+      if (key + down < sequence.keys && query + across < sequence.queries)
+        corner[to.offset(0, 0, across, down)] = grads[i];
     }
   }
 }

@@ -215,9 +215,11 @@ class ForwardConsumer {
     for (int half = 0; half < 2; ++half) {
       const int head = item.head + head_in_tile(my_row(half)), query = my_query(item, half);
       const bool in_item = head < item.head + args_.plan.heads_per_item;
-      rows[half] = {head,    query,
+      rows[half] = {head,
+                    query,
                     item.batch * problem().heads + head,
-                    in_item, in_item && query < item.sequence.queries,
+                    in_item,
+                    in_item && query < item.sequence.queries,
                     softmax.total(half, softmax_scale())};
     }
     if (args_.partial.outputs) {
@@ -247,11 +249,11 @@ class ForwardConsumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row& row = rows[half];
-      if (!row.in_item || row.query >= logsumexp.length) continue;
+      if (!row.in_item || row.query >= problem().queries) continue;
       float* to = logsumexp.row(row.batch_head);
       if (tile::lane_column() == 0) to[row.query] = row.in_sequence ? row.total.logsumexp() : INFINITY;
-      // Where heads share a tile, no row stands for the padding.
-      if (args_.plan.heads_per_item > 1 && row.query == 0) {
+      if (row.query == 0) {  // Its quad also writes the padding.
+#pragma unroll 1
         for (int at = problem().queries + tile::lane_index() % 4; at < logsumexp.length; at += 4) to[at] = INFINITY;
       }
     }
@@ -307,8 +309,8 @@ void launch_forward(const ForwardArgs& args, const cuda::Context& context) {
   with_input_type<plan::kForwardVariants[kVariant].scores>(args.params.problem.dtype, [&]<DType kType> {
     using Block = ForwardBlock<kVariant, kType>;
     static_assert((sizeof(Block) + 1024) * Block::kBlocks <= 228 * 1024, "the variant exceeds shared memory");
-    cuda::launch_early<forward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)}, args,
-                                              context);
+    cuda::launch_early<forward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)},
+                                              args, context);
   });
 }
 

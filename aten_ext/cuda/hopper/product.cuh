@@ -20,7 +20,8 @@ struct SharedOperand {
     constexpr uint64_t kBetweenRowGroups = uint64_t{8 * Tile::kRowBytes / 16} << 32;
     constexpr uint32_t kBetweenBlocks = Tile::kBlockBytes / 16 << 16;
     const int offset = kMajor == Major::k ? step / 4 * Tile::kBlockBytes + step % 4 * 32 : step * 16 * Tile::kRowBytes;
-    return kSwizzle128 | kBetweenRowGroups | (address / 16 + (kBetweenBlocks + (piece * Tile::kPieceBytes + offset) / 16));
+    return kSwizzle128 | kBetweenRowGroups |
+           (address / 16 + (kBetweenBlocks + (piece * Tile::kPieceBytes + offset) / 16));
   }
 };
 

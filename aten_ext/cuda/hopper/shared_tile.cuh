@@ -43,7 +43,8 @@ struct alignas(1024) SharedTile {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         ptx::tma_load(address() + piece * kPieceBytes + block * kBlockBytes, from.map, at.column + block * kBoxColumns,
-                      at.origin.row + at.row, at.head * from.head_step + piece * from.piece_heads, at.origin.batch, done);
+                      at.origin.row + at.row, at.head * from.head_step + piece * from.piece_heads, at.origin.batch,
+                      done);
       }
     }
   }

@@ -31,11 +31,7 @@ TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
   static const Encode encode = find_encoder();
   constexpr int64_t kElementBytes = 2;
   const bool packed = extent.packed_rows != 0;
-  TensorMap result{.map = {},
-                   .head_step = view.head_stride != 0 && extent.heads > 1,
-                   .batch_step = view.batch_stride != 0,
-                   .piece_heads = extent.heads,
-                   .longest = packed ? extent.rows : 0};
+  const int longest = packed ? extent.rows : 0;
 
   const auto size = [](int64_t count, int64_t stride) { return static_cast<cuuint64_t>(stride ? count : 1); };
   const auto bytes = [](int64_t stride) { return static_cast<cuuint64_t>(stride ? stride * kElementBytes : 16); };
@@ -45,22 +41,31 @@ TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
                               size(int64_t{extent.heads} * extent.pieces, view.head_stride),
                               size(packed ? extent.packed_rows + 1 : extent.batch, batch_stride)};
   const cuuint64_t strides[] = {bytes(row_stride), bytes(view.head_stride), bytes(batch_stride)};
-  const cuuint32_t box_sizes[] = {kBoxColumns, static_cast<cuuint32_t>(box.rows), static_cast<cuuint32_t>(box.heads), 1};
+  const cuuint32_t box_sizes[] = {kBoxColumns, static_cast<cuuint32_t>(box.rows), static_cast<cuuint32_t>(box.heads),
+                                  1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  const uintptr_t base = reinterpret_cast<uintptr_t>(view.data) - result.longest * row_stride * kElementBytes;
+  const uintptr_t base = reinterpret_cast<uintptr_t>(view.data) - longest * row_stride * kElementBytes;
 
+  CUtensorMap map;  // Apart from the result, whose alignment GCC 12 does not keep in a temporary.
   const auto attempt = [&] {
-    return encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, reinterpret_cast<void*>(base), sizes, strides,
-                  box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, reinterpret_cast<void*>(base), sizes, strides, box_sizes,
+                  steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
-  if (attempt() == CUDA_SUCCESS) return result;
-  bind_context();
-  if (const CUresult status = attempt(); status != CUDA_SUCCESS) {
+  CUresult status = attempt();
+  if (status != CUDA_SUCCESS) {
+    bind_context();
+    status = attempt();
+  }
+  if (status != CUDA_SUCCESS) {
     throw std::runtime_error("sdpa_memeff: TMA cannot describe a tensor with these sizes and strides (driver error " +
                              std::to_string(status) + ")");
   }
-  return result;
+  return {.map = map,
+          .head_step = view.head_stride != 0 && extent.heads > 1,
+          .batch_step = view.batch_stride != 0,
+          .piece_heads = extent.heads,
+          .longest = longest};
 }
 
 }  // namespace sdpa_memeff::hopper

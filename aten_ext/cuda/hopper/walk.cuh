@@ -8,10 +8,10 @@ namespace sdpa_memeff::hopper {
 
 // The producer's note to the consumers about one tile of scores.
 struct alignas(16) Visit {
-  static constexpr int kVisible = 1;  // Without this, the tile is skipped.
-  static constexpr int kEdge = 2;     // The band or the end of the keys crosses it.
-  static constexpr int kMasked = 4;   // The mask's bits apply.
-  static constexpr int kBiased = 8;   // The bias applies.
+  static constexpr int kVisible = 1;     // Without this, the tile is skipped.
+  static constexpr int kEdge = 2;        // The band or the end of the keys crosses it.
+  static constexpr int kMasked = 4;      // The mask's bits apply.
+  static constexpr int kBiased = 8;      // The bias applies.
   static constexpr int kResiduals = 16;  // Some logsumexp in the call is large, so RowStats::residual applies.
 
   int flags;

@@ -1,4 +1,5 @@
-// Finds the tiles of a bias that are all zeros, all -inf, or so far below the rest of their rows that they weigh nothing.
+// Finds the tiles of a bias that are all zeros, all -inf, or so far below the rest of their rows that they weigh
+// nothing.
 #include "cuda/prepare/summary.h"
 #include "cuda/prepare/tile_grid.cuh"
 
@@ -31,8 +32,8 @@ struct Seen {
 
 // Notes what these entries are, and marks their row if they hold an anchor.
 template <int kCount>
-SDPA_DEVICE void inspect(const BiasArgs& args, const TileGrid::Tile& tile, int row, int column, const float (&entries)[kCount],
-                         Seen& seen, unsigned char* anchored) {
+SDPA_DEVICE void inspect(const BiasArgs& args, const TileGrid::Tile& tile, int row, int column,
+                         const float (&entries)[kCount], Seen& seen, unsigned char* anchored) {
   bool anchor = false;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -88,7 +89,10 @@ __global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_c
   const bool nonzero = __syncthreads_or(seen.nonzero), unhidden = __syncthreads_or(seen.unhidden);
   const bool faint = !__syncthreads_or(seen.strong) && args.skips_faint;
   if (threadIdx.x == 0) {
-    args.summary.states[blockIdx.x] = !unhidden ? TileState::empty : !nonzero ? TileState::full : faint ? TileState::faint : TileState::partial;
+    args.summary.states[blockIdx.x] = !unhidden  ? TileState::empty
+                                      : !nonzero ? TileState::full
+                                      : faint    ? TileState::faint
+                                                 : TileState::partial;
   }
   if (!args.skips_faint) return;
   for (int row = threadIdx.x; row < kMostRows; row += kThreads) {
@@ -120,7 +124,8 @@ __global__ void __launch_bounds__(kThreads) settle_faint_kernel(const __grid_con
 
 }  // namespace
 
-tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, const cuda::Context& context, int* counter) {
+tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, const cuda::Context& context,
+                                 int* counter) {
   const ScoreView& bias = problem.bias;
   const TileGrid grid = TileGrid::over(bias, problem, shape);
   const bool rows_differ_by_band = problem.band.bounded() && !bias.query_stride;

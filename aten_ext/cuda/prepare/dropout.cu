@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(prepare::kThreads) fill_uniforms_kernel(const 
   const int64_t index = prepare::thread_in_grid();
   if (index >= args.count) return;
   prepare::Digits digits = prepare::digits_of(index);
-  const int key = digits.take(args.keys), query = args.queries.begin + digits.take(args.queries.end - args.queries.begin);
+  const int key = digits.take(args.keys),
+            query = args.queries.begin + digits.take(args.queries.end - args.queries.begin);
   args.uniforms[index] = DropoutStream(args.dropout).uniform(static_cast<uint32_t>(digits.rest), query, key);
 }
 

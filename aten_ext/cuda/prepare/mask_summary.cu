@@ -27,7 +27,8 @@ SDPA_DEVICE uint32_t nonzero_bytes(uint32_t word) {
 }
 
 SDPA_DEVICE uint32_t nonzero_bytes(uint4 chunk) {
-  return nonzero_bytes(chunk.x) | nonzero_bytes(chunk.y) << 4 | nonzero_bytes(chunk.z) << 8 | nonzero_bytes(chunk.w) << 12;
+  return nonzero_bytes(chunk.x) | nonzero_bytes(chunk.y) << 4 | nonzero_bytes(chunk.z) << 8 |
+         nonzero_bytes(chunk.w) << 12;
 }
 
 // The three ways to read up to 16 keys as bits, fastest first. Bits past `count` may be anything.
@@ -103,7 +104,8 @@ SDPA_DEVICE Seen read_tile(const MaskArgs& args, const TileGrid::Tile& tile, int
   const int reach = round_up(tile.columns, kChunk) + (aligned ? 0 : kChunk);
   const bool contained = first - reinterpret_cast<uintptr_t>(first) % kChunk >= begin && last_row + reach <= args.end;
   if (view.key_stride != 1 || !contained) return read_rows<BytewiseReader>(view, tile, rows, plain);
-  return aligned ? read_rows<AlignedReader>(view, tile, rows, plain) : read_rows<ShiftedReader>(view, tile, rows, plain);
+  return aligned ? read_rows<AlignedReader>(view, tile, rows, plain)
+                 : read_rows<ShiftedReader>(view, tile, rows, plain);
 }
 
 // For each query, lane t of a quad wants keys 2t and 2t + 1 of every 8.
@@ -125,7 +127,8 @@ SDPA_DEVICE uint32_t transpose_bits(uint32_t bits) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2, low ^= low << distance) {
     const uint32_t other = __shfl_xor_sync(tile::kAllLanes, bits, distance);
-    bits = tile::lane_index() & distance ? (bits & ~low) | (other >> distance & low) : (bits & low) | (other & low) << distance;
+    bits = tile::lane_index() & distance ? (bits & ~low) | (other >> distance & low)
+                                         : (bits & low) | (other & low) << distance;
   }
   return bits;
 }
@@ -152,7 +155,8 @@ __global__ void __launch_bounds__(kThreads) summarize_mask_kernel(const __grid_c
   const Seen seen = read_tile(args, tile, rows, plain);
   const bool visible = __syncthreads_or(seen.visible), hidden = __syncthreads_or(seen.hidden);
   using tile::TileState;
-  if (threadIdx.x == 0) args.summary.states[blockIdx.x] = !visible ? TileState::empty : hidden ? TileState::partial : TileState::full;
+  if (threadIdx.x == 0)
+    args.summary.states[blockIdx.x] = !visible ? TileState::empty : hidden ? TileState::partial : TileState::full;
   if (!visible || !hidden) return;
 
   uint32_t* bits = args.summary.bits + int64_t{blockIdx.x} * shape.words();
@@ -165,11 +169,13 @@ __global__ void __launch_bounds__(kThreads) summarize_mask_kernel(const __grid_c
 
 }  // namespace
 
-tile::TileSummary summarize_mask(const Problem& problem, tile::TileShape shape, const cuda::Context& context, int* counter) {
+tile::TileSummary summarize_mask(const Problem& problem, tile::TileShape shape, const cuda::Context& context,
+                                 int* counter) {
   const ScoreView& mask = problem.mask;
   const TileGrid grid = TileGrid::over(mask, problem, shape);
   const int64_t last = mask.offset(problem.batch - 1, problem.heads - 1, problem.queries - 1, problem.keys - 1);
-  const MaskArgs args{grid, grid.allocate_summary(shape.words(), context), static_cast<const unsigned char*>(mask.data) + last + 1, counter};
+  const MaskArgs args{grid, grid.allocate_summary(shape.words(), context),
+                      static_cast<const unsigned char*>(mask.data) + last + 1, counter};
   cuda::launch_early<summarize_mask_kernel>({grid.tiles(), kThreads, sizeof(PlainBits)}, args, context);
   return args.summary;
 }

@@ -17,7 +17,8 @@ SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int spl
     for (int first = 0; first < sum.kCount; first += Part::kCount) {
       const Part part = Part::load(parts + int64_t{split} * channels + first);
 #pragma unroll
-      for (int i = 0; i < Part::kCount; ++i) sum.values[first + i] = fmaf(part.values[i], factor, sum.values[first + i]);
+      for (int i = 0; i < Part::kCount; ++i)
+        sum.values[first + i] = fmaf(part.values[i], factor, sum.values[first + i]);
     }
   }
   sum.store(to);
@@ -26,7 +27,8 @@ SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int spl
 template <class Combine>
 SDPA_DEVICE float across_warp(float value, Combine combine) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(tile::kAllLanes, value, distance));
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(tile::kAllLanes, value, distance));
   return value;
 }
 
@@ -43,7 +45,8 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
   const int splits = args.partial.splits, lane = tile::lane_index();
   const int64_t row = warp_in_grid();
   Digits digits = digits_of(row);
-  const int query = digits.take(problem.queries), head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
+  const int query = digits.take(problem.queries), head = digits.take(problem.heads),
+            batch = static_cast<int>(digits.rest);
   if (batch >= problem.batch) return;
   const Sequence sequence = problem.sequence(batch);
 
@@ -87,7 +90,8 @@ __global__ void __launch_bounds__(kThreads) merge_grads_kernel(const __grid_cons
   Digits digits = digits_of(thread_in_grid());
   int channel = kCount * digits.take((problem.head_dim + problem.value_dim) / kCount);
   const int64_t row = digits.rest;
-  const int key = digits.take(problem.keys), head = digits.take(problem.key_heads), batch = static_cast<int>(digits.rest);
+  const int key = digits.take(problem.keys), head = digits.take(problem.key_heads),
+            batch = static_cast<int>(digits.rest);
   if (batch >= problem.batch) return;
   const Sequence sequence = problem.sequence(batch);
 
@@ -114,7 +118,8 @@ PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, cons
 
 void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, const cuda::Context& context) {
   tile::with_dtype(params.problem.dtype, [&]<DType kType> {
-    cuda::launch_early<merge_outputs_kernel<kType>>(for_warps(query_rows(params.problem)), MergeOutputsArgs{partial, params}, context);
+    cuda::launch_early<merge_outputs_kernel<kType>>(for_warps(query_rows(params.problem)),
+                                                    MergeOutputsArgs{partial, params}, context);
   });
 }
 
@@ -128,7 +133,8 @@ void merge_grads(const PartialGrads& partial, const BackwardParams& params, cons
   const Problem& problem = params.problem;
   tile::with_dtype(problem.dtype, [&]<DType kType> {
     const int chunks = (problem.head_dim + problem.value_dim) / tile::Chunk<kType>::kCount;
-    cuda::launch_early<merge_grads_kernel<kType>>(for_threads(key_rows(problem) * chunks), MergeGradsArgs{partial, params}, context);
+    cuda::launch_early<merge_grads_kernel<kType>>(for_threads(key_rows(problem) * chunks),
+                                                  MergeGradsArgs{partial, params}, context);
   });
 }
 

@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__
   for (int piece = 0; piece < kPieces; ++piece) {
     uint32_t pairs[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = tile::take_piece(chunks[i / 2].values[i % 2 * 2], chunks[i / 2].values[i % 2 * 2 + 1]);
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = tile::take_piece(chunks[i / 2].values[i % 2 * 2], chunks[i / 2].values[i % 2 * 2 + 1]);
     uint16_t* target = args.to[index].row<uint16_t>(batch, int64_t{piece} * from.heads + head, row) + channel;
     *reinterpret_cast<uint4*>(target) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
   }
@@ -49,9 +50,11 @@ void split_into_pieces(std::span<Rows> tensors, const cuda::Context& context) {
     const int64_t row_size = round_up(tensor.channels, 8), head_size = tensor.rows * row_size;
     const int64_t sample_size = kPieces * (tensor.heads * head_size);
     args.from[count] = tensor;
-    tensor.view = {context.scratch<uint16_t>(tensor.batch * sample_size), tensor.batch > 1 ? sample_size : 0, head_size, row_size};
+    tensor.view = {context.scratch<uint16_t>(tensor.batch * sample_size), tensor.batch > 1 ? sample_size : 0, head_size,
+                   row_size};
     args.to[count] = tensor.view;
-    args.first_block[count + 1] = args.first_block[count] + for_threads(tensor.batch * sample_size / kPieces / 8).blocks;
+    args.first_block[count + 1] =
+        args.first_block[count] + for_threads(tensor.batch * sample_size / kPieces / 8).blocks;
     ++count;
   }
   cuda::launch_early<split_kernel>({args.first_block[count], kThreads}, args, context);

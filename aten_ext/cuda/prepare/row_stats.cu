@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "cuda/prepare/pass.cuh"
 #include "cuda/prepare/row_stats.h"
 
@@ -51,8 +49,8 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
     using Element = tile::Element<kType>;
     const int row = sequence.query_start + query;
     logsumexp = params.logsumexp.row(batch_head)[query];
-    delta = partial_dot<kType>(params.out.row<Element>(batch, head, row), params.grad_out.row<Element>(batch, head, row),
-                               problem.value_dim);
+    delta = partial_dot<kType>(params.out.row<Element>(batch, head, row),
+                               params.grad_out.row<Element>(batch, head, row), problem.value_dim);
     if (stats.any_large && fabsf(logsumexp) > kLargeLogsumexp) *stats.any_large = 1;
   }
   delta = tile::quad_sum(delta);
@@ -80,9 +78,10 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
     cuda::clear(stats.any_large, sizeof(int), context);
   }
 
-  const int64_t blocks_to_clear = std::min<int64_t>(zeroed_floats / (32 * kThreads), 16 * context.device.multiprocessors);
+  const int64_t blocks_to_clear =
+      smaller<int64_t>(zeroed_floats / (32 * kThreads), 16 * context.device.multiprocessors);
   tile::with_dtype(problem.dtype, [&]<DType kType> {
-    cuda::launch_early<row_stats_kernel<kType>>({std::max(rows / kRowsPerBlock, blocks_to_clear), kThreads},
+    cuda::launch_early<row_stats_kernel<kType>>({larger(rows / kRowsPerBlock, blocks_to_clear), kThreads},
                                                 RowStatsArgs{params, request, stats}, context);
   });
   return stats;

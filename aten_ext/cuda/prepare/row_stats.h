@@ -7,8 +7,8 @@
 namespace sdpa_memeff::prepare {
 
 struct RowStatsRequest {
-  int query_tile;          // Rows are padded to a multiple of this, which is a multiple of 32.
-  float logsumexp_scale;   // log2(e) for a kernel that wants log2 units, else 1.
+  int query_tile;           // Rows are padded to a multiple of this, which is a multiple of 32.
+  float logsumexp_scale;    // log2(e) for a kernel that wants log2 units, else 1.
   size_t zeroed_bytes = 0;  // Scratch to clear on the way; a multiple of 16.
 };
 

@@ -32,7 +32,8 @@ SDPA_DEVICE tile::Accumulator<kColumns> load(const Strips& sum, const StripPart&
 #pragma unroll
   for (int group = 0; group < kColumns / 8; ++group) {
     using Chunk = tile::Chunk<DType::f32>;
-    const Chunk chunk = part.first_column / 8 + group < sum.groups ? Chunk::load(first + group * Strips::kGroupFloats) : Chunk{};
+    const Chunk chunk =
+        part.first_column / 8 + group < sum.groups ? Chunk::load(first + group * Strips::kGroupFloats) : Chunk{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[4 * group + i] = chunk.values[i];
   }
@@ -72,7 +73,8 @@ __global__ void __launch_bounds__(kThreads) grad_bias_kernel(const __grid_consta
   const tile::Accumulator<kColumns> grads = load(args.sum, part);
   const int matrix = static_cast<int>(part.matrix);
   const int key = part.first_row + tile::lane_row(), query = part.first_column + tile::lane_column();
-  auto* corner = static_cast<tile::Element<kType>*>(to.data) + to.offset(matrix / matrices.heads, matrix % matrices.heads, query, key);
+  auto* corner = static_cast<tile::Element<kType>*>(to.data) +
+                 to.offset(matrix / matrices.heads, matrix % matrices.heads, query, key);
 #pragma unroll
   for (int i = 0; i < grads.kCount; ++i) {
     const int down = 8 * tile::half_of(i), across = tile::column_of(i);
@@ -82,20 +84,24 @@ __global__ void __launch_bounds__(kThreads) grad_bias_kernel(const __grid_consta
   }
 }
 
-cuda::Launch for_parts(const Strips& sum, int64_t matrices) { return for_warps(matrices * sum.strips * parts_per_strip(sum)); }
+cuda::Launch for_parts(const Strips& sum, int64_t matrices) {
+  return for_warps(matrices * sum.strips * parts_per_strip(sum));
+}
 
 }  // namespace
 
 void store_grad_query(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
   const Problem& problem = params.problem;
   tile::with_dtype(problem.dtype, [&]<DType kType> {
-    cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum, problem.batch * problem.heads), StripsArgs{sum, params}, context);
+    cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum, problem.batch * problem.heads), StripsArgs{sum, params},
+                                                 context);
   });
 }
 
 void store_grad_bias(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
   tile::with_dtype(params.grad_bias.dtype, [&]<DType kType> {
-    cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum, BiasMatrices(params).count()), StripsArgs{sum, params}, context);
+    cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum, BiasMatrices(params).count()), StripsArgs{sum, params},
+                                                context);
   });
 }
 

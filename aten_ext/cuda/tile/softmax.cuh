@@ -15,7 +15,9 @@ struct RowTotal {
   SDPA_DEVICE float inverse() const { return sum == 0.f ? 0.f : 1.f / sum; }
   SDPA_DEVICE float logsumexp() const { return sum == 0.f ? 0.f : max + logf(sum); }
   // What a rounded logsumexp lacks, in log2 units.
-  SDPA_DEVICE float residual(float logsumexp) const { return sum == 0.f ? 0.f : (max - logsumexp) * kLog2e + log2f(sum); }
+  SDPA_DEVICE float residual(float logsumexp) const {
+    return sum == 0.f ? 0.f : (max - logsumexp) * kLog2e + log2f(sum);
+  }
 };
 
 // The running state of a thread's two rows. `scale`, which is positive, takes a score to natural-log units.

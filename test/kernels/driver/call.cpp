@@ -221,19 +221,38 @@ void Call::make_scores() {
   }
 }
 
+namespace {
+
 // A pass asks for the same sizes each time, so later runs allocate nothing.
-cuda::Context Call::context_with(std::deque<Buffer>& scratch) const {
-  cuda::Context context = context_;
-  context.allocate = [&scratch, exact = case_.exact, next = size_t{0}](size_t bytes) mutable {
-    if (next == scratch.size()) scratch.emplace_back(bytes, exact);
-    if (scratch[next].size() != bytes) throw std::logic_error("two runs of a pass asked for different scratch sizes");
-    return scratch[next++].data();
-  };
-  return context;
+class ReusedScratch final : public cuda::Allocator {
+ public:
+  ReusedScratch(std::deque<Buffer>& buffers, bool exact) : buffers_(buffers), exact_(exact) {}
+
+  void* allocate(size_t bytes) override {
+    if (next_ == buffers_.size()) buffers_.emplace_back(bytes, exact_);
+    if (buffers_[next_].size() != bytes) throw std::logic_error("two runs of a pass asked for different scratch sizes");
+    return buffers_[next_++].data();
+  }
+
+  cuda::Context lend_to(cuda::Context context) {
+    context.allocator = this;
+    return context;
+  }
+
+ private:
+  std::deque<Buffer>& buffers_;
+  bool exact_;
+  size_t next_ = 0;
+};
+
+}  // namespace
+
+void Call::forward() {
+  cuda::forward({problem(), params_.out, params_.logsumexp},
+                ReusedScratch(forward_scratch_, case_.exact).lend_to(context_));
 }
 
-void Call::forward() { cuda::forward({problem(), params_.out, params_.logsumexp}, context_with(forward_scratch_)); }
-void Call::backward() { cuda::backward(params_, context_with(backward_scratch_)); }
+void Call::backward() { cuda::backward(params_, ReusedScratch(backward_scratch_, case_.exact).lend_to(context_)); }
 
 void Call::start_over() {
   choose_device(case_, ++runs_);

@@ -47,7 +47,6 @@ class Call {
   void make_packing();
   Dropout capture(const Dropout& dropout);
   const int32_t* upload(const std::vector<int32_t>& values);
-  cuda::Context context_with(std::deque<Buffer>& scratch) const;
 
   const Case& case_;
   cuda::Context context_;
