@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Fails when ptxas has serialised a kernel's wgmma, or spills registers in a loop that feeds the tensor cores.
+"""Fails when ptxas has serialised a kernel's wgmma, or spills registers in a main loop.
 
-It reads the machine code of objects or libraries, with the cuobjdump on PATH or the one that comes with Triton.
+A main loop feeds the tensor cores, and holds no other loop that does. The machine code is read with the cuobjdump on
+PATH, or the one that comes with Triton.
 """
 
 import argparse
@@ -11,50 +12,87 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?(\w+)([^;]*);")
-PRODUCTS = ("HGMMA", "HMMA")
-SPILLS = ("STL", "LDL")
+INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]{4,}\*/\s+(@\S+\s+)?(\w+)([^;]*);")
+LABEL = re.compile(r"\.L_x_\d+")
 
 
-@dataclass
+@dataclass(eq=False)
+class BasicBlock:
+    successors: list["BasicBlock"] = field(default_factory=list, repr=False)
+    products: int = 0
+    spills: int = 0
+
+
 class Kernel:
-    name: str
-    architecture: str
-    products: list[int] = field(default_factory=list)  # Addresses.
-    spills: list[int] = field(default_factory=list)
-    loops: list[range] = field(default_factory=list)
-    asynchronous_products: int = 0
-    group_ends: int = 0
-    end: int = 0  # Of the last EXIT. Past it, ptxas keeps cold code that jumps back without being a loop.
+    def __init__(self, listing: str) -> None:
+        self.name = listing.split(",", 1)[0]
+        self.blocks = [BasicBlock()]
+        self.wgmmas = self.group_ends = 0
+        labelled: dict[str, BasicBlock] = {}
+        jumps = []
+        for line in listing.splitlines():
+            if label := LABEL.match(line):
+                labelled[label[0]] = self._start_block(falls_through=True)
+            if not (match := INSTRUCTION.match(line)):
+                continue
+            predicate, opcode, rest = match.groups()
+            block = self.blocks[-1]
+            block.products += opcode in ("HGMMA", "HMMA")
+            block.spills += opcode in ("STL", "LDL")
+            self.wgmmas += opcode == "HGMMA"
+            self.group_ends += opcode == "HGMMA" and "gsb0" in rest
+            if opcode in ("BRA", "BRX", "EXIT", "RET"):
+                jumps += [(block, target) for target in LABEL.findall(rest)]
+                self._start_block(falls_through=bool(predicate) or (opcode == "BRA" and "," in rest))
+        for block, target in jumps:
+            block.successors.append(labelled[target])
 
-    def add(self, address: int, opcode: str, operands: str) -> None:
-        if opcode in PRODUCTS:
-            self.products.append(address)
-        if opcode == "HGMMA":
-            self.asynchronous_products += 1
-            self.group_ends += "gsb0" in operands
-        elif opcode in SPILLS:
-            self.spills.append(address)
-        elif opcode == "EXIT":
-            self.end = address
-        elif opcode == "BRA" and (target := int(operands.split()[-1], 16)) <= address:
-            self.loops.append(range(target, address + 1))
+    def _start_block(self, falls_through: bool) -> BasicBlock:
+        block = BasicBlock()
+        if falls_through:
+            self.blocks[-1].successors.append(block)
+        self.blocks.append(block)
+        return block
 
     @property
     def serialised(self) -> bool:
         """Only the last wgmma of a group signals the scoreboard, unless ptxas waits for each."""
-        return self.asynchronous_products > 1 and self.group_ends == self.asynchronous_products
+        return self.wgmmas > 1 and self.group_ends == self.wgmmas
 
-    @property
     def spills_in_main_loops(self) -> int:
-        """A main loop has products, and no other such loop inside it."""
-        loops = [loop for loop in self.loops if loop[-1] < self.end and any(at in loop for at in self.products)]
-        main = [loop for loop in loops if not any(o != loop and o[0] in loop and o[-1] in loop for o in loops)]
-        return sum(any(at in loop for loop in main) for at in self.spills)
+        if not any(block.spills for block in self.blocks):
+            return 0
+        reached = reachable(self.blocks[0], set(self.blocks))
+        return sum(block.spills for loop in main_loops(reached, reached) for block in loop)
+
+
+def reachable(start: BasicBlock, region: set[BasicBlock]) -> set[BasicBlock]:
+    """The blocks at the end of some path of one step or more that stays in the region."""
+    seen: set[BasicBlock] = set()
+    pending = [start]
+    while pending:
+        found = (region & set(pending.pop().successors)) - seen
+        seen |= found
+        pending += found
+    return seen
+
+
+def main_loops(region: set[BasicBlock], kernel: set[BasicBlock]) -> Iterator[set[BasicBlock]]:
+    """Goes by the flow graph, because ptxas moves a loop's cold blocks far away from it."""
+    seeds = {block for block in region if block.products}
+    while seeds:
+        seed = seeds.pop()
+        if seed in (after := reachable(seed, region)):
+            loop = {block for block in after if seed in reachable(block, after)}
+            seeds -= loop
+            entries = {successor for block in kernel - loop for successor in block.successors} & loop
+            yield from list(main_loops(loop - entries, kernel)) or [loop]
 
 
 def find_cuobjdump() -> Path | None:
@@ -65,28 +103,23 @@ def find_cuobjdump() -> Path | None:
     return bundled if bundled and bundled.exists() else None
 
 
-def read_kernels(cuobjdump: Path, file: Path) -> Iterator[Kernel]:
-    environment = os.environ | {"PATH": f"{cuobjdump.parent}{os.pathsep}{os.environ.get('PATH', '')}"}  # For nvdisasm.
-    kernel, architecture = None, ""
-    with subprocess.Popen([cuobjdump, "-sass", file], stdout=subprocess.PIPE, text=True, env=environment) as dump:
-        for line in dump.stdout or ():
-            if kernel and (match := INSTRUCTION.match(line)):
-                kernel.add(int(match[1], 16), match[2], match[3])
-            elif "code for " in line:
-                architecture = line.split()[-1]
-            elif "Function : " in line:
-                if kernel:
-                    yield kernel
-                kernel = Kernel(line.split()[-1], architecture)
-    if dump.returncode or not kernel:
-        sys.exit(f"check_ptxas: {cuobjdump} found no kernel in {file}")
-    yield kernel
+def output_of(*command: str | Path, folder: str | None = None) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, cwd=folder, check=False)
+    if result.returncode:
+        sys.exit(f"check_ptxas: {command[0]} failed: {result.stderr.strip()}")
+    return result.stdout
 
 
-def readable(name: str) -> str:
-    if shutil.which("c++filt"):
-        name = subprocess.run(["c++filt", "-p", name], capture_output=True, text=True, check=False).stdout.strip()
-    return name.replace("sdpa_memeff::", "")
+def read_kernels(cuobjdump: Path, file: Path) -> Iterator[tuple[str, Kernel]]:
+    def disassemble(cubin: Path) -> str:
+        return output_of(cuobjdump.with_name("nvdisasm"), "--print-code", "--no-dataflow", cubin)
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        output_of(cuobjdump, "--extract-elf", "all", file.resolve(), folder=folder)
+        for listing in pool.map(disassemble, sorted(Path(folder).iterdir())):
+            header, *kernels = listing.split("\t.section\t.text.")
+            architecture = re.findall(r"sm_\d+", header.lower())[0]
+            yield from ((architecture, Kernel(kernel)) for kernel in kernels)
 
 
 def main() -> int:
@@ -99,17 +132,19 @@ def main() -> int:
         sys.exit("check_ptxas: cuobjdump is not on PATH; it comes with the CUDA toolkit, and with Triton")
 
     passed = failed = 0
-    for kernel in (kernel for file in arguments.files for kernel in read_kernels(cuobjdump, file)):
+    for architecture, kernel in (found for file in arguments.files for found in read_kernels(cuobjdump, file)):
         faults = ["wgmma is serialised"] * kernel.serialised
-        if count := kernel.spills_in_main_loops:
+        if count := kernel.spills_in_main_loops():
             faults.append(f"{count} accesses to local memory in a main loop")
-        if faults or (arguments.verbose and kernel.spills):
-            finding = " and ".join(faults) or f"ok, with {len(kernel.spills)} accesses to local memory elsewhere"
-            print(f"{kernel.architecture} {readable(kernel.name)}: {finding}")
+        spills = sum(block.spills for block in kernel.blocks)
+        if faults or (arguments.verbose and spills):
+            name = output_of("c++filt", "--no-params", kernel.name).strip().replace("sdpa_memeff::", "")
+            finding = " and ".join(faults) or f"ok, with {spills} accesses to local memory elsewhere"
+            print(f"{architecture} {name}: {finding}")
         failed += bool(faults)
         passed += not faults
     print(f"{passed} passed, {failed} failed")
-    return 1 if failed else 0
+    return 0 if passed and not failed else 1
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ void compare(const Case& c, const std::string& name, const Array& actual, Refere
   const double rounding = rounding_of(name == "lse" ? DType::f32 : c.dtype),
                noise = reference.cancelled[name] * 0x1p-22;
   const double max_limit = kMaxFactor * yardstick.max + 2 * rounding * size.max + noise;
-  const double rms_limit = kRmsFactor * yardstick.rms() + rounding * size.rms() + noise / 4;
+  // A row's elements share their noise. Over many rows its rms is a quarter of its peak, but one row is one draw.
+  const double rms_noise = noise / std::min(4., std::sqrt(error.count / exact.sizes[3]));
+  const double rms_limit = kRmsFactor * yardstick.rms() + rounding * size.rms() + rms_noise;
   const double share = error.max == 0 ? 0 : std::max(error.max / max_limit, error.rms() / rms_limit);
   verdict.figures += format(" %s %.0e (%.0f%%)", name.c_str(), error.rms() / (size.max ? size.rms() : 1), 100 * share);
   if (!std::isfinite(yardstick.squares)) verdict.faults += "\n  " + name + ": the case overflows even the reference";
