@@ -36,10 +36,10 @@ def main() -> int:
     torch.manual_seed(0)
     inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for _ in range(4)]
     mask = packed_documents(shape[2]).to(device)
-    expected = forward_and_backward([t[0, 0].double() for t in inputs], mask, 0.0)
+    expected = forward_and_backward([t[:1, :1].double() for t in inputs], mask, 0.0)
 
     def report(title: str) -> float:
-        error = relative_error([t[0, 0] for t in forward_and_backward(inputs, mask, 0.0)], expected)
+        error = relative_error([t[:1, :1] for t in forward_and_backward(inputs, mask, 0.0)], expected)
         ms = median_ms(lambda: forward_and_backward(inputs, mask, DROPOUT), device)
         mib = peak_mib(lambda: forward_and_backward(inputs, mask, DROPOUT), device)
         print(f"{title:20}{error:10.1e}{ms:12.2f}{mib:14.1f}", flush=True)

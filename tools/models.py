@@ -90,43 +90,42 @@ def generation_step(model: Any, inputs: Inputs) -> Step:
     return lambda: model.generate(**inputs)
 
 
-def bert(layers: int = 12) -> Any:
-    return hf.BertForSequenceClassification(hf.BertConfig(num_hidden_layers=layers))
+def bert() -> Any:
+    return hf.BertForSequenceClassification(hf.BertConfig())
 
 
-def gpt2(layers: int = 12) -> Any:
-    return hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=layers))
+def gpt2() -> Any:
+    return hf.GPT2LMHeadModel(hf.GPT2Config())
 
 
-def t5(layers: int = 12) -> Any:
-    config = hf.T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=layers, decoder_start_token_id=0)
+def t5() -> Any:
+    config = hf.T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=12, decoder_start_token_id=0)
     return hf.T5ForConditionalGeneration(config)
 
 
-def llama(layers: int = 22) -> Any:
+def llama() -> Any:
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
-    config = hf.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=16384, **sizes)
+    config = hf.LlamaConfig(num_hidden_layers=22, max_position_embeddings=16384, **sizes)
     return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def swin(layers: int = 6) -> Any:
-    return hf.SwinForImageClassification(hf.SwinConfig(depths=[2, 2, layers, 2]))
+def swin() -> Any:
+    return hf.SwinForImageClassification(hf.SwinConfig())
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     title: str
-    model: Callable[..., Any]
+    model: Callable[[], Any]
     inputs: Callable[[int, int], Inputs]
     step: Callable[[Any, Inputs], Step]
     batch: int
     length: int
 
-    def build(self, device: torch.device, quick: bool) -> tuple[Any, Step]:
+    def build(self, device: torch.device) -> tuple[Any, Step]:
         torch.manual_seed(0)
         with device:
-            model = self.model(layers=1) if quick else self.model()
-            inputs = self.inputs(2, 32) if quick else self.inputs(self.batch, self.length)
+            model, inputs = self.model(), self.inputs(self.batch, self.length)
         return model, self.step(model.to(device), inputs)
 
 
@@ -173,12 +172,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--json", type=Path, help="write the results here")
-    parser.add_argument("--quick", action="store_true", help="one layer and tiny inputs, to check that everything runs")
     args = parser.parse_args()
     if unknown := set(args.names) - set(CASES):
         parser.error(f"no model is called {', '.join(sorted(unknown))}")
     if sdpa_memeff.is_enabled():
         parser.error("the first column must run on stock PyTorch: unset SDPA_MEMEFF")
+    if not torch.cuda.is_available():
+        parser.error("models of these sizes need a GPU")
 
     device = default_device()
     hf.logging.set_verbosity_error()
@@ -189,7 +189,7 @@ def main() -> int:
             sdpa_memeff.enable()
         for name, row in results.items():
             try:
-                model, step = built[name] = built.get(name) or CASES[name].build(device, args.quick)
+                model, step = built[name] = built.get(name) or CASES[name].build(device)
                 if mode == "registered":
                     select_ours(model)
                 row[mode] = measure(step, device)
@@ -198,8 +198,7 @@ def main() -> int:
                 traceback.print_exc()
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
-    print(f"{device_name(device)}, torch {torch.__version__}, transformers {hf.__version__}")
-    print("Quick check: the sizes in the first column do not apply.\n" if args.quick else "")
+    print(f"{device_name(device)}, torch {torch.__version__}, transformers {hf.__version__}\n")
     print(markdown(results))
     return any(len(row) < len(MODES) for row in results.values())
 
