@@ -54,7 +54,7 @@ def main() -> int:
         if on_gpu:
             stock_error = report("PyTorch, efficient")
         sdpa_memeff.enable()
-        explanation = sdpa_memeff.explain(*inputs[:3], mask, DROPOUT)
+        explanation = sdpa_memeff.explain(inputs[0], inputs[1], inputs[2], mask, DROPOUT)
         if not explanation.taken:
             sys.exit(f"\nsdpa_memeff does not take this call: {explanation.reason}")
         error = report("sdpa_memeff")

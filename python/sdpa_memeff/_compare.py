@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -76,11 +77,11 @@ class ComparingRecording(Recording):
         if self._kept_bytes + size > MAX_KEPT_BYTES:
             return f"the masks kept would pass {MAX_KEPT_BYTES >> 30} GiB"
         self._kept_bytes += size
-        saved = {
+        saved: dict[str, Any] = {
             name: SavedTensor.of(item, name in ("mask", "bias")) if isinstance(item, Tensor) else item
             for name, item in vars(arguments).items()
         }
-        return lambda: Arguments(*(s.restore() if isinstance(s, SavedTensor) else s for s in saved.values()))
+        return lambda: Arguments(**{name: _restore(item) for name, item in saved.items()})
 
     def compare(self, limit: int) -> str:
         """A table of the most frequent calls. It leaves the backend disabled."""
@@ -149,6 +150,10 @@ def _through_sdpa(a: Arguments, dropout_p: float) -> Tensor:
     return F.scaled_dot_product_attention(
         a.query, a.key, a.value, mask, dropout_p, is_causal, scale=a.scale, enable_gqa=grouped
     )
+
+
+def _restore(item: Any) -> Any:
+    return item.restore() if isinstance(item, SavedTensor) else item
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -15,10 +15,10 @@ from sdpa_memeff.masks import StructuredMask
 OURS = "sdpa_memeff"
 DIRECT = "mask objects and attention() always run on our kernels"
 _STOCK_NAMES = {
-    int(SDPBackend.MATH): "math",
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
-    int(SDPBackend.CUDNN_ATTENTION): "cuDNN",
+    SDPBackend.MATH.value: "math",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.CUDNN_ATTENTION.value: "cuDNN",
 }
 
 

@@ -46,7 +46,8 @@ def _forward(
 
     mask, bias = attention_mask, position_bias
     if mask is not None and mask.dtype != torch.bool:
-        mask, bias = None, mask if bias is None else bias + mask
+        bias = mask if bias is None else bias + mask
+        mask = None
     out = attention(query, key, value, mask=mask, bias=bias, dropout_p=dropout, is_causal=causal, scale=scaling)
     return out.transpose(1, 2).contiguous(), None
 
