@@ -13,6 +13,9 @@ enum class Pass { forward, query_gradient, key_gradient, bias_gradient };
 // What sm86, sm89 and sm120 allow a block. Every variant fits.
 inline constexpr int kSharedMemoryLimit = 99 * 1024;
 
+// Shared memory in which a block may keep its position.
+inline constexpr int kParkingBytes = 128;
+
 struct Variant {
   int bytes;  // Of an element. A variant for 2 is compiled for both f16 and bf16.
   int width;  // Channels in shared memory at a time. Unless `streamed`, the largest head dim.
@@ -30,7 +33,7 @@ struct Variant {
     return 2 * slot_bytes() + (streamed ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * bytes;
   }
   constexpr int shared_bytes(Pass pass) const {
-    return operand_bytes(pass) + (pass == Pass::key_gradient ? 3 * columns * 4 : 0);
+    return operand_bytes(pass) + (pass == Pass::key_gradient ? 3 * columns * 4 : 0) + kParkingBytes;
   }
 };
 

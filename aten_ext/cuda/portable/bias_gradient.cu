@@ -14,11 +14,12 @@ struct TilePosition {
 
   // The tile that comes `number` after this one, in a box of these extents that starts here.
   SDPA_DEVICE TilePosition plus(uint64_t number, const Extents& extents) const {
+    prepare::Digits digits{number};
     TilePosition result = *this;
-    result.key_tile += take_digit(number, extents.keys);
-    result.query_tile += take_digit(number, extents.queries);
-    result.head += take_digit(number, extents.heads);
-    result.batch += static_cast<int>(number);
+    result.key_tile += digits.take(extents.keys);
+    result.query_tile += digits.take(extents.queries);
+    result.head += digits.take(extents.heads);
+    result.batch += static_cast<int>(digits.rest);
     return result;
   }
 };
@@ -94,9 +95,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     bias_gradient_kernel(const __grid_constant__ BiasGradientArgs args) {
   ptx::wait_for_previous_kernel();
   const Problem& problem = args.scoring.problem;
-  uint32_t number = blockIdx.x;
-  const int split = take_digit(number, args.plan.splits);
-  const TilePosition owned = TilePosition().plus(number, args.plan.owned);
+  prepare::Digits digits{blockIdx.x};
+  const int split = digits.take(args.plan.splits);
+  const TilePosition owned = TilePosition().plus(digits.rest, args.plan.owned);
 
   const auto block_at = [&](TilePosition at) { return QueryBlock<C>(problem, at.batch, at.head, at.query_tile); };
   const float keep_scale = problem.dropout.checked_keep_scale();

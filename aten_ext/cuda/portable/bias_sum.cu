@@ -1,13 +1,9 @@
 // Adds up the partial sums of a bias's gradient.
-#include "cuda/launch.cuh"
-#include "cuda/portable/walk.cuh"
-#include "cuda/ptx/global.cuh"
-#include "cuda/tile/element.cuh"
+#include "cuda/portable/args.h"
+#include "cuda/prepare/pass.cuh"
 
 namespace sdpa_memeff::portable {
 namespace {
-
-constexpr int kThreads = 128;
 
 struct BiasSumArgs {
   const float* partial;
@@ -17,18 +13,19 @@ struct BiasSumArgs {
 };
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads) bias_sum_kernel(const __grid_constant__ BiasSumArgs args) {
-  ptx::wait_for_previous_kernel();
+__global__ void __launch_bounds__(prepare::kThreads) bias_sum_kernel(const __grid_constant__ BiasSumArgs args) {
+  prepare::begin_pass();
   const int64_t count = args.elements.count();
-  int64_t element = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t element = prepare::thread_in_grid();
   if (element >= count) return;
   float sum = 0.f;
   for (int part = 0; part < args.parts; ++part) sum += args.partial[part * count + element];
 
-  const int key = take_digit(element, args.elements.keys);
-  const int query = take_digit(element, args.elements.queries);
-  const int head = take_digit(element, args.elements.heads);
-  const int64_t offset = args.gradient.offset(element, head, query, key);
+  prepare::Digits digits = prepare::digits_of(element);
+  const int key = digits.take(args.elements.keys);
+  const int query = digits.take(args.elements.queries);
+  const int head = digits.take(args.elements.heads);
+  const int64_t offset = args.gradient.offset(digits.rest, head, query, key);
   tile::store_element<kType>(static_cast<tile::Element<kType>*>(args.gradient.data) + offset, sum);
 }
 
@@ -37,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) bias_sum_kernel(const __grid_constan
 void sum_bias_gradient(const float* partial, int parts, const Extents& elements, const ScoreView& gradient,
                        const cuda::Context& context) {
   tile::with_dtype(gradient.dtype, [&]<DType kType>() {
-    cuda::launch_early<bias_sum_kernel<kType>>({ceil_div<int64_t>(elements.count(), kThreads), kThreads},
+    cuda::launch_early<bias_sum_kernel<kType>>(prepare::for_threads(elements.count()),
                                                BiasSumArgs{partial, parts, elements, gradient}, context);
   });
 }

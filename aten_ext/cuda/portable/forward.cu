@@ -93,12 +93,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   if (args.stats.residual && !*args.stats.any_large) return;
   const Problem& problem = args.scoring.problem;
   const Place place(args.grid);
-  const QueryBlock<C> block = forward_block<C>(args, place);
+  const QueryBlock<C> located = forward_block<C>(args, place);
+  const QueryBlock<C>& block = park<C>(located);
   if (args.logsumexp && place.tile == 0 && place.slice == 0) pad_logsumexp(args, block);
   if (!block.has(0)) return;
   if (args.stats.residual && !__syncthreads_or(needs_residual(args, block, threadIdx.x / 2))) return;
 
-  const auto queries = block.own_rows(problem.query, problem.head_dim);
+  const auto queries = [&] { return block.own_rows(problem.query, problem.head_dim); };
   const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
   const auto values = [&](int tile) {
     return block.key_rows(problem.value, tile, problem.value_dim).from(0, C::kStreamed ? place.slice * C::kSlice : 0);
@@ -113,14 +114,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   auto walk = block.walk(args.scoring.summary, place.split, args.grid.splits);
   Visit<int> visit = walk.next();
   if (visit) {
-    pipeline.template hold<kQueryKey>(queries);
-    pipeline.template fetch_contract<kQueryKey>(queries, keys(visit.index));
+    pipeline.template hold<kQueryKey>(queries());
+    pipeline.template fetch_contract<kQueryKey>(queries(), keys(visit.index));
   }
   while (visit) {
     const int key_tile = visit.index;
     ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
     auto scores = pipeline.template contract<kQueryKey>(
-        queries, keys(key_tile), [&] { pipeline.template fetch_accumulate<kGradValue>(values(key_tile)); });
+        queries(), keys(key_tile), [&] { pipeline.template fetch_accumulate<kGradValue>(values(key_tile)); });
 
     if (has_rows) {
       score_tile.finish(scores, block.strip());
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
 
     visit = walk.next();
     pipeline.template accumulate<kGradValue>(out, as_weights<C::kType>(scores), values(key_tile), [&] {
-      if (visit) pipeline.template fetch_contract<kQueryKey>(queries, keys(visit.index));
+      if (visit) pipeline.template fetch_contract<kQueryKey>(queries(), keys(visit.index));
     });
   }
 

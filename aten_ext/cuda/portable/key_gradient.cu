@@ -39,8 +39,9 @@ struct KeyBlock {
 
   // The walk goes through one head's tiles after another's.
   SDPA_DEVICE QueryTile query_tile(const Problem& problem, uint32_t position) const {
-    const int index = query_tiles.begin + take_digit(position, query_tiles.end - query_tiles.begin);
-    return {place.head * problem.group() + static_cast<int>(position), index};
+    prepare::Digits digits{position};
+    const int index = query_tiles.begin + digits.take(query_tiles.end - query_tiles.begin);
+    return {place.head * problem.group() + static_cast<int>(digits.rest), index};
   }
 
   SDPA_DEVICE auto walk(const Scoring& scoring, int splits) const {
@@ -133,11 +134,12 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     key_gradient_kernel(const __grid_constant__ KeyGradientArgs args) {
   ptx::wait_for_previous_kernel();
   const Problem& problem = args.scoring.problem;
-  const KeyBlock<C> block(problem, args.grid);
+  const KeyBlock<C> located(problem, args.grid);
+  const KeyBlock<C>& block = park<C>(located);
   if (!block.has(0)) return;
 
-  const auto keys = block.own_rows(problem.key, problem.head_dim);
-  const auto values = block.own_rows(problem.value, problem.value_dim);
+  const auto keys = [&] { return block.own_rows(problem.key, problem.head_dim); };
+  const auto values = [&] { return block.own_rows(problem.value, problem.value_dim); };
   const auto queries = [&](QueryTile tile) { return block.query_rows(problem.query, tile, problem.head_dim); };
   const auto grads = [&](QueryTile tile) { return block.query_rows(args.grad_out, tile, problem.value_dim); };
   const auto sliced = [&](const Rows<C::kType>& rows) { return rows.from(0, block.first_channel()); };
@@ -155,24 +157,24 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   QueryTile upcoming;
   const auto fetch_upcoming = [&] {
     upcoming = block.query_tile(problem, visit.index);
-    pipeline.template fetch_contract<kQueryKey>(keys, queries(upcoming));
+    pipeline.template fetch_contract<kQueryKey>(keys(), queries(upcoming));
   };
   if (visit) {
-    pipeline.template hold<kQueryKey>(keys);
-    pipeline.template hold<kGradValue>(values);
+    pipeline.template hold<kQueryKey>(keys());
+    pipeline.template hold<kGradValue>(values());
     fetch_upcoming();
   }
   while (visit) {
     const QueryTile tile = upcoming;
     const int batch_head = block.place.batch * problem.heads + tile.head, first_query = tile.index * C::kColumns;
     ScoreTile<C> score_tile(args.scoring, block.strip(tile.head), tile.index, visit.partial);
-    auto weights = pipeline.template contract<kQueryKey>(keys, queries(tile), [&] {
-      pipeline.template fetch_contract<kGradValue>(values, grads(tile));
+    auto weights = pipeline.template contract<kQueryKey>(keys(), queries(tile), [&] {
+      pipeline.template fetch_contract<kGradValue>(values(), grads(tile));
       stats.fetch(args.stats, batch_head, first_query);
     });
     if (has_rows) score_tile.finish(weights, block.strip(tile.head));
     auto grad_scores = pipeline.template contract<kGradValue>(
-        values, grads(tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced(queries(tile))); });
+        values(), grads(tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced(queries(tile))); });
 
     if (has_rows) {
       tile::ScoreBits<C::kColumns> kept;

@@ -9,6 +9,7 @@
 
 #include "cuda/portable/config.cuh"
 #include "cuda/portable/products.cuh"
+#include "cuda/portable/thread.cuh"
 
 namespace sdpa_memeff::portable {
 
@@ -52,8 +53,8 @@ class Pipeline {
         fetch_next();
       }
       multiply([&]<Precision kPrecision>() {
-        multiply_over_channels<kPrecision>(sums, own_tile(slot), warp_row(), OtherTile{slot_data(slot)},
-                                           other.channels - first);
+        multiply_over_channels<kPrecision, C::kTransposed>(sums, own_tile(slot), warp_row(), OtherTile{slot_data(slot)},
+                                                           other.channels - first);
       });
       first += C::kWidth;
     } while (C::kStreamed && first < other.channels);

@@ -36,19 +36,13 @@ SDPA_DEVICE void over_channels(int channels, Function function) {
   }
 }
 
-// The tensor cores ignore the bits outside this mask.
-inline constexpr uint32_t kTf32Bits = 0xffffe000;
-
-// A word that the tensor cores read as the nearest TF32 number. Next to overflow it leaves them to truncate.
-SDPA_DEVICE uint32_t nearest_tf32(uint32_t word) { return fabsf(__uint_as_float(word)) < 3e38f ? word + 0x1000 : word; }
-
-// What the tensor cores miss of `word` when they are given `high`.
-SDPA_DEVICE uint32_t remainder_of(uint32_t word, uint32_t high) {
-  return __float_as_uint(__uint_as_float(word) - __uint_as_float(high & kTf32Bits));
+// The tensor cores ignore the low 13 bits of each piece.
+SDPA_DEVICE uint32_t high_piece(uint32_t word) { return ptx::round_for_tf32(word); }
+SDPA_DEVICE uint32_t low_piece(uint32_t word) {
+  return __float_as_uint(__uint_as_float(word) - __uint_as_float(high_piece(word) & 0xffffe000));
 }
 
-// The left operand of kSteps TF32 products. It is rounded, so that the product which is left out has no bias; the
-// right operand, which is used only once, is merely truncated.
+// The left operand of kSteps TF32 products.
 template <Precision kPrecision, int kSteps>
 struct SplitOperand {
   uint32_t high[kSteps][4];
@@ -57,45 +51,42 @@ struct SplitOperand {
   SDPA_DEVICE void assign(int step, const uint32_t (&words)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      high[step][i] = nearest_tf32(words[i]);
-      low[step][i] = remainder_of(words[i], high[step][i]);
+      high[step][i] = high_piece(words[i]);
+      low[step][i] = low_piece(words[i]);
     }
   }
 
-  // Adds this times `right` to the eight sums of a 16x16 block.
+  // Adds this times `right` to the eight sums of a 16x16 block. With kTransposed, the terms come in the order that
+  // gives the same bits as with the operands exchanged: a backward pass must see the very scores of the forward pass.
+  template <bool kTransposed = false>
   SDPA_DEVICE void multiply(float* sums, const uint32_t (&right)[kSteps][4]) const {
     if constexpr (kPrecision == Precision::tf32) {
-      over_steps([&](int step, int i) {
-        ptx::mma_tf32(sums + 2 * i, high[step], nearest_tf32(right[step][i]), nearest_tf32(right[step][i + 1]));
-      });
+      add_term<high_piece>(sums, high, right);
     } else {
       // The tensor cores truncate their sums. So each chain is short, starts from zero, and has its small terms first.
       float chain[8] = {};
-      over_steps([&](int step, int i) {
-        const uint32_t b0 = right[step][i], b1 = right[step][i + 1];
-        ptx::mma_tf32(chain + 2 * i, low[step], b0, b1);
-        ptx::mma_tf32(chain + 2 * i, high[step], remainder_of(b0, b0), remainder_of(b1, b1));
-      });
-      over_steps(
-          [&](int step, int i) { ptx::mma_tf32(chain + 2 * i, high[step], right[step][i], right[step][i + 1]); });
+      if constexpr (kTransposed) add_term<low_piece>(chain, high, right);
+      add_term<high_piece>(chain, low, right);
+      if constexpr (!kTransposed) add_term<low_piece>(chain, high, right);
+      add_term<high_piece>(chain, high, right);
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[i] += chain[i];
     }
   }
 
  private:
-  template <class Function>
-  SDPA_DEVICE static void over_steps(Function function) {
+  template <uint32_t (*kPiece)(uint32_t)>
+  SDPA_DEVICE static void add_term(float* sums, const uint32_t (&left)[kSteps][4], const uint32_t (&right)[kSteps][4]) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      function(step, 0);
-      function(step, 2);
+      ptx::mma_tf32(sums, left[step], kPiece(right[step][0]), kPiece(right[step][1]));
+      ptx::mma_tf32(sums + 4, left[step], kPiece(right[step][2]), kPiece(right[step][3]));
     }
   }
 };
 
 // sums += (16 rows of `left`, from `row` on) * transpose(right), over the first `channels` channels.
-template <Precision kPrecision, DType kType, int kRows, int kColumns, int kWidth>
+template <Precision kPrecision, bool kTransposed, DType kType, int kRows, int kColumns, int kWidth>
 SDPA_DEVICE void multiply_over_channels(tile::Accumulator<kColumns>& sums, SharedTile<kType, kRows, kWidth> left,
                                         int row, SharedTile<kType, kColumns, kWidth> right, int channels) {
   over_channels<kWidth>(channels, [&]<int kBegin, int kEnd>() {
@@ -123,7 +114,7 @@ SDPA_DEVICE void multiply_over_channels(tile::Accumulator<kColumns>& sums, Share
         for (int column = 0; column < kColumns; column += 16) {
           right.load_right(words[0], column, byte);
           right.load_right(words[1], column, byte + 32);
-          a.multiply(&sums[column / 2], words);
+          a.template multiply<kTransposed>(&sums[column / 2], words);
         }
       }
     }
@@ -151,7 +142,7 @@ SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile:
 template <Precision kPrecision, int kColumns, int kRows, int kSlice>
 SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile::Accumulator<kColumns>& weights,
                                     int first, SharedTile<DType::f32, kRows, kSlice> right, int channels) {
-  constexpr int kSteps = 4;
+  constexpr int kSteps = kSlice > 128 ? 2 : 4;  // The widest sums leave no room for a larger left operand.
 #pragma unroll
   for (int row = 0; row < kRows; row += 8 * kSteps) {
     SplitOperand<kPrecision, kSteps> a;

@@ -3,6 +3,7 @@
 
 #include "cuda/portable/scores.cuh"
 #include "cuda/portable/shared_tile.cuh"
+#include "cuda/portable/thread.cuh"
 #include "cuda/portable/walk.cuh"
 #include "cuda/tile/dropout.cuh"
 
@@ -21,8 +22,8 @@ struct PackedRows {
   SDPA_DEVICE bool has(int row) const {
     return packing.head_of(row) < packing.heads && packing.query_of(row) < queries;
   }
-  SDPA_DEVICE const tile::Element<kType>* address(int row) const {
-    return first + packing.head_of(row) * head_stride + packing.query_of(row) * row_stride;
+  SDPA_DEVICE int64_t offset(int row) const {
+    return packing.head_of(row) * head_stride + packing.query_of(row) * row_stride;
   }
 };
 

@@ -12,11 +12,12 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const Problem& problem = args.scoring.problem;
   const Place place(args.grid);
   // Under a causal mask the last queries have the most keys, so they go first.
-  const QueryBlock<C> block(problem, place.batch, place.head, args.grid.tiles - 1 - place.tile);
+  const QueryBlock<C> located(problem, place.batch, place.head, args.grid.tiles - 1 - place.tile);
+  const QueryBlock<C>& block = park<C>(located);
   if (!block.has(0)) return;
 
-  const auto queries = block.own_rows(problem.query, problem.head_dim);
-  const auto grads = block.own_rows(args.grad_out, problem.value_dim);
+  const auto queries = [&] { return block.own_rows(problem.query, problem.head_dim); };
+  const auto grads = [&] { return block.own_rows(args.grad_out, problem.value_dim); };
   const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
   const auto values = [&](int tile) { return block.key_rows(problem.value, tile, problem.value_dim); };
   const int first_channel = C::kStreamed ? place.slice * C::kSlice : 0;
@@ -31,16 +32,16 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   auto walk = block.walk(args.scoring.summary);
   Visit<int> visit = walk.next();
   if (visit) {
-    pipeline.template hold<kQueryKey>(queries);
-    pipeline.template hold<kGradValue>(grads);
-    pipeline.template fetch_contract<kGradValue>(grads, values(visit.index));
+    pipeline.template hold<kQueryKey>(queries());
+    pipeline.template hold<kGradValue>(grads());
+    pipeline.template fetch_contract<kGradValue>(grads(), values(visit.index));
   }
   while (visit) {
     const int key_tile = visit.index;
     ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
     auto grad_weights = pipeline.template contract<kGradValue>(
-        grads, values(key_tile), [&] { pipeline.template fetch_contract<kQueryKey>(queries, keys(key_tile)); });
-    auto scores = pipeline.template contract<kQueryKey>(queries, keys(key_tile), [&] {
+        grads(), values(key_tile), [&] { pipeline.template fetch_contract<kQueryKey>(queries(), keys(key_tile)); });
+    auto scores = pipeline.template contract<kQueryKey>(queries(), keys(key_tile), [&] {
       pipeline.template fetch_accumulate<kQueryKey>(keys(key_tile).from(0, first_channel));
     });
 
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     visit = walk.next();
     pipeline.template accumulate<kQueryKey>(
         grad_query, as_weights<C::kType>(scores), keys(key_tile).from(0, first_channel), [&] {
-          if (visit) pipeline.template fetch_contract<kGradValue>(grads, values(visit.index));
+          if (visit) pipeline.template fetch_contract<kGradValue>(grads(), values(visit.index));
         });
   }
 

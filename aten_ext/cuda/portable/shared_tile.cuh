@@ -1,7 +1,7 @@
 // A tile of Q, K, V or dO in shared memory, and its way there.
 #pragma once
 
-#include "cuda/portable/thread.cuh"
+#include "cuda/portable/registers.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/element.cuh"
@@ -22,9 +22,9 @@ struct Rows {
   }
 
   SDPA_DEVICE bool has(int row) const { return row < count; }
-  SDPA_DEVICE const tile::Element<kType>* address(int row) const { return first + row * stride; }
+  SDPA_DEVICE int64_t offset(int row) const { return row * stride; }
   SDPA_DEVICE Rows from(int row, int channel) const {
-    return {address(row) + channel, stride, count - row, channels - channel};
+    return {first + offset(row) + channel, stride, count - row, channels - channel};
   }
 };
 
@@ -38,20 +38,21 @@ struct SharedTile {
 
   unsigned char* data;
 
-  // Starts the whole block's copy. `Source` is Rows, or has the same has(), address() and `channels`.
+  // Starts the whole block's copy. `Source` is Rows, or like it. The offsets of two rows whose numbers
+  // have no bit in common must add up, which leaves little arithmetic for each copy.
   template <class C, class Source>
   SDPA_DEVICE void copy_from(const Source& source, int first_channel = 0) const {
     constexpr int kThreads = C::kThreads, kChunks = kRowBytes / 16, kRowsAtOnce = kThreads / kChunks;
     static_assert(kThreads % kChunks == 0 && kRows % kRowsAtOnce == 0, "every thread copies the same number of chunks");
-    const uint32_t thread = fresh_thread_index();
+    const uint32_t thread = C::kCrowded ? fresh_thread_index() : threadIdx.x;
     const int first_row = thread / kChunks, chunk = thread % kChunks;
     const int channel = first_channel + chunk * tile::Chunk<kType>::kCount;
+    const tile::Element<kType>* from = source.first + source.offset(first_row) + channel;
 #pragma unroll
     for (int rows = 0; rows < kRows; rows += kRowsAtOnce) {
-      const int row = first_row + rows;
       const int to = offset(first_row + rows % 8, 16 * chunk) + rows / 8 * 8 * kRowBytes;
-      ptx::copy_async(ptx::shared_address(data) + to, source.address(row) + channel,
-                      source.has(row) && channel < source.channels);
+      ptx::copy_async(ptx::shared_address(data) + to, from + source.offset(rows),
+                      source.has(first_row + rows) && channel < source.channels);
     }
   }
 

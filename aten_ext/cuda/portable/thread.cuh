@@ -5,14 +5,6 @@
 
 namespace sdpa_memeff::portable {
 
-// threadIdx.x, which the compiler must take for a new value each time. It would otherwise keep every address derived
-// from it in a register for the whole walk, even those of branches that never run, and spill to make room.
-SDPA_DEVICE uint32_t fresh_thread_index() {
-  uint32_t thread = threadIdx.x;
-  ptx::pin(thread);
-  return thread;
-}
-
 // Among a block's rows: the first of this warp's, and this thread's two.
 SDPA_DEVICE int warp_row(uint32_t thread = threadIdx.x) { return thread / 32 * 16; }
 SDPA_DEVICE int row_in_block(int half, uint32_t thread = threadIdx.x) {

@@ -2,30 +2,21 @@
 #pragma once
 
 #include "cuda/portable/args.h"
-#include "cuda/tile/fragment.cuh"
+#include "cuda/prepare/pass.cuh"
 
 namespace sdpa_memeff::portable {
-
-// Takes the fastest digit off a number.
-template <class Number>
-SDPA_DEVICE int take_digit(Number& number, int base) {
-  const Number rest = number / base;
-  const int digit = static_cast<int>(number - rest * base);
-  number = rest;
-  return digit;
-}
 
 // This block's digits in a Grid.
 struct Place {
   int slice, split, tile, head, batch;
 
   SDPA_DEVICE explicit Place(const Grid& grid) {
-    uint32_t number = blockIdx.x;
-    slice = take_digit(number, grid.slices);
-    split = take_digit(number, grid.splits);
-    tile = take_digit(number, grid.tiles);
-    head = take_digit(number, grid.heads);
-    batch = number;
+    prepare::Digits digits{blockIdx.x};
+    slice = digits.take(grid.slices);
+    split = digits.take(grid.splits);
+    tile = digits.take(grid.tiles);
+    head = digits.take(grid.heads);
+    batch = static_cast<int>(digits.rest);
   }
 };
 

@@ -35,4 +35,10 @@ SDPA_DEVICE void mma_tf32(float* sums, const uint32_t (&a)[4], uint32_t b0, uint
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// A word that mma_tf32 reads as about the nearest TF32 number: it adds between 0.36 and 0.72 of a TF32 step. Unlike
+// cvt.rna.tf32 this is one machine instruction, and since it rounds towards zero it cannot overflow.
+SDPA_DEVICE uint32_t round_for_tf32(uint32_t word) {
+  return __float_as_uint(__fmaf_rz(__uint_as_float(word), 0x1.7p-12f, __uint_as_float(word)));
+}
+
 }  // namespace sdpa_memeff::ptx

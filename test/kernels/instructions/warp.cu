@@ -103,6 +103,15 @@ TEST(mma_truncates_its_sum) {
   expect_each("sum", d, [](int) { return 0x1p24f + 2; });
 }
 
+__global__ void round_words(uint32_t* words) { words[threadIdx.x] = ptx::round_for_tf32(words[threadIdx.x]) >> 13; }
+
+TEST(round_for_tf32_rounds_and_never_overflows) {
+  // Just above 1, just below the next TF32 number and its negative, FLT_MAX, and infinity.
+  const DeviceVector<uint32_t> words({0x3f800400, 0x3f801c00, 0xbf801c00, 0x7f7fffff, 0x7f800000});
+  run_block<round_words>(5, 0, words.data());
+  expect_equal<uint32_t>("TF32 bits", words.read(), {0x1fc00, 0x1fc01, 0x5fc01, 0x3fbff, 0x3fc00});
+}
+
 struct CopyArgs {
   const int* from;
   int* to;
