@@ -35,7 +35,7 @@ struct Config {
 // Calls function.template operator()<Config>() for a row of the pass's table. This is what instantiates every row.
 template <Pass kPass, int kIndex = 0, class Function>
 void with_config(int index, DType dtype, Function function) {
-  if constexpr (kIndex + 1 < std::size(variants_of<kPass>())) {
+  if constexpr (kIndex + 1 < sizeof(variants_of<kPass>()) / sizeof(Variant)) {
     if (index != kIndex) return with_config<kPass, kIndex + 1>(index, dtype, function);
   }
   if constexpr (variants_of<kPass>()[kIndex].bytes == 4) {
