@@ -11,15 +11,8 @@ import sys
 from typing import Any
 
 from scikit_build_core import build as scikit_build
-from scikit_build_core.build import build_sdist, get_requires_for_build_sdist, prepare_metadata_for_build_wheel
 
-__all__ = [
-    "build_sdist",
-    "build_wheel",
-    "get_requires_for_build_sdist",
-    "get_requires_for_build_wheel",
-    "prepare_metadata_for_build_wheel",
-]
+Settings = dict[str, Any] | None
 
 OLDEST_TORCH, FIRST_UNSUPPORTED_TORCH = (2, 11), (2, 15)
 TORCH_REQUIREMENT = "torch>={}.{},<{}.{}".format(*OLDEST_TORCH, *FIRST_UNSUPPORTED_TORCH)
@@ -43,18 +36,41 @@ def target_has_torch() -> bool:
     return bool(version)
 
 
-def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
-    requirements = list(scikit_build.get_requires_for_build_wheel(config_settings))
-    # Without a torch, this resolves to the release that pip then installs as the run-time dependency.
-    return requirements if target_has_torch() else [*requirements, TORCH_REQUIREMENT]
+def torch_if_missing() -> list[str]:
+    """This resolves to the release that pip then installs as the run-time dependency."""
+    return [] if target_has_torch() else [TORCH_REQUIREMENT]
 
 
-def build_wheel(
-    wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
-) -> str:
+def reveal_torch() -> None:
+    """Lets the Python that CMake starts import the target's torch."""
     if target_has_torch():
         variables = target_environment()
         os.environ.clear()
         os.environ.update(variables)
-    os.environ.pop("SDPA_MEMEFF", None)  # CMake imports torch, which would load the build that this one replaces.
+    os.environ.pop("SDPA_MEMEFF", None)  # That import would load the build that this one replaces.
+
+
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
+    return torch_if_missing() + scikit_build.get_requires_for_build_wheel(config_settings)
+
+
+def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
+    return torch_if_missing() + scikit_build.get_requires_for_build_editable(config_settings)
+
+
+def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
+    reveal_torch()
     return scikit_build.build_wheel(wheel_directory, config_settings, metadata_directory)
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    reveal_torch()
+    return scikit_build.build_editable(wheel_directory, config_settings, metadata_directory)
+
+
+build_sdist = scikit_build.build_sdist
+get_requires_for_build_sdist = scikit_build.get_requires_for_build_sdist
+prepare_metadata_for_build_editable = scikit_build.prepare_metadata_for_build_editable
+prepare_metadata_for_build_wheel = scikit_build.prepare_metadata_for_build_wheel
