@@ -44,8 +44,13 @@ std::shared_ptr<void> allocate(int64_t bytes) {
 
 void multiply(const Matrix<float>& left, const Matrix<float>& right, const Matrix<float>& result,
               const Product& product) {
-  at::native::cpublas::brgemm(product.rows, product.columns, product.depth, left.pitch(), right.pitch(), result.pitch(),
-                              product.accumulate, left[0], right[0], result[product.first_row], /*is_vnni=*/false);
+  // ATen adds a product's terms one by one, so its error grows with the depth. Partial sums keep it level.
+  constexpr int kDepthStep = 256;
+  for (int done = 0; done < product.depth; done += kDepthStep) {
+    at::native::cpublas::brgemm(product.rows, product.columns, smaller(product.depth - done, kDepthStep), left.pitch(),
+                                right.pitch(), result.pitch(), product.accumulate || done > 0, left[0] + done,
+                                right[done], result[product.first_row], /*is_vnni=*/false);
+  }
 }
 
 }  // namespace sdpa_memeff::cpu
