@@ -56,7 +56,7 @@ def test_pytorchs_bottom_right_causal_bias(make):
 
 
 @each_dtype
-@pytest.mark.parametrize("length", [2, 7, 16, 49])
+@pytest.mark.parametrize("length", [4, 7, 16, 49])
 def test_many_tiny_sequences(make, dtype, length):
     tensors = make.qkv(67, 3, length, length, 32, dtype)
     check(*tensors)

@@ -35,8 +35,10 @@ TOLERANCE = {FP32: Error(4e-6, 2e-5), FP16: Error(1e-3, 4e-3), BF16: Error(8e-3,
 def measure(got, want, floor=0.0):
     """`floor` stands in for the size of an exact result that is smaller, as 1 does for one that is zero."""
     assert got.shape == want.shape, f"shape {tuple(got.shape)}, expected {tuple(want.shape)}"
-    both = torch.stack([got.detach().double() - want.detach(), want.detach().double()]).reshape(2, -1)
-    norms = torch.stack([both.square().mean(1).sqrt(), both.abs().amax(1)]).tolist()
+    want = want.detach().double()
+    both = got.detach() - want, want
+    norms = [t.norm() / t.numel() ** 0.5 for t in both] + [t.abs().amax() for t in both]
+    norms = torch.stack(norms).view(2, 2).tolist()
     return Error(*(error / (max(size, floor) or 1.0) for error, size in norms))
 
 

@@ -27,13 +27,17 @@ def _softmax(scores):
     return scores.masked_fill(sees_no_key, 0).softmax(-1).masked_fill(sees_no_key, 0)
 
 
+def _dropped(weights, keep):
+    return weights if keep is None else weights * keep
+
+
 class _RoundedAverage(torch.autograd.Function):
     """softmax(scores) * keep @ v in fp32, rounded to `dtype` wherever a tensor-core kernel has to round."""
 
     @staticmethod
     def forward(ctx, scores, v, keep, dtype):
         weights = _softmax(scores)
-        out = ((weights * keep).to(dtype).float() @ v).to(dtype)
+        out = (_dropped(weights, keep).to(dtype).float() @ v).to(dtype)
         ctx.save_for_backward(weights, v, keep, out)
         return out
 
@@ -41,8 +45,8 @@ class _RoundedAverage(torch.autograd.Function):
     def backward(ctx, grad):
         weights, v, keep, out = ctx.saved_tensors
         grad = grad.float()
-        grad_scores = weights * (grad @ v.mT * keep - (grad * out).sum(-1, keepdim=True))
-        return grad_scores.to(out.dtype).float(), (weights * keep).to(out.dtype).float().mT @ grad, None, None
+        grad_scores = weights * (_dropped(grad @ v.mT, keep) - (grad * out).sum(-1, keepdim=True))
+        return grad_scores.to(out.dtype).float(), _dropped(weights, keep).to(out.dtype).float().mT @ grad, None, None
 
 
 def textbook(
@@ -54,15 +58,24 @@ def textbook(
     """
     dtype = q.dtype
     q, k, v = (t if dtype == torch.float64 else t.float() for t in (q, k, v))
-    if enable_gqa:
-        k, v = (t.repeat_interleave(q.size(-3) // t.size(-3), -3) for t in (k, v))
-    scores = q @ k.mT * (q.size(-1) ** -0.5 if scale is None else scale)
+    key_heads = k.size(-3) if enable_gqa else None
+
+    def grouped(t):  # The heads that share a head of K and V as one long sequence, which saves repeating K and V.
+        return t.unflatten(-3, (key_heads, -1)).flatten(-3, -2) if enable_gqa else t
+
+    def ungrouped(t):
+        return t.unflatten(-2, (-1, q.size(-2))).flatten(-4, -3) if enable_gqa else t
+
+    scores = ungrouped(grouped(q) @ k.mT) * (q.size(-1) ** -0.5 if scale is None else scale)
     causal = band(q.size(-2), k.size(-2), q.device, after=0) if is_causal else None
     for mask in (attn_mask, visible, causal):
         if mask is not None:
             scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    keep = scores.new_ones(()) if keep is None else keep.to(scores.dtype)
-    out = _softmax(scores) * keep @ v if dtype == torch.float64 else _RoundedAverage.apply(scores, v, keep, dtype)
+    keep = None if keep is None else grouped(keep.to(scores.dtype).expand_as(scores))
+    if dtype == torch.float64:
+        out = ungrouped(_dropped(_softmax(grouped(scores)), keep) @ v)
+    else:
+        out = ungrouped(_RoundedAverage.apply(grouped(scores), v, keep, dtype))
     if not with_lse:
         return out
     sees_no_key = scores.isneginf().all(-1)
