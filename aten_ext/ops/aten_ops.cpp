@@ -28,7 +28,9 @@ using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
                                        const Tensor& bias) {
   if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return false;
   constexpr bool kStockGroupsHeads = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
-  const auto has_odd_rows = [](const Tensor& t) { return t.stride(3) != 1 || t.size(3) * t.element_size() % 16 != 0; };
+  const auto has_odd_rows = [](const Tensor& t) {
+    return t.stride(3) != 1 || t.size(3) * t.element_size() % cuda::kRowAlignment != 0;
+  };
   if (has_odd_rows(query) || has_odd_rows(key) || has_odd_rows(value)) return true;
   if (key.size(1) != query.size(1) && !kStockGroupsHeads) return true;
   return bias.defined() && (bias.scalar_type() != query.scalar_type() ||

@@ -24,8 +24,6 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The kernels' demand on a RowView's start, strides and width, in bytes.
-  virtual int row_alignment() const = 0;
   // 90 for sm90, and 0 for the CPU.
   virtual int compute_capability() const = 0;
 

@@ -22,7 +22,6 @@ at::Tensor host_scalar(uint64_t value) {
 
 class CpuBackend final : public Backend {
  public:
-  int row_alignment() const override { return 1; }
   int compute_capability() const override { return 0; }
 
   at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const override {

@@ -77,7 +77,6 @@ class CudaBackend final : public Backend {
       : index_(index), device_(read_device(index)), has_kernels_(cuda::has_kernels_for(device_)) {}
 
   bool has_kernels() const { return has_kernels_; }
-  int row_alignment() const override { return cuda::kRowAlignment; }
   int compute_capability() const override { return device_.compute_capability; }
 
   at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const override {

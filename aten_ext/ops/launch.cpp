@@ -58,8 +58,8 @@ Problem problem_of(const Call& call, const Sizes& sizes, const Dropout& dropout,
           .key_heads = narrow(call.key.size(1)),
           .queries = narrow(std::min(sizes.queries, query_rows)),
           .keys = narrow(std::min(sizes.keys, key_rows)),
-          .head_dim = narrow(staging.width(call.query)),
-          .value_dim = narrow(staging.width(call.value)),
+          .head_dim = narrow(Staging::width(call.query)),
+          .value_dim = narrow(Staging::width(call.value)),
           .scale = static_cast<float>(call.scale.value_or(1 / std::sqrt(std::max<int64_t>(head_dim, 1)))),
           .query = staging.input(call.query),
           .key = staging.input(call.key),
@@ -99,7 +99,7 @@ at::Tensor in_dtype_of(const at::Tensor& query, const at::Tensor& tensor) {
 
 at::Tensor recompute_logsumexp(const Backend& backend, const Call& call, const Sizes& sizes, Problem problem,
                                Staging& staging) {
-  const at::Tensor unused_out = empty_rows(backend, call.query, staging.width(call.value));
+  const at::Tensor unused_out = empty_rows(backend, call.query, Staging::width(call.value));
   const at::Tensor logsumexp = empty_logsumexp(backend, sizes, /*wanted=*/true);
   problem.dropout = {};
   backend.forward({.problem = problem, .out = staging.output(unused_out), .logsumexp = stat_view(logsumexp)});
@@ -204,9 +204,9 @@ cuda::Description describe_forward(const Call& call, std::vector<std::string>& c
   const Backend& backend = backend_for(call.query.device());
   Staging staging(backend, call.packed());
   for (const auto& [name, tensor] : {std::pair{"query", &call.query}, {"key", &call.key}, {"value", &call.value}}) {
-    if (staging.width(*tensor) != tensor->size(3)) {
-      copies.push_back(c10::str(name, " is padded to head dim ", staging.width(*tensor)));
-    } else if (staging.needs_copy(*tensor)) {
+    if (Staging::width(*tensor) != tensor->size(3)) {
+      copies.push_back(c10::str(name, " is padded to head dim ", Staging::width(*tensor)));
+    } else if (Staging::needs_copy(*tensor)) {
       copies.push_back(c10::str(name, " is copied to dense, aligned rows"));
     }
   }

@@ -21,16 +21,26 @@ bool under_transform() {
          included.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
 }
 
+// Whether the mask holds real data that no tracer, mode or transform is watching.
+bool is_eager(const at::Tensor& mask) { return !at::isTensorSubclassLike(mask) && !under_transform(); }
+
 bool needs_gradient(const at::Tensor& mask) { return mask.requires_grad() && at::GradMode::is_enabled(); }
 bool has_tangent(const at::Tensor& mask) { return mask._fw_grad(/*level=*/0).defined(); }
 
-// Never adds a guard: a symbolic mask counts as aligned only if it is so at every size.
-bool has_aligned_strides(const at::Tensor& mask) {
+// Never adds a guard: a symbolic mask counts as aligned only if it is so at every size. The stride of a dimension of
+// size 1 means nothing to the kernels, but Inductor tests it too.
+bool has_aligned_strides(const at::Tensor& mask, bool eager) {
   const auto known = [](const c10::SymInt& a, int64_t b) { return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b)); };
   for (int64_t dim = 0; dim < mask.dim() - 1; ++dim) {
-    if (!known(mask.sym_size(dim), 1) && !known(mask.sym_stride(dim) % kMaskStrideAlignment, 0)) return false;
+    if (!(eager && mask.size(dim) == 1) && !known(mask.sym_stride(dim) % kMaskStrideAlignment, 0)) return false;
   }
   return known(mask.sym_stride(-1), 1);
+}
+
+// On the CPU, Inductor copies an expanded argument of the efficient op at its full size. On CUDA it does so only for
+// one that is expanded along the keys.
+bool is_compiling_for_cpu(const at::Tensor& mask) {
+  return mask.is_cpu() && c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL);
 }
 
 at::Tensor aligned_copy(const at::Tensor& mask) {
@@ -51,12 +61,14 @@ struct AlignedCopy : torch::autograd::Function<AlignedCopy> {
   }
 };
 
-// The same in ATen's own ops, for whoever is watching them.
+// The same in ATen's own ops, for whoever is watching them. It adds at least one key, or a dynamic graph would have to
+// tell the lengths that need padding from those that do not.
 at::Tensor pad_and_slice(const at::Tensor& mask) {
   const c10::SymInt keys = mask.sym_size(-1);
-  const c10::SymInt padded = (keys + (kMaskStrideAlignment - 1)) / kMaskStrideAlignment * kMaskStrideAlignment;
+  const at::Tensor padded =
+      at::constant_pad_nd_symint(mask, {0, kMaskStrideAlignment - keys % kMaskStrideAlignment}, 0);
   // Padding keeps a heads-innermost layout, which it takes for channels-last.
-  return at::constant_pad_nd_symint(mask, {0, padded - keys}, 0).contiguous().slice_symint(-1, 0, keys);
+  return padded.contiguous().slice_symint(-1, 0, keys);
 }
 
 void warn_of_copy(const at::Tensor& mask) {
@@ -69,8 +81,6 @@ void warn_of_copy(const at::Tensor& mask) {
 }
 
 }  // namespace
-
-bool is_eager(const at::Tensor& mask) { return !at::isTensorSubclassLike(mask) && !under_transform(); }
 
 at::Tensor unexpanded(const at::Tensor& mask) {
   if (mask.scalar_type() != at::kBool && (needs_gradient(mask) || has_tangent(mask) || under_transform())) return mask;
@@ -88,9 +98,10 @@ at::Tensor unexpanded(const at::Tensor& mask) {
 // speed as it is, but Inductor would copy any unaligned mask at its expanded size for the backward pass.
 bool needs_padding(const at::Tensor& mask) {
   if (mask.dim() == 0 || same(mask.sym_size(-1), 1) || under_transform()) return false;
-  if (!is_eager(mask)) return !has_aligned_strides(mask);
+  if (!is_eager(mask)) return !has_aligned_strides(mask, /*eager=*/false);
   if (mask.scalar_type() == at::kBool || mask.numel() == 0 || mask.stride(-1) == 0) return false;
-  return !has_aligned_strides(mask) || reinterpret_cast<uintptr_t>(mask.const_data_ptr()) % kMaskStartAlignment != 0;
+  return !has_aligned_strides(mask, /*eager=*/true) ||
+         reinterpret_cast<uintptr_t>(mask.const_data_ptr()) % kMaskStartAlignment != 0;
 }
 
 at::Tensor align(const at::Tensor& mask) {
@@ -113,10 +124,10 @@ at::Tensor prepare_mask(const at::Tensor& mask, c10::SymIntArrayRef scores) {
   // DTensor can only shard a mask of full size, and would gather it to pad it.
   if (is_distributed(mask)) return mask.expand_symint(scores);
   const at::Tensor aligned = align(unexpanded(mask));
-  // A bias that keeps its size-1 dimensions gets its gradient summed over them in the kernel. Inductor wants dense
-  // keys.
-  if (needs_gradient(aligned) || under_transform() || same(aligned.sym_size(-1), 1)) return aligned;
-  return aligned.expand_symint(scores);
+  // A bias that keeps its size-1 dimensions gets its gradient summed over them in the kernel.
+  if (needs_gradient(aligned) || under_transform()) return aligned;
+  const bool would_be_copied = is_compiling_for_cpu(aligned) || same(aligned.sym_size(-1), 1);
+  return would_be_copied ? aligned : aligned.expand_symint(scores);
 }
 
 at::Tensor empty_with_padded_rows(const at::Tensor& like, int64_t multiple) {

@@ -8,9 +8,6 @@ namespace sdpa_memeff::ops {
 // Narrows each dimension that the caller expanded back to 1, unless that would change a derivative.
 at::Tensor unexpanded(const at::Tensor& mask);
 
-// Whether the mask holds real data that no tracer, mode or transform is watching.
-bool is_eager(const at::Tensor& mask);
-
 // Whether align() would copy the mask.
 bool needs_padding(const at::Tensor& mask);
 

@@ -27,21 +27,17 @@ StatView stat_view(const at::Tensor& stats) {
   return stats.defined() ? StatView{static_cast<float*>(address(stats)), stats.size(2)} : StatView{};
 }
 
-int64_t Staging::alignment(const at::Tensor& tensor) const {
-  return ceil_div<int64_t>(backend_.row_alignment(), tensor.element_size());
+int64_t Staging::width(const at::Tensor& tensor) {
+  return round_up<int64_t>(std::max<int64_t>(tensor.size(3), 1), cuda::kRowAlignment / tensor.element_size());
 }
 
-int64_t Staging::width(const at::Tensor& tensor) const {
-  return round_up(std::max<int64_t>(tensor.size(3), 1), alignment(tensor));
-}
-
-bool Staging::needs_copy(const at::Tensor& tensor) const {
+bool Staging::needs_copy(const at::Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  // Both alignments are powers of two, so one test serves the address and every stride that matters.
+  // The alignment is a power of two, so one test serves the address and every stride that matters.
   uintptr_t bytes = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   for (int dim = 0; dim < 3; ++dim) bytes |= sizes[dim] > 1 ? strides[dim] * tensor.element_size() : 0;
-  return (bytes & (backend_.row_alignment() - 1)) != 0 || sizes[3] != width(tensor) ||
-         (sizes[3] > 1 && strides[3] != 1) || (sizes[2] > 1 && strides[2] == 0);
+  return bytes % cuda::kRowAlignment != 0 || sizes[3] != width(tensor) || strides[3] != 1 ||
+         (sizes[2] > 1 && strides[2] == 0);
 }
 
 at::Tensor Staging::buffer_for(const at::Tensor& tensor) const {

@@ -1,4 +1,6 @@
 // Turns tensors into the kernels' views, going through a copy only for rows that the kernels cannot address.
+//
+// The CPU gets the alignment that CUDA demands, so that a machine without a GPU tests every copy here.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,8 +25,8 @@ class Staging {
   Staging(const Backend& backend, bool packed) : backend_(backend), packed_(packed) {}
 
   // The number of channels that the kernels see. The added ones are zeros, which change no score.
-  int64_t width(const at::Tensor& tensor) const;
-  bool needs_copy(const at::Tensor& tensor) const;
+  static int64_t width(const at::Tensor& tensor);
+  static bool needs_copy(const at::Tensor& tensor);
 
   RowView input(const at::Tensor& tensor);
   // An undefined tensor gives an absent view. Rows that belong to no packed sequence become zeros.
@@ -35,7 +37,6 @@ class Staging {
   void copy_outputs_back() const;
 
  private:
-  int64_t alignment(const at::Tensor& tensor) const;
   at::Tensor buffer_for(const at::Tensor& tensor) const;
   RowView view(const at::Tensor& tensor) const;
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -41,7 +42,16 @@ def _attention(*arguments: Any) -> tuple[Tensor, ...]:
     return _empty_rows(call.query, call.value.size(3)), logsumexp, seed, offset
 
 
+def _never_merge(forward: Any) -> None:
+    """The partitioner would merge two calls with equal arguments, and so their dropout. It runs after the backward op
+    has been traced, by when its slow module has been imported."""
+    random_ops = getattr(sys.modules.get("torch._functorch.compile_utils"), "rand_ops", [])
+    if forward not in random_ops:
+        random_ops.append(forward)
+
+
 def _attention_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    _never_merge(ops.attention)
     needed, *call = arguments[6:]
     return _empty_gradients(Call(*call).differentiable, needed)
 
@@ -51,10 +61,12 @@ def _dropout_uniforms(like: Tensor, seed: Tensor, offset: Tensor, shape: Sequenc
 
 
 def _top_level_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor | None, ...]:
+    _never_merge(aten._scaled_dot_product_efficient_attention)
     return _empty_gradients(arguments[1:5], (True, True, True, arguments[10][3]))
 
 
 def _low_level_backward(*arguments: Any, shared_storage_dqdkdv: bool = False, **_: Any) -> tuple[Tensor | None, ...]:
+    _never_merge(aten._efficient_attention_forward)
     (query, key, value, bias), bias_requires_grad = arguments[1:5], arguments[15]
     if shared_storage_dqdkdv:
         gradients = query.new_empty(*query.shape[:2], 3, *query.shape[2:]).unbind(2)
@@ -80,7 +92,7 @@ def correct_aten_metas() -> torch.library.Library:
 
 @contextlib.contextmanager
 def separate_caches() -> Iterator[None]:
-    """The shim runs at trace time, and the keys of torch.compile's caches know nothing of it, so we add to their tag."""
+    """The shim runs at trace time, unknown to the keys of torch.compile's caches, so we add to their tag."""
     config: Any = torch.compiler.config
     suffix = f"+sdpa_memeff{_library.path().stat().st_size}"  # The size tells one build from another.
     # In torch 2.14 an assignment reaches only this thread, so change the value that every thread falls back to.

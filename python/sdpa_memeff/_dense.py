@@ -61,7 +61,7 @@ class Dense:
 
     def operands(self, tensors: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Converts Q, K, V and the bias, or a direction for them. What is absent becomes zeros."""
-        query, key, value = (torch.zeros_like(like) if t is None else t for t, like in zip(tensors[:3], self.call))
+        query, key, value = (torch.zeros_like(like) if t is None else t for t, like in zip(tensors, self.call[:3]))
         bias = query.new_zeros(()) if tensors[3] is None else tensors[3]
         return self.to_queries(query), self.to_keys(key), self.to_keys(value), _four_dims(bias)
 

@@ -67,7 +67,8 @@ def load() -> str | None:
     except LibraryError as error:
         return str(error)
     if not _fits_this_torch(build):
-        return f"sdpa_memeff was built for torch {build.torch}, but this is {torch.__version__}. Rebuild it with: {REBUILD}"
+        versions = f"torch {build.torch}, but this is torch {torch.__version__}"
+        return f"sdpa_memeff was built for {versions}. Rebuild it with: {REBUILD}"
     try:
         torch.ops.load_library(str(path()))
     except OSError as error:

@@ -38,8 +38,8 @@ class Call(NamedTuple):
     @classmethod
     def of_efficient_op(cls, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> "Call":
         """PyTorch's ops have one argument that is our mask or our bias, by its dtype."""
-        role = "mask" if mask is not None and mask.dtype == torch.bool else "bias"
-        return cls(query, key, value, **options | {role: mask})
+        is_bool = mask is not None and mask.dtype == torch.bool
+        return cls(query, key, value, mask if is_bool else None, None if is_bool else mask, **options)
 
     @property
     def differentiable(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

@@ -48,9 +48,12 @@ class Derivatives(torch.autograd.function._SingleLevelFunction):
 
         def run_below() -> tuple[Any, ...]:
             # apply() switches both modes off, which would hide the op from the outer levels.
-            with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
-                with torch._C._AutoDispatchBelowAutograd():
-                    return tuple(run())
+            with (
+                torch.set_grad_enabled(modes[0]),
+                forward_ad._set_fwd_grad_enabled(modes[1]),
+                torch._C._AutoDispatchBelowAutograd(),
+            ):
+                return tuple(run())
 
         with enable_single_level_autograd_function():
             return cls.apply(run_below, *arguments)  # type: ignore[attr-defined]
