@@ -52,7 +52,7 @@ function(emulated_program name sanitize)
 endfunction()
 
 file(GLOB instructions CONFIGURE_DEPENDS "${root}/test/kernels/instructions/*.cu")
-emulated_objects(instructions OFF ${instructions})
+emulated_objects(instructions OFF ${instructions} "${root}/aten_ext/cuda/launch.cpp")
 emulated_program(instruction_check OFF instructions)
 
 file(GLOB driver CONFIGURE_DEPENDS "${root}/test/kernels/driver/*.cpp")

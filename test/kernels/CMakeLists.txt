@@ -25,9 +25,9 @@ target_link_libraries(kernel_check PRIVATE sdpa_memeff_cuda)
 
 # Hopper has every instruction that the wrappers use.
 file(GLOB instructions CONFIGURE_DEPENDS instructions/*.cu)
-add_executable(instruction_check ${instructions})
+add_executable(instruction_check ${instructions} ../../aten_ext/cuda/launch.cpp)
 set_target_properties(instruction_check PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None)
-target_compile_options(instruction_check PRIVATE -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr)
+target_compile_options(instruction_check PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>")
 
 foreach(target kernel_check instruction_check)
   target_compile_features(${target} PRIVATE cxx_std_20 cuda_std_20)

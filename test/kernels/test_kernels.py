@@ -1,9 +1,13 @@
 """The CUDA kernels against float64, on the lists in cases/."""
 
+import re
+
 import pytest
 from programs import CASES, TARGETS, passing_lines, program, run
 
 FAMILIES = {"hopper": "family=auto", "portable": "sm=86"}
+# The emulator tags every kernel's name. Braces mark the lambdas inside one.
+KERNEL_SYMBOL = re.compile(r"^(\w+) [tTW] (?:void )?((?:[\w:]|\(anonymous namespace\))+\[abi:kernel\][^{\n]*\))$", re.M)
 
 
 def family_of(line):
@@ -27,15 +31,10 @@ def test_every_kernel_runs(target):
     lines += passing_lines(checker, "--launched", CASES / "utilities.cases")
     if target == "emulator":
         launched = {line.split()[1] for line in lines if line.startswith("launched")}
-        symbols = [line.split(" ", 2) for line in run("nm", "--defined-only", checker).stdout.splitlines()]
-        kernels = {address: name for address, _, name in symbols if is_kernel(name)}
-        assert kernels
-        assert [run("c++filt", name).stdout for address, name in kernels.items() if address not in launched] == []
-
-
-def is_kernel(symbol):
-    """The emulator tags a kernel's own name, which then also shows in the arguments of templates that launch it."""
-    return "B6kernel" in symbol and symbol.startswith("_ZN") and "6launch" not in symbol and "12launch_" not in symbol
+        kernels = dict(KERNEL_SYMBOL.findall(run("nm", "--demangle", checker).stdout))
+        assert launched <= kernels.keys()
+        unreached = sorted(kernels[address].replace("sdpa_memeff::", "") for address in kernels.keys() - launched)
+        assert not unreached, "no line of variants.cases reaches:\n" + "\n".join(unreached)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

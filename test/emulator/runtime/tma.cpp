@@ -121,7 +121,8 @@ void start_store(Pieces pieces, void (*write)(const Piece&, const Chunk&)) {
   this_thread().unwritten_stores.add({source, write_all});
 }
 
-void overwrite(const Piece& piece, const Chunk& chunk) { copy_global(piece.global, &chunk, piece.bytes); }
+// The hardware writes whole pieces, even where a row ends inside one.
+void overwrite(const Piece& piece, const Chunk& chunk) { copy_global(piece.global, &chunk, sizeof chunk); }
 
 void add_floats(const Piece& piece, const Chunk& chunk) {
   float sums[4], terms[4];

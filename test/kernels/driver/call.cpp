@@ -27,12 +27,12 @@ cuda::Device choose_device(const Case& c, [[maybe_unused]] unsigned run) {
           smaller(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), kilobytes * 1024)};
 }
 
-Tensor score_tensor(const Case& c, DType dtype, const ScoreLayout& from) {
+Tensor score_tensor(const Case& c, DType dtype, const ScoreLayout& from, bool is_result = false) {
   Index sizes = {c.batch, c.heads, c.queries, c.keys};
   for (int axis = 0; axis < 4; ++axis) {
     if (from.shape.find("bhqk"[axis]) == std::string::npos) sizes[axis] = 1;
   }
-  Layout layout{.offset = from.offset};
+  Layout layout{.offset = from.offset, .owns_padding = is_result};
   if (from.order == "aligned") layout.row_multiple = 16 / size_of(dtype);
   if (from.order == "transposed") layout.order = {0, 1, 3, 2};
   if (from.order == "heads") layout.order = {0, 2, 3, 1};
@@ -217,7 +217,7 @@ void Call::make_scores() {
   params_.problem.bias = bias.scores();
   if (c.wants('b')) {
     const ScoreLayout layout = {c.bias_layout.shape, c.bias_layout.order == "dense" ? "dense" : "aligned", 0};
-    params_.grad_bias = results.emplace("dbias", score_tensor(c, c.bias_dtype, layout)).first->second.scores();
+    params_.grad_bias = results.emplace("dbias", score_tensor(c, c.bias_dtype, layout, true)).first->second.scores();
   }
 }
 

@@ -30,7 +30,7 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   schedule=0                     seeds the order of warps in the emulator
   repeat=1                       runs; results that are promised to repeat are compared (2 when deterministic)
   exact=0|1                      no margins around allocations, for a sanitizer
-  op=attention|uniforms|copy     fill_dropout_uniforms, or copy_scores from the bias to its gradient
+  op=attention|uniforms|copy     fill_dropout_uniforms, or copy_scores on the mask or the bias
   time=0|1                       on a GPU: measure instead of checking
 )";
 

@@ -60,7 +60,9 @@ int64_t Tensor::lay_out(Layout layout) {
     strides_[axis] = sizes_[axis] > 1 ? stride : 0;
     stride = round_up<int64_t>(stride * sizes_[axis], layout.row_multiple) + layout.gaps * 16 / size_of(dtype_);
   }
-  return byte_of({sizes_[0] - 1, sizes_[1] - 1, sizes_[2] - 1, sizes_[3] - 1}) + size_of(dtype_);
+  writable_ = sizes_;
+  if (layout.owns_padding && strides_[3] == 1) writable_[3] = round_up(sizes_[3], layout.row_multiple);
+  return byte_of({writable_[0] - 1, writable_[1] - 1, writable_[2] - 1, writable_[3] - 1}) + size_of(dtype_);
 }
 
 int64_t Tensor::byte_of(Index index) const {
@@ -108,7 +110,7 @@ Array Tensor::read() const {
 
 bool Tensor::surroundings_intact() const {
   Bytes bytes = buffer_.read();
-  for_each_index(sizes_, [&](Index index) { std::memset(&bytes[byte_of(index)], kPoison, size_of(dtype_)); });
+  for_each_index(writable_, [&](Index index) { std::memset(&bytes[byte_of(index)], kPoison, size_of(dtype_)); });
   return bytes == Bytes(bytes.size(), kPoison) && buffer_.margins_intact();
 }
 

@@ -47,6 +47,7 @@ struct Layout {
   int row_multiple = 1;        // Of the innermost dimension's room, in elements.
   bool gaps = false;           // Sixteen unused bytes after each run of each dimension.
   int offset = 0;
+  bool owns_padding = false;  // Each row may be written up to the next multiple of `row_multiple`.
 };
 
 class Tensor {
@@ -73,6 +74,7 @@ class Tensor {
   Index sizes_;
   std::array<int64_t, 4> strides_;
   int offset_;
+  Index writable_;
   Buffer buffer_;
 };
 

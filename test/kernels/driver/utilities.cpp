@@ -27,8 +27,9 @@ Verdict verify_utility(const Case& c, Call& call) {
     return expect_values(uniforms,
                          [&](Index i) { return stream.uniform(i[0] * c.heads + i[1], rows.begin + i[2], i[3]); });
   }
-  if (!c.wants('b')) throw std::runtime_error("op=copy needs a bias and grads=b");
-  const Tensor &from = call.inputs.at("bias"), &to = call.results.at("dbias");
+  if (c.mask.empty() && c.bias.empty()) throw std::runtime_error("op=copy needs a mask or a bias");
+  const Tensor& from = call.inputs.at(c.mask.empty() ? "bias" : "mask");
+  const Tensor to(from.scores().dtype, from.sizes(), {.row_multiple = 8}, c.exact);
   const auto [batch, heads, queries, keys] = from.sizes();
   cuda::copy_scores(from.scores(), to.scores(), batch, heads, queries, keys, nullptr);
   const Array original = from.read();

@@ -114,6 +114,14 @@ TEST(tma_store_clips) {
   }
 }
 
+TEST(tma_store_rounds_rows_up_to_16_bytes) {
+  const MapShape shape = {{21, 2, 1, 1}, {64, 128, 128}, {64, 2, 1, 1}, 0};
+  const DeviceVector<uint16_t> tensor(64), image(tabulate<uint16_t>(128, [](int i) { return i % 64 < 21; }));
+  run_block<store_box>(128, 256,
+                       BoxArgs{make_map(tensor.data(), shape), {}, 256, reinterpret_cast<uint32_t*>(image.data())});
+  expect_each("tensor", tensor, [](int i) { return i % 32 < 21 ? 1 : i % 32 < 24 ? 0 : 0xffff; });
+}
+
 struct BulkArgs {
   const float* from;
   float* sums;
