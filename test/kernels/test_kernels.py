@@ -4,6 +4,7 @@ import re
 
 import pytest
 from programs import CASES, TARGETS, passing_lines, program, run
+from random_cases import random_case
 
 FAMILIES = {"hopper": "family=auto", "portable": "sm=86"}
 # The emulator tags every kernel's name. Braces mark the lambdas inside one.
@@ -22,6 +23,14 @@ def test_cases(cases, family, target):
     if target == "emulator":
         families = [family_of(line) for line in lines[:-1]]
         assert families.count(family) > len(families) / 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_mixtures_of_features(family, target, tmp_path):
+    cases = tmp_path / "random.cases"
+    cases.write_text("\n".join(random_case(seed) for seed in range(30)))
+    passing_lines(program("kernel_check", target), cases, FAMILIES[family])
 
 
 @pytest.mark.parametrize("target", TARGETS)

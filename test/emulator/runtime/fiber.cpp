@@ -32,6 +32,9 @@ extern "C" [[gnu::weak]] void __sanitizer_start_switch_fiber(void** fake_stack, 
 extern "C" [[gnu::weak]] void __sanitizer_finish_switch_fiber(void* fake_stack, const void** bottom, size_t* size);
 extern "C" [[gnu::weak]] void __asan_unpoison_memory_region(const volatile void* begin, size_t size);
 
+// Newer compilers turn this on. It moves locals to a second stack, which the switch below does not keep.
+extern "C" const char* __asan_default_options() { return "detect_stack_use_after_return=0"; }
+
 namespace sdpa_memeff::emulator {
 namespace {
 
