@@ -26,7 +26,7 @@ struct Config {
   static constexpr int kSharedBytes = kVariant.shared_bytes(kPass);
 
   // Sums and operands leave so few registers that addresses are better worked out anew than kept. See registers.cuh.
-  static constexpr bool kCrowded = kStreamed || kType == DType::f32 || (kTransposed && kSlice > 64);
+  static constexpr bool kCrowded = kStreamed || kBlocks > 1 || kType == DType::f32 || (kTransposed && kSlice > 64);
 
   static_assert(kSharedBytes <= kSharedMemoryLimit, "a variant must run on every supported GPU");
   static_assert(kStreamed || kSlice == kWidth, "only a streamed variant slices its result");

@@ -13,8 +13,12 @@ SDPA_DEVICE QueryBlock<C> forward_block(const ForwardArgs& args, const Place& pl
   const int in_group = place.head % blocks_per_group * args.packing.heads;
   const HeadPacking packing{smaller(args.packing.heads, problem.group() - in_group), args.packing.shift};
   // Under a causal mask the last queries have the most keys, so they go first.
-  return {problem, place.batch, place.head / blocks_per_group * problem.group() + in_group,
-          args.grid.tiles - 1 - place.tile, packing};
+  return {problem,
+          place.batch,
+          place.head / blocks_per_group * problem.group() + in_group,
+          args.grid.tiles - 1 - place.tile,
+          place.slice,
+          packing};
 }
 
 template <class C>
@@ -55,7 +59,7 @@ template <class C>
 SDPA_DEVICE void store_partial(const ForwardArgs& args, const Place& place, const QueryBlock<C>& block,
                                const tile::Accumulator<C::kSlice>& out, const tile::RowTotal (&totals)[2]) {
   const Problem& problem = args.scoring.problem;
-  const int first_channel = place.slice * C::kSlice;
+  const int first_channel = block.first_channel();
   float* rows[2] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -64,7 +68,7 @@ SDPA_DEVICE void store_partial(const ForwardArgs& args, const Place& place, cons
     const int64_t index =
         (batch_head_of(block, problem, row) * problem.queries + block.query(row)) * args.grid.splits + place.split;
     rows[half] = args.partial.outputs + index * problem.value_dim + first_channel;
-    if (place.slice == 0 && tile::lane_column() == 0) {
+    if (block.slice == 0 && tile::lane_column() == 0) {
       reinterpret_cast<tile::RowTotal*>(args.partial.totals)[index] = totals[half];
     }
   }
@@ -72,13 +76,13 @@ SDPA_DEVICE void store_partial(const ForwardArgs& args, const Place& place, cons
 }
 
 template <class C>
-SDPA_DEVICE void store_output(const ForwardArgs& args, const Place& place, const QueryBlock<C>& block,
-                              tile::Accumulator<C::kSlice>& out, const tile::RowTotal (&totals)[2]) {
+SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& block, tile::Accumulator<C::kSlice>& out,
+                              const tile::RowTotal (&totals)[2]) {
   const Problem& problem = args.scoring.problem;
   const float keep_scale = problem.dropout.keep_scale;
   out.scale_rows({totals[0].inverse() * keep_scale, totals[1].inverse() * keep_scale});
-  block.store(out, args.out, place.slice * C::kSlice, problem.value_dim);
-  if (!args.logsumexp || place.slice != 0 || tile::lane_column() != 0) return;
+  block.store(out, args.out, problem.value_dim);
+  if (!args.logsumexp || block.slice != 0 || tile::lane_column() != 0) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = row_in_block(half);
@@ -95,14 +99,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   const Place place(args.grid);
   const QueryBlock<C> located = forward_block<C>(args, place);
   const QueryBlock<C>& block = park<C>(located);
-  if (args.logsumexp && place.tile == 0 && place.slice == 0) pad_logsumexp(args, block);
+  if (args.logsumexp && place.tile == 0 && block.slice == 0) pad_logsumexp(args, block);
   if (!block.has(0)) return;
   if (args.stats.residual && !__syncthreads_or(needs_residual(args, block, threadIdx.x / 2))) return;
 
   const auto queries = [&] { return block.own_rows(problem.query, problem.head_dim); };
   const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
   const auto values = [&](int tile) {
-    return block.key_rows(problem.value, tile, problem.value_dim).from(0, C::kStreamed ? place.slice * C::kSlice : 0);
+    return block.key_rows(problem.value, tile, problem.value_dim).from(0, block.first_channel());
   };
   const bool has_rows = block.warp_has_rows();
 
@@ -146,7 +150,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   } else if (args.grid.splits > 1) {
     store_partial(args, place, block, out, totals);
   } else {
-    store_output(args, place, block, out, totals);
+    store_output(args, block, out, totals);
   }
 }
 

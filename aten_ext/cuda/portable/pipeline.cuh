@@ -9,6 +9,7 @@
 
 #include "cuda/portable/config.cuh"
 #include "cuda/portable/products.cuh"
+#include "cuda/portable/registers.cuh"
 #include "cuda/portable/thread.cuh"
 
 namespace sdpa_memeff::portable {
@@ -29,14 +30,14 @@ class Pipeline {
   // Comes before the first fetch.
   template <Pair kPair, class Own>
   SDPA_DEVICE void hold(const Own& own) const {
-    if constexpr (!C::kStreamed) own_tile(kPair).template copy_from<C>(own);
+    if constexpr (!C::kStreamed) own_tile(kPair).template copy_from<C::kThreads>(own);
   }
 
   template <Pair kPair, class Own>
   SDPA_DEVICE void fetch_contract(const Own& own, const Source& other, int first_channel = 0) const {
     const int slot = slot_of(kPair);
-    if constexpr (C::kStreamed) own_tile(slot).template copy_from<C>(own, first_channel);
-    OtherTile{slot_data(slot)}.template copy_from<C>(other, first_channel);
+    if constexpr (C::kStreamed) own_tile(slot).template copy_from<C::kThreads>(own, first_channel);
+    other_tile(slot).template copy_from<C::kThreads>(other, first_channel);
   }
 
   // Returns own * transpose(other).
@@ -53,7 +54,7 @@ class Pipeline {
         fetch_next();
       }
       multiply([&]<Precision kPrecision>() {
-        multiply_over_channels<kPrecision, C::kTransposed>(sums, own_tile(slot), warp_row(), OtherTile{slot_data(slot)},
+        multiply_over_channels<kPrecision, C::kTransposed>(sums, own_tile(slot), warp_row(), other_tile(slot),
                                                            other.channels - first);
       });
       first += C::kWidth;
@@ -65,7 +66,7 @@ class Pipeline {
   SDPA_DEVICE void fetch_accumulate(const Source& other) const {
     // In a backward pass, a tile that is not streamed is still there from contract().
     if constexpr (C::kStreamed || C::kPass == Pass::forward) {
-      SliceTile{slot_data(slot_of(kPair))}.template copy_from<C>(other);
+      slice_tile(slot_of(kPair)).template copy_from<C::kThreads>(other);
     }
   }
 
@@ -82,7 +83,7 @@ class Pipeline {
         fetch_next();
       }
       multiply([&]<Precision kPrecision>() {
-        multiply_over_rows<kPrecision>(sums, weights, first, SliceTile{slot_data(slot)}, other.channels);
+        multiply_over_rows<kPrecision>(sums, weights, first, slice_tile(slot), other.channels);
       });
     }
   }
@@ -95,10 +96,13 @@ class Pipeline {
   using OtherTile = SharedTile<C::kType, C::kColumns, C::kWidth>;
   using SliceTile = SharedTile<C::kType, kSliceRows, C::kSlice>;
 
+  SDPA_DEVICE static uint32_t thread() { return C::kCrowded ? fresh_thread_index() : threadIdx.x; }
   SDPA_DEVICE static unsigned char* slot_data(int slot) { return ptx::dynamic_shared_memory() + slot * C::kSlotBytes; }
   SDPA_DEVICE static OwnTile own_tile(int slot) {
-    return {C::kStreamed ? slot_data(slot) + OtherTile::kBytes : slot_data(2) + slot * OwnTile::kBytes};
+    return {C::kStreamed ? slot_data(slot) + OtherTile::kBytes : slot_data(2) + slot * OwnTile::kBytes, thread()};
   }
+  SDPA_DEVICE static OtherTile other_tile(int slot) { return {slot_data(slot), thread()}; }
+  SDPA_DEVICE static SliceTile slice_tile(int slot) { return {slot_data(slot), thread()}; }
   SDPA_DEVICE int slot_of(Pair pair) const { return C::kStreamed ? filling_ : pair; }
 
   // Returns the slot that holds the step's operands.

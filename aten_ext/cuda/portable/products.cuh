@@ -5,6 +5,7 @@
 
 #include "cuda/portable/shared_tile.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/tile/fragment.cuh"
 
 namespace sdpa_memeff::portable {
 
@@ -70,7 +71,10 @@ struct SplitOperand {
       if constexpr (!kTransposed) add_term<low_piece>(chain, high, right);
       add_term<high_piece>(chain, high, right);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] += chain[i];
+      for (int i = 0; i < 8; ++i) {
+        sums[i] += chain[i];
+        ptx::pin(sums[i]);  // Or the compiler puts off the additions, and holds every chain until then.
+      }
     }
   }
 
@@ -142,7 +146,7 @@ SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile:
 template <Precision kPrecision, int kColumns, int kRows, int kSlice>
 SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile::Accumulator<kColumns>& weights,
                                     int first, SharedTile<DType::f32, kRows, kSlice> right, int channels) {
-  constexpr int kSteps = kSlice > 128 ? 2 : 4;  // The widest sums leave no room for a larger left operand.
+  constexpr int kSteps = 4;
 #pragma unroll
   for (int row = 0; row < kRows; row += 8 * kSteps) {
     SplitOperand<kPrecision, kSteps> a;

@@ -1,6 +1,7 @@
 // The rows of a block that owns queries, and the keys that they meet.
 #pragma once
 
+#include "cuda/portable/registers.cuh"
 #include "cuda/portable/scores.cuh"
 #include "cuda/portable/shared_tile.cuh"
 #include "cuda/portable/thread.cuh"
@@ -36,18 +37,21 @@ struct QueryBlock {
   int first_head;
   int key_head;
   int first_query;
+  int slice;
   HeadPacking packing;
   Sequence sequence;
 
-  SDPA_DEVICE QueryBlock(const Problem& problem, int batch, int first_head, int query_tile,
+  SDPA_DEVICE QueryBlock(const Problem& problem, int batch, int first_head, int query_tile, int slice = 0,
                          HeadPacking packing = {1, kShift})
       : batch(batch),
         first_head(first_head),
         key_head(first_head / problem.group()),
         first_query(query_tile * C::kRows),
+        slice(slice),
         packing(packing),
         sequence(problem.sequence(batch)) {}
 
+  SDPA_DEVICE int first_channel() const { return C::kStreamed ? slice * C::kSlice : 0; }
   SDPA_DEVICE int head(int row) const { return first_head + packing.head_of(row); }
   SDPA_DEVICE int query(int row) const { return first_query + packing.query_of(row); }
   SDPA_DEVICE bool has(int row) const { return packing.head_of(row) < packing.heads && query(row) < sequence.queries; }
@@ -93,12 +97,12 @@ struct QueryBlock {
   }
 
   // Writes one slice of the output or of dQ.
-  SDPA_DEVICE void store(const tile::Accumulator<C::kSlice>& from, const RowView& to, int first_channel,
-                         int channels) const {
+  SDPA_DEVICE void store(const tile::Accumulator<C::kSlice>& from, const RowView& to, int channels) const {
     const auto address = [&](int row) {
-      return has(row) ? to.row<Element>(batch, head(row), sequence.query_start + query(row)) + first_channel : nullptr;
+      return has(row) ? to.row<Element>(batch, head(row), sequence.query_start + query(row)) + first_channel()
+                      : nullptr;
     };
-    tile::store_rows<C::kType>(from, {address(row_in_block(0)), address(row_in_block(1))}, channels - first_channel);
+    tile::store_rows<C::kType>(from, {address(row_in_block(0)), address(row_in_block(1))}, channels - first_channel());
   }
 };
 

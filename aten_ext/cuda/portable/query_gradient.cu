@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const Problem& problem = args.scoring.problem;
   const Place place(args.grid);
   // Under a causal mask the last queries have the most keys, so they go first.
-  const QueryBlock<C> located(problem, place.batch, place.head, args.grid.tiles - 1 - place.tile);
+  const QueryBlock<C> located(problem, place.batch, place.head, args.grid.tiles - 1 - place.tile, place.slice);
   const QueryBlock<C>& block = park<C>(located);
   if (!block.has(0)) return;
 
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const auto grads = [&] { return block.own_rows(args.grad_out, problem.value_dim); };
   const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
   const auto values = [&](int tile) { return block.key_rows(problem.value, tile, problem.value_dim); };
-  const int first_channel = C::kStreamed ? place.slice * C::kSlice : 0;
+  const auto sliced_keys = [&](int tile) { return keys(tile).from(0, block.first_channel()); };
   const StripStats stats(args.stats, problem, block);
   const float keep_scale = problem.dropout.checked_keep_scale();
   const bool has_rows = block.warp_has_rows();
@@ -41,9 +41,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
     auto grad_weights = pipeline.template contract<kGradValue>(
         grads(), values(key_tile), [&] { pipeline.template fetch_contract<kQueryKey>(queries(), keys(key_tile)); });
-    auto scores = pipeline.template contract<kQueryKey>(queries(), keys(key_tile), [&] {
-      pipeline.template fetch_accumulate<kQueryKey>(keys(key_tile).from(0, first_channel));
-    });
+    auto scores = pipeline.template contract<kQueryKey>(
+        queries(), keys(key_tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced_keys(key_tile)); });
 
     if (has_rows) {
       score_tile.finish(scores, block.strip());
@@ -52,14 +51,13 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     }
 
     visit = walk.next();
-    pipeline.template accumulate<kQueryKey>(
-        grad_query, as_weights<C::kType>(scores), keys(key_tile).from(0, first_channel), [&] {
-          if (visit) pipeline.template fetch_contract<kGradValue>(grads(), values(visit.index));
-        });
+    pipeline.template accumulate<kQueryKey>(grad_query, as_weights<C::kType>(scores), sliced_keys(key_tile), [&] {
+      if (visit) pipeline.template fetch_contract<kGradValue>(grads(), values(visit.index));
+    });
   }
 
   grad_query.scale(problem.scale);
-  block.store(grad_query, args.grad_query, first_channel, problem.head_dim);
+  block.store(grad_query, args.grad_query, problem.head_dim);
 }
 
 }  // namespace

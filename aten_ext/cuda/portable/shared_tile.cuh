@@ -1,11 +1,9 @@
 // A tile of Q, K, V or dO in shared memory, and its way there.
 #pragma once
 
-#include "cuda/portable/registers.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/element.cuh"
-#include "cuda/tile/fragment.cuh"
 
 namespace sdpa_memeff::portable {
 
@@ -37,22 +35,24 @@ struct SharedTile {
   static_assert(kRowBytes % 128 == 0, "the swizzle permutes eight chunks");
 
   unsigned char* data;
+  uint32_t thread;  // threadIdx.x
 
   // Starts the whole block's copy. `Source` is Rows, or like it. The offsets of two rows whose numbers
   // have no bit in common must add up, which leaves little arithmetic for each copy.
-  template <class C, class Source>
+  template <int kThreads, class Source>
   SDPA_DEVICE void copy_from(const Source& source, int first_channel = 0) const {
-    constexpr int kThreads = C::kThreads, kChunks = kRowBytes / 16, kRowsAtOnce = kThreads / kChunks;
-    static_assert(kThreads % kChunks == 0 && kRows % kRowsAtOnce == 0, "every thread copies the same number of chunks");
-    const uint32_t thread = C::kCrowded ? fresh_thread_index() : threadIdx.x;
-    const int first_row = thread / kChunks, chunk = thread % kChunks;
-    const int channel = first_channel + chunk * tile::Chunk<kType>::kCount;
+    // Eight threads take a row, 128 bytes at a time.
+    constexpr int kRowsAtOnce = kThreads / 8, kSize = size_of(kType);
+    static_assert(kRows % kRowsAtOnce == 0, "every thread copies the same number of chunks");
+    const int first_row = thread / 8, first_byte = thread % 8 * 16, channel = first_channel + first_byte / kSize;
     const tile::Element<kType>* from = source.first + source.offset(first_row) + channel;
 #pragma unroll
-    for (int rows = 0; rows < kRows; rows += kRowsAtOnce) {
-      const int to = offset(first_row + rows % 8, 16 * chunk) + rows / 8 * 8 * kRowBytes;
-      ptx::copy_async(ptx::shared_address(data) + to, from + source.offset(rows),
-                      source.has(first_row + rows) && channel < source.channels);
+    for (int row = 0; row < kRows; row += kRowsAtOnce) {
+#pragma unroll
+      for (int byte = 0; byte < kRowBytes; byte += 128) {
+        ptx::copy_async(address(first_row, first_byte, row, byte), from + source.offset(row) + byte / kSize,
+                        source.has(first_row + row) && byte / kSize < source.channels - channel);
+      }
     }
   }
 
@@ -78,13 +78,13 @@ struct SharedTile {
   SDPA_DEVICE void load_right_words(uint32_t (&to)[4], int row, int byte) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int at = offset(tile::lane_column() + i % 2, 4 * tile::lane_row(), row, byte + i / 2 * 32);
+      const int at = offset(lane() % 4 * 2 + i % 2, lane() / 4 * 4, row, byte + i / 2 * 32);
       to[i] = *reinterpret_cast<const uint32_t*>(data + at);
     }
   }
 
  private:
-  SDPA_DEVICE static int lane() { return tile::lane_index(); }
+  SDPA_DEVICE uint32_t lane() const { return thread % 32; }
   SDPA_DEVICE static int offset(int row, int byte) { return row * kRowBytes + (byte ^ row % 8 * 16); }
 
   // Arranged so that a lane needs four registers for all its addresses, and the rest is a constant in the instruction.
