@@ -7,7 +7,7 @@ namespace sdpa_memeff::cpu {
 
 void forward(const ForwardParams& params);
 
-// Repeats bit for bit, whatever the number of threads.
+// Repeats bit for bit at a given number of threads.
 void backward(const BackwardParams& params);
 
 // Fills a contiguous [batch_heads, queries.end - queries.begin, keys] tensor with DropoutStream::uniform.

@@ -1,4 +1,4 @@
-// The backward pass. Every result has one owner, which adds its tiles in order: the bits do not depend on the threads.
+// The backward pass. Every result has one owner, which adds its tiles in order, so no bit depends on a race.
 #include "cpu/attention.h"
 #include "cpu/bias_gradient.h"
 
@@ -62,7 +62,7 @@ class Sweeper {
         query_sums_(grad_query_ ? most_query_tiles * slot_rows_ : 0, problem_.head_dim) {}
 
   // For the gradient of Q the key tiles must be all that the block sees; for K or V the block must be the whole group.
-  void sweep(const QueryBlock& block, Range key_tiles) {
+  void sweep(const QueryBlock& block, Range key_tiles, BiasSums* bias_sums = nullptr) {
     const auto slot = [&](int64_t tile) { return (tile - block.begin) * slot_rows_; };
     if (grad_query_) std::fill(query_sums_[0], query_sums_[slot(block.end)], 0.f);
     for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
@@ -70,7 +70,9 @@ class Sweeper {
       const auto [begin, end] = block.group.query_tiles_seeing(keys);
       for (int64_t tile = larger(begin, block.begin); tile < smaller(end, block.end); ++tile) {
         const Rows queries = block.group.queries(tile);
-        if (tile_.compute(block.group.sequence(), queries, keys)) accumulate(queries, keys, slot(tile));
+        if (!tile_.compute(block.group.sequence(), queries, keys)) continue;
+        accumulate(queries, keys, slot(tile));
+        if (bias_sums) bias_sums->add(tile_.grad_scores(), queries, keys);
       }
       grad_key_.flush(keys);
       grad_value_.flush(keys);
@@ -114,6 +116,25 @@ void sweep_by_group(const BackwardParams& params, const Matrix<RowSummary>& summ
   });
 }
 
+// All four gradients at once, with a task for each region of whole groups.
+void sweep_by_region(const BackwardParams& params, const Matrix<RowSummary>& summaries, const Regions& regions) {
+  const Problem& problem = params.problem;
+  for_each_task(regions.count(), [&] {
+    return [&, sweeper = Sweeper(params, summaries, HeadGroup::most_query_tiles(problem)),
+            bias_sums = BiasSums(params.grad_bias)](int64_t task) mutable {
+      const Region region = regions[task];
+      bias_sums.start(region);
+      for (int64_t batch = region.samples.begin; batch < region.samples.end; ++batch) {
+        for (int head = region.heads.begin; head < region.heads.end; head += problem.group()) {
+          const HeadGroup group(problem, batch * problem.key_heads + head / problem.group());
+          sweeper.sweep({group, 0, group.query_tiles()}, {0, group.key_tiles()}, &bias_sums);
+        }
+      }
+      bias_sums.store();
+    };
+  });
+}
+
 // The gradients of K and V, with a task for each key tile.
 void sweep_by_keys(BackwardParams params, const Matrix<RowSummary>& summaries) {
   params.grad_query = {};
@@ -140,18 +161,25 @@ void sweep_by_queries(BackwardParams params, const Matrix<RowSummary>& summaries
   });
 }
 
-// One sweep takes five matrix products a tile and two take seven, but with few groups one leaves threads idle.
-bool one_sweep_is_faster(const Problem& problem) {
-  const int64_t groups = HeadGroup::count(problem);
-  return 5 * round_up<int64_t>(groups, thread_count()) <= 7 * groups;
+// One sweep takes five matrix products a tile and two take seven, but with few tasks one leaves threads idle.
+bool one_sweep_is_faster(int64_t tasks) { return 5 * round_up<int64_t>(tasks, thread_count()) <= 7 * tasks; }
+
+// Whether each thread may hold the bias gradient of a whole group, which then takes at most 8 MiB.
+bool bias_sums_fit(const Problem& problem) {
+  return int64_t{problem.queries} * problem.keys <= (1 << 20) / problem.group();
 }
 
 }  // namespace
 
 void backward(const BackwardParams& params) {
   const Matrix<RowSummary> summaries = summarise_rows(params);
+  const Problem& problem = params.problem;
+  if (params.grad_bias && bias_sums_fit(problem)) {
+    const Regions regions(params, {.heads = problem.group(), .queries = problem.queries, .keys = problem.keys});
+    if (one_sweep_is_faster(regions.count())) return sweep_by_region(params, summaries, regions);
+  }
   const bool needs_keys = params.grad_key || params.grad_value;
-  if (params.grad_query && needs_keys && one_sweep_is_faster(params.problem)) {
+  if (params.grad_query && needs_keys && one_sweep_is_faster(HeadGroup::count(problem))) {
     sweep_by_group(params, summaries);
   } else {
     if (needs_keys) sweep_by_keys(params, summaries);

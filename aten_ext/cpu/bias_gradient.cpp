@@ -3,101 +3,107 @@
 #include <numeric>
 
 namespace sdpa_memeff::cpu {
-namespace {
 
-// Samples, heads, query tiles or key tiles.
-struct Axis {
-  int size;
-  bool summed;
+Regions::Regions(const BackwardParams& params, Step step) {
+  const auto axis = [](int size, int64_t stride, int step) { return Axis{size, stride ? step : size}; };
+  samples_ = axis(params.problem.batch, params.grad_bias.batch_stride, 1);
+  heads_ = axis(params.problem.heads, params.grad_bias.head_stride, step.heads);
+  queries_ = axis(params.problem.queries, params.grad_bias.query_stride, step.queries);
+  keys_ = axis(params.problem.keys, params.grad_bias.key_stride, step.keys);
+}
 
-  int tasks() const { return summed ? 1 : size; }
+int64_t Regions::count() const {
+  return int64_t{samples_.pieces()} * heads_.pieces() * queries_.pieces() * keys_.pieces();
+}
 
-  // Takes this axis's digit off a task's number, and returns the indices that the task covers.
-  Range take(int64_t& task) const {
-    const int index = static_cast<int>(task % tasks());
-    task /= tasks();
-    return summed ? Range{0, size} : Range{index, index + 1};
+// Takes this axis's digit off a region's index.
+Range Regions::Axis::take(int64_t& index) const {
+  const int begin = static_cast<int>(index % pieces()) * step;
+  index /= pieces();
+  return {begin, begin + smaller(step, size - begin)};
+}
+
+Region Regions::operator[](int64_t index) const {
+  const Range queries = queries_.take(index), keys = keys_.take(index), heads = heads_.take(index);
+  return {.samples = samples_.take(index), .heads = heads, .queries = queries, .keys = keys};
+}
+
+void BiasSums::start(const Region& region) {
+  const auto extent = [](Range range, int64_t stride) { return stride ? range.end - range.begin : 1; };
+  region_ = region;
+  heads_ = extent(region.heads, gradient_.head_stride);
+  queries_ = extent(region.queries, gradient_.query_stride);
+  keys_ = extent(region.keys, gradient_.key_stride);
+  sums_.assign(int64_t{heads_} * queries_ * keys_, 0.0);
+}
+
+void BiasSums::add(const Matrix<float>& grad_scores, const Rows& queries, const Rows& keys) {
+  const int head = gradient_.head_stride ? queries.head - region_.heads.begin : 0;
+  for (int i = 0; i < queries.count; ++i) {
+    const float* addend = grad_scores[i];
+    double* sums = row(head, gradient_.query_stride ? queries.first + i - region_.queries.begin : 0);
+    if (gradient_.key_stride) {
+      sums += keys.first - region_.keys.begin;
+      std::transform(sums, sums + keys.count, addend, sums, std::plus());
+    } else {
+      *sums = std::accumulate(addend, addend + keys.count, *sums);
+    }
   }
-};
+}
 
-struct Axes {
-  Axis batch, head, query, key;
+void BiasSums::store() {
+  std::vector<float> rounded(keys_);
+  for (int head = 0; head < heads_; ++head) {
+    const Rows owned{
+        .batch = region_.samples.begin, .head = region_.heads.begin + head, .first = region_.queries.begin};
+    for (int query = 0; query < queries_; ++query) {
+      std::copy_n(row(head, query), keys_, rounded.begin());
+      simd().narrow(gradient_.dtype, rounded.data(), score_address(gradient_, owned, query, region_.keys.begin),
+                    gradient_.key_stride, keys_, 1.f);
+    }
+  }
+}
 
-  Axes(const Problem& problem, const ScoreView& gradient)
-      : batch{problem.batch, gradient.batch_stride == 0},
-        head{problem.heads, gradient.head_stride == 0},
-        query{ceil_div(problem.queries, kQueryTile), gradient.query_stride == 0},
-        key{ceil_div(problem.keys, kKeyTile), gradient.key_stride == 0} {}
-
-  int64_t tasks() const { return int64_t{batch.tasks()} * head.tasks() * query.tasks() * key.tasks(); }
-};
+namespace {
 
 class BiasGradientWorker {
  public:
-  BiasGradientWorker(const BackwardParams& params, const Matrix<RowSummary>& summaries, const Axes& axes)
-      : problem_(params.problem),
-        gradient_(params.grad_bias),
-        axes_(axes),
-        tile_(params, summaries),
-        sums_(kQueryTile, kKeyPitch) {}
+  BiasGradientWorker(const BackwardParams& params, const Matrix<RowSummary>& summaries, const Regions& regions)
+      : problem_(params.problem), regions_(regions), tile_(params, summaries), sums_(params.grad_bias) {}
 
   void operator()(int64_t task) {
-    const Range query_tiles = axes_.query.take(task), key_tiles = axes_.key.take(task);
-    const Range heads = axes_.head.take(task), samples = axes_.batch.take(task);
-    const int first_query = query_tiles.begin * kQueryTile, first_key = key_tiles.begin * kKeyTile;
-    const int rows = axes_.query.summed ? 1 : smaller(problem_.queries - first_query, kQueryTile);
-    const int columns = axes_.key.summed ? 1 : smaller(problem_.keys - first_key, kKeyTile);
-
-    for (int row = 0; row < rows; ++row) std::fill_n(sums_[row], columns, 0.0);
-    for (int batch = samples.begin; batch < samples.end; ++batch) {
-      for (int head = heads.begin; head < heads.end; ++head) add_tiles(batch, head, query_tiles, key_tiles);
+    const Region region = regions_[task];
+    sums_.start(region);
+    for (int batch = region.samples.begin; batch < region.samples.end; ++batch) {
+      for (int head = region.heads.begin; head < region.heads.end; ++head) add_tiles(region, batch, head);
     }
-    const Rows owned{.batch = samples.begin, .head = heads.begin, .first = first_query};
-    for (int row = 0; row < rows; ++row) {
-      float sums[kKeyTile];
-      std::copy_n(sums_[row], columns, sums);
-      simd().narrow(gradient_.dtype, sums, score_address(gradient_, owned, row, first_key), gradient_.key_stride,
-                    columns, 1.f);
-    }
+    sums_.store();
   }
 
  private:
-  void add_tiles(int batch, int head, Range query_tiles, Range key_tiles) {
+  void add_tiles(const Region& region, int batch, int head) {
     const int heads_in_group = problem_.group();
     const HeadGroup group(problem_, int64_t{batch} * problem_.key_heads + head / heads_in_group);
-    for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
-      const Rows keys = group.keys(key_tile);
-      for (int64_t query_tile = query_tiles.begin; query_tile < query_tiles.end; ++query_tile) {
-        const Rows queries = group.queries(query_tile * heads_in_group + head % heads_in_group);
-        if (tile_.compute(group.sequence(), queries, keys)) add_tile(queries.count, keys.count);
-      }
-    }
-  }
-
-  void add_tile(int rows, int columns) {
-    for (int row = 0; row < rows; ++row) {
-      const float* addend = tile_.grad_scores()[row];
-      double* sums = sums_[axes_.query.summed ? 0 : row];
-      if (axes_.key.summed) {
-        *sums = std::accumulate(addend, addend + columns, *sums);
-      } else {
-        std::transform(sums, sums + columns, addend, sums, std::plus());
+    for (int key = region.keys.begin; key < region.keys.end; key += kKeyTile) {
+      const Rows keys = group.keys(key / kKeyTile);
+      for (int query = region.queries.begin; query < region.queries.end; query += kQueryTile) {
+        const Rows queries = group.queries(int64_t{query / kQueryTile} * heads_in_group + head % heads_in_group);
+        if (tile_.compute(group.sequence(), queries, keys)) sums_.add(tile_.grad_scores(), queries, keys);
       }
     }
   }
 
   const Problem& problem_;
-  const ScoreView& gradient_;
-  const Axes& axes_;
+  const Regions& regions_;
   GradientTile tile_;
-  Matrix<double> sums_;  // [queries, keys]. One entry may collect every row of every head, too many for fp32.
+  BiasSums sums_;
 };
 
 }  // namespace
 
 void write_bias_gradient(const BackwardParams& params, const Matrix<RowSummary>& summaries) {
-  const Axes axes(params.problem, params.grad_bias);
-  for_each_task(axes.tasks(), [&] { return BiasGradientWorker(params, summaries, axes); });
+  const Regions regions(params, {.heads = 1, .queries = kQueryTile, .keys = kKeyTile});
+  for_each_task(regions.count(), [&] { return BiasGradientWorker(params, summaries, regions); });
 }
 
 }  // namespace sdpa_memeff::cpu

@@ -19,11 +19,12 @@ def test_lengths_beside_a_tile_edge(make, dtype, edge):
 
 
 def check_every_feature(make, dtype, head_dim, value_dim):
-    tensors = make.qkv(2, 2, 150, 275, head_dim, dtype, value_dim=value_dim)
+    heads = 2 if head_dim + value_dim <= 256 else 1  # The float64 reference is slow.
+    tensors = make.qkv(2, heads, 150, 275, head_dim, dtype, value_dim=value_dim)
     check(*tensors, peer=pytorch_efficient)
     check(*tensors, is_causal=True, peer=pytorch_efficient)
     check(*tensors, make.coin(2, 1, 150, 275), peer=pytorch_efficient)
-    check(*tensors, make.randn(1, 2, 150, 275, dtype=dtype), grads="qkvm", peer=pytorch_efficient)
+    check(*tensors, make.randn(1, heads, 150, 275, dtype=dtype), grads="qkvm", peer=pytorch_efficient)
 
 
 @each_dtype

@@ -1,13 +1,15 @@
 """What only the CPU kernels have: a choice of instruction set, and a number of threads."""
 
+import itertools
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
-from support import Inputs, check, differentiate, dropout_factors, each_dtype, sdpa, textbook
+from support import FP32, Inputs, check, differentiate, dropout_factors, each_dtype, sdpa, textbook
 
 pytestmark = pytest.mark.usefixtures("efficient")
 
@@ -39,15 +41,31 @@ def test_older_instruction_sets(capability):
     assert child.returncode == 0, child.stdout
 
 
-@pytest.mark.parametrize("bias_shape", [(2, 4, 200, 600), (1, 1, 200, 600), (1, 4, 1, 600)], ids=str)
-def test_bits_do_not_depend_on_the_number_of_threads(bias_shape):
-    make, threads, results = Inputs("cpu"), torch.get_num_threads(), []
-    tensors = *make.qkv(2, 4, 200, 600, 32, torch.float32, key_heads=1), make.randn(*bias_shape, dtype=torch.float32)
-    try:
-        for count in (1, 2, 5):  # Five threads for two heads of K take the backward pass that sweeps twice.
-            torch.set_num_threads(count)
-            torch.manual_seed(0)
-            results.append(differentiate(sdpa, tensors, "qkvm", lambda _: tensors[:1], dropout_p=0.1, enable_gqa=True))
-    finally:
-        torch.set_num_threads(threads)
-    assert [name for other in results[1:] for name in other if not torch.equal(other[name], results[0][name])] == []
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+# With one thread the backward pass sweeps once, and with seven, too many for four groups, once for each gradient.
+@pytest.mark.parametrize("threads", [1, 2, 7], indirect=True)
+@pytest.mark.parametrize("bias_shape", list(itertools.product((1, 2), (1, 4), (1, 70), (1, 270))), ids=str)
+def test_every_way_to_share_the_work_among_threads(threads, bias_shape):
+    def run(q, k, v, bias):
+        out, lse, *_ = torch.ops.sdpa_memeff.attention(q, k, v, None, bias)
+        return out, lse[..., :70]
+
+    torch.manual_seed(0)
+    make, reference = Inputs("cpu"), partial(textbook, enable_gqa=True, with_lse=True)
+    tensors = *make.qkv(2, 4, 70, 270, 8, FP32, key_heads=2), make.randn(*bias_shape, dtype=FP32)
+    check(*tensors, grads="qkvm", run=run, reference=reference)
+
+
+@pytest.mark.parametrize("threads", [7], indirect=True)
+def test_threads_do_not_race(threads):
+    make = Inputs("cpu")
+    tensors = *make.qkv(2, 4, 200, 600, 32, FP32, key_heads=1), make.randn(1, 1, 200, 600, dtype=FP32)
+    first, *rest = (differentiate(sdpa, tensors, "qkvm", lambda _: tensors[:1], enable_gqa=True) for _ in range(3))
+    assert [name for other in rest for name in other if not torch.equal(other[name], first[name])] == []
