@@ -118,11 +118,12 @@ at::Tensor align(const at::Tensor& mask) {
   return needs_gradient(small) ? AlignedCopy::apply(small) : aligned_copy(small);
 }
 
-at::Tensor prepare_mask(const at::Tensor& mask, c10::SymIntArrayRef scores) {
+at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key) {
+  const c10::SymInt scores[] = {query.sym_size(0), query.sym_size(1), query.sym_size(2), key.sym_size(2)};
+  // DTensor can only shard a mask of full size, and would gather it to pad it.
+  if (is_distributed(query)) return mask.expand_symint(scores);
   // Our op broadcasts for itself, so eager calls save the time of a view.
   if (is_eager(mask)) return align(mask);
-  // DTensor can only shard a mask of full size, and would gather it to pad it.
-  if (is_distributed(mask)) return mask.expand_symint(scores);
   const at::Tensor aligned = align(unexpanded(mask));
   // A bias that keeps its size-1 dimensions gets its gradient summed over them in the kernel.
   if (needs_gradient(aligned) || under_transform()) return aligned;

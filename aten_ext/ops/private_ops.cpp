@@ -89,6 +89,7 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
       "dropout_uniforms(Tensor like, Tensor seed, Tensor offset, SymInt[] shape, SymInt first_query) -> Tensor");
   library.def("launches() -> (int, int)", [] { return std::tuple(forward_launches.load(), backward_launches.load()); });
   library.def("align_bias(Tensor(a) bias) -> Tensor(a)", TORCH_FN(align_bias));
+  library.impl("align_bias", torch::dispatch(c10::DispatchKey::FuncTorchBatchedDecomposition, TORCH_FN(align_bias)));
 
   // CUDA is registered in every build, so that a build without its kernels can say how to get them.
   for (const c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {

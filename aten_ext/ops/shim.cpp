@@ -29,9 +29,7 @@ at::Tensor attend(const UserCall& call, c10::SymIntArrayRef leading) {
   const Folding folded(call, leading);
   const at::Tensor &query = folded.query, &key = folded.key;
   std::optional<at::Tensor> mask;
-  if (folded.mask.defined()) {
-    mask = prepare_mask(folded.mask, {query.sym_size(0), query.sym_size(1), query.sym_size(2), key.sym_size(2)});
-  }
+  if (folded.mask.defined()) mask = prepare_mask(folded.mask, query, key);
   const bool keep_logsumexp =
       at::GradMode::is_enabled() &&
       (query.requires_grad() || key.requires_grad() || folded.value.requires_grad() || (mask && mask->requires_grad()));

@@ -1,7 +1,6 @@
 """Typed access to the library's private ops."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -109,18 +108,12 @@ def _observe_call(*arguments: Any) -> None:
         observer(*arguments)
 
 
-def _is_distributed(tensor: Tensor) -> bool:
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return dtensor is not None and isinstance(tensor, dtensor)
-
-
 def define(library: torch.library.Library, schema: str, function: Callable[..., Any]) -> None:
     """Defines an op through which the library calls a Python function."""
     library.impl(library.define(schema), function, "CompositeImplicitAutograd")
 
 
 def register(library: torch.library.Library) -> None:
-    define(library, "is_distributed(Tensor tensor) -> bool", _is_distributed)
     define(
         library,
         "observe_call(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from sdpa_memeff import _autograd, _compile, _library, _ops, _tangents, _vmap
+from sdpa_memeff import _autograd, _compile, _dtensor, _library, _ops, _tangents, _vmap
 
 _lock = threading.Lock()
 _while_enabled = contextlib.ExitStack()
@@ -19,7 +19,7 @@ def load() -> None:
     if problem := _library.load():
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
         return
-    for module in (_ops, _compile, _tangents, _autograd, _vmap):
+    for module in (_ops, _compile, _dtensor, _tangents, _autograd, _vmap):
         module.register(_python_kernels)
 
 

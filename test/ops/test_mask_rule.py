@@ -98,7 +98,7 @@ def traced(*tensors):
     graph = make_fx(lambda q, k, v, mask: sdpa(q, k, v, mask), tracing_mode="fake")(*tensors).graph
     nodes = [node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     lines = [f"{node.target.__name__}{node.args}" for node in nodes if "sym_" not in node.target.__name__]
-    return "\n".join(line for line in lines if not line.startswith("detach"))
+    return "\n".join(line for line in lines if not line.startswith(("detach", "alias")))
 
 
 def test_the_traced_shim_pads_slices_and_expands_once():

@@ -14,7 +14,9 @@ pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 
 
 def private(q, k, v, bias=None, **options):
-    return torch.ops.sdpa_memeff.attention(q, k, v, bias=bias, **options)[0]
+    return torch.ops.sdpa_memeff.attention(
+        q, k, v, bias=torch.ops.sdpa_memeff.align_bias(bias) if bias is not None else None, **options
+    )[0]
 
 
 each_entry = pytest.mark.parametrize("attend", [sdpa, private], ids=["sdpa", "private"])
