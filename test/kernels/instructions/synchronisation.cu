@@ -1,4 +1,6 @@
 // Tests of cuda/ptx/{barrier,global}.cuh.
+#include <algorithm>
+
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/global.cuh"
 #include "instructions/harness.cuh"
@@ -58,6 +60,20 @@ TEST(mbarriers_and_registers_hand_over) {
   const DeviceVector<int> out(256 * kRounds);
   run_block<hand_over_by_mbarriers>(384, 40, out.data());
   expect_each("numbers", out, [](int i) { return i; });
+}
+
+__global__ void count_elections(int* const counts) {
+  for (int round = 0; round < kRounds; ++round) {
+    if (ptx::elect_one()) ++counts[threadIdx.x];
+  }
+}
+
+TEST(elect_one_picks_the_same_lane_of_each_warp) {
+  const DeviceVector<int> counts(std::vector<int>(64));
+  run_block<count_elections>(64, 0, counts.data());
+  std::vector<int> sorted = counts.read();
+  for (int first : {0, 32}) std::sort(sorted.begin() + first, sorted.begin() + first + 32);
+  expect_equal("sorted counts", sorted, tabulate<int>(64, [](int i) { return i % 32 == 31 ? kRounds : 0; }));
 }
 
 // Three blocks take turns to append a digit. state[0] is the turn.
