@@ -1,6 +1,7 @@
 """Time, peak memory and error of a piece of work, on either kind of device."""
 
 import itertools
+import os
 import platform
 import statistics
 import time
@@ -61,6 +62,7 @@ def peak_mib(step: Step, device: torch.device) -> float:
         step()
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
     # The CPU allocator keeps no statistics, but it reports to the profiler.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Above every level, or it logs each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     assert profile.kineto_results is not None
