@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support import FP32, assert_close, check, differentiate, textbook
 from torch._subclasses import FakeTensorMode
+
+from support import FP32, assert_close, check, differentiate, textbook
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 aten = torch.ops.aten

@@ -5,9 +5,9 @@ import textwrap
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from support import FP32, check, sdpa
 
 from sdpa_memeff import _ops
+from support import FP32, check, sdpa
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 aten, attention = torch.ops.aten, torch.ops.sdpa_memeff.attention
@@ -132,7 +132,7 @@ with dropout, expected the seed and the offset that the forward pass returned"""
 
 @pytest.mark.parametrize("empty", ["batch", "heads", "queries", "keys", "head_dim", "value_dim"])
 def test_empty_tensors_give_what_the_formula_gives(device, empty):
-    sizes = dict(batch=2, heads=3, queries=5, keys=7, head_dim=8, value_dim=8) | {empty: 0}
+    sizes = {"batch": 2, "heads": 3, "queries": 5, "keys": 7, "head_dim": 8, "value_dim": 8, empty: 0}
     batch, heads, queries, keys, head_dim, value_dim = sizes.values()
     shapes = (queries, head_dim), (keys, head_dim), (keys, value_dim), (queries, keys)
     q, k, v, bias = leaves = [torch.randn(batch, heads, *shape, device=device).requires_grad_() for shape in shapes]

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
-from support import FP32, check, sdpa, textbook
 
 from sdpa_memeff import _ops
+from support import FP32, check, sdpa, textbook
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 

@@ -7,11 +7,11 @@ import warnings
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from support import FP32, check, sdpa
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 
 from sdpa_memeff import _ops
+from support import FP32, check, sdpa
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 

@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from support import FP32, sdpa
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
 from sdpa_memeff import _ops
+from support import FP32, sdpa
 
 pytestmark = pytest.mark.one_family
 EFFICIENT, FLASH, MATH = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH

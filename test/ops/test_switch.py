@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FP32, assert_close, our_kernels, sdpa
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
 from sdpa_memeff import _library, _ops
+from support import FP32, assert_close, our_kernels, sdpa
 
 pytestmark = pytest.mark.one_family
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from support import BF16, assert_close, our_kernels, sdpa, textbook
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.experimental import context_parallel
@@ -17,6 +16,7 @@ from torch.distributed.tensor.experimental._attention import context_parallel_un
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
+from support import BF16, assert_close, our_kernels, sdpa, textbook
 
 
 class CausalLayer(torch.nn.Module):

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from functorch.compile import make_boxed_func
-from support import BF16, FP32, assert_close, band, check, our_kernels, sdpa, textbook
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
@@ -16,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import sdpa_memeff
+from support import BF16, FP32, assert_close, band, check, our_kernels, sdpa, textbook
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 aten = torch.ops.aten
@@ -33,13 +33,14 @@ def attend(*tensors, **options):
     return sdpa(*tensors, **options)
 
 
+MASK_PLACES = {
+    aten._scaled_dot_product_efficient_attention.default: 3,
+    aten._scaled_dot_product_efficient_attention_backward.default: 4,
+}
+
+
 class MaskStorage(TorchDispatchMode):
     """The number of elements behind the mask that each efficient op receives."""
-
-    PLACES = {
-        aten._scaled_dot_product_efficient_attention.default: 3,
-        aten._scaled_dot_product_efficient_attention_backward.default: 4,
-    }
 
     def __init__(self):
         super().__init__()
@@ -50,8 +51,8 @@ class MaskStorage(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in self.PLACES:
-            mask = args[self.PLACES[func]]
+        if func in MASK_PLACES:
+            mask = args[MASK_PLACES[func]]
             self.elements.append(mask.untyped_storage().nbytes() // mask.element_size())
         return func(*args, **kwargs or {})
 

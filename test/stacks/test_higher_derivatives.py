@@ -4,12 +4,13 @@ import functools
 
 import pytest
 import torch
-from support import BF16, FP32, assert_close, band, dropout_factors, our_kernels, sdpa, textbook
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jvp
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from support import BF16, FP32, assert_close, band, dropout_factors, our_kernels, sdpa, textbook
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 attention = torch.ops.sdpa_memeff.attention

@@ -4,11 +4,11 @@ import functools
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, assert_close, check, our_kernels, sdpa, textbook
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import sdpa_memeff
 from sdpa_memeff import _ops
+from support import BF16, FP16, FP32, assert_close, check, our_kernels, sdpa, textbook
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 

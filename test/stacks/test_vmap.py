@@ -5,10 +5,10 @@ import itertools
 
 import pytest
 import torch
-from support import FP32, assert_close, check, our_kernels, sdpa, textbook
 from torch.func import grad, jacrev, vmap
 
 from sdpa_memeff import _ops
+from support import FP32, assert_close, check, our_kernels, sdpa, textbook
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 
