@@ -63,13 +63,15 @@ class DropoutStream {
 
   // `batch_head` is batch * heads + head.
   SDPA_HOST_DEVICE Draws draw(uint32_t batch_head, uint32_t query_group, uint32_t key_group) const {
+    constexpr uint32_t kFirst = 0xD2511F53, kSecond = 0xCD9E8D57;
     uint32_t a = query_group, b = batch_head, c = key_group, d = call_;
     for (uint32_t round = 0; round < 7; ++round) {
-      const uint64_t first = uint64_t{0xD2511F53} * a, second = uint64_t{0xCD9E8D57} * c;
-      a = static_cast<uint32_t>(second >> 32) ^ b ^ (key_[0] + round * 0x9E3779B9);
-      c = static_cast<uint32_t>(first >> 32) ^ d ^ (key_[1] + round * 0xBB67AE85);
-      b = static_cast<uint32_t>(second);
-      d = static_cast<uint32_t>(first);
+      const uint32_t first = high_product(kFirst, a), second = high_product(kSecond, c);
+      const uint32_t next_b = kSecond * c, next_d = kFirst * a;
+      a = second ^ b ^ (key_[0] + round * 0x9E3779B9);
+      c = first ^ d ^ (key_[1] + round * 0xBB67AE85);
+      b = next_b;
+      d = next_d;
     }
     return {{a, b, c, d}};
   }

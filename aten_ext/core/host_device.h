@@ -36,4 +36,13 @@ SDPA_HOST_DEVICE constexpr T clamp(T value, T lowest, T highest) {
   return smaller(larger(value, lowest), highest);
 }
 
+// The upper half of the 64-bit product.
+SDPA_HOST_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);  // From the plain form, ptxas makes one instruction more.
+#else
+  return static_cast<uint32_t>(uint64_t{a} * b >> 32);
+#endif
+}
+
 }  // namespace sdpa_memeff

@@ -1,8 +1,8 @@
 // The CUDA back end's front door. Nothing here includes a torch or a CUDA header, or waits for the GPU.
 //
 // Every RowView starts on kRowAlignment bytes, and its strides and its channel count are multiples of that many bytes.
-// An input's batch and head strides may be 0; its row stride only when it has one row. CUDA errors are thrown as
-// std::runtime_error.
+// An input's batch and head strides may be 0; its row stride only when it has one row. Where grad_bias has aligned
+// rows, each row's padding up to the next 16 bytes may be overwritten. CUDA errors are thrown as std::runtime_error.
 #pragma once
 
 #include <string>

@@ -83,16 +83,19 @@ Schedule make_schedule(const Workload& work) {
   const int64_t items = work.tiles * work.streams;
   if (items > INT32_MAX / 2) throw std::runtime_error("sdpa_memeff: the call has more than 2^30 tiles of rows");
   const int64_t groups = work.uneven ? std::max<int64_t>(kSectionBytes / work.shared_bytes, 1) : 1;
+  const int streams = static_cast<int>(work.streams);
+  const int section = static_cast<int>(std::min(work.streams, groups * work.together));
   return {.tiles = work.tiles,
-          .streams = static_cast<int>(work.streams),
-          .section = static_cast<int>(std::min(work.streams, groups * work.together)),
+          .streams = streams,
+          .section = section,
+          .first_section = (streams - 1) % section + 1,
           .blocks = static_cast<int>(std::min<int64_t>(items, work.slots)),
           .dynamic = work.uneven && items > work.slots};
 }
 
 // Samples that share a bias run side by side, but no more than fill the GPU once: their K and V must stay cached too.
 int64_t samples_together(const StreamOrder& order, int tiles, int slots) {
-  return order.batch_inner ? std::min(order.batch, std::max(slots / tiles, 2)) : 1;
+  return order.batch_inner ? std::min<int>(order.batch, std::max(slots / tiles, 2)) : 1;
 }
 
 // The index of the cheapest variant, or -1. `cost` is empty for one that cannot run the call.
@@ -116,20 +119,21 @@ int heads_per_item(const Problem& problem, int query_tile) {
 
 int choose_forward_variant(const Problem& problem) {
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
-    if (!can_run(variant.scores, problem) || problem.head_dim > variant.head_dim) return {};
+    const int head_dim = round_up(problem.head_dim, variant.head_dim);
+    if (!can_run(variant.scores, problem) || (head_dim > variant.head_dim && !variant.streamed)) return {};
     // A mask may hide anything, and large tiles would skip less of it.
     if (problem.mask && (variant.key_tile > 128 || variant.query_tile() > 128)) return {};
     const int tile = variant.query_tile();
     const double rows = double{1} * round_up(problem.queries, tile) / heads_per_item(problem, tile);
     const double keys = round_up(static_cast<int>(band_length(problem.band, tile, problem.keys)), variant.key_tile);
     return rows * (keys + kItemKeys) * ceil_div(problem.value_dim, variant.value_dim) *
-           cost_of_score(variant.scores, variant.head_dim + variant.value_dim) / variant.speed;
+           cost_of_score(variant.scores, head_dim + variant.value_dim) / variant.speed;
   });
 }
 
 HopperForward plan_forward(const Problem& problem, const cuda::Device& device, int index, bool replay) {
   const ForwardVariant& variant = kForwardVariants[index];
-  HopperForward plan{.variant = index};
+  HopperForward plan{.variant = index, .group = problem.group()};
   plan.heads_per_item = replay ? 1 : heads_per_item(problem, variant.query_tile());
   plan.rows_per_head = plan.heads_per_item > 1 ? problem.queries : variant.query_tile();
   plan.value_slices = replay ? 1 : ceil_div(problem.value_dim, variant.value_dim);
@@ -210,6 +214,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   const int splits = best_splits(streams * tiles, visits, slots, 2 * kItemKeys / variant.query_tile);
   plan.head_splits = largest_divisor(problem.group(), splits);
   plan.query_splits = std::min(splits / plan.head_splits, query_tiles);
+  plan.heads_per_item = problem.group() / plan.head_splits;
 
   // A query's Q and dO, and its fp32 row of dQ, which is read and written.
   const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +

@@ -11,11 +11,12 @@
 namespace sdpa_memeff::plan {
 
 struct HopperForward {
-  int variant;         // In kForwardVariants.
-  int heads_per_item;  // Above 1, short queries of heads that share K and V fill one tile together.
-  int rows_per_head;   // In a tile.
-  int key_splits;      // Split s takes every key_splits-th key tile, which spreads any run of visible keys evenly.
-  int value_slices;
+  int variant;            // In kForwardVariants.
+  int heads_per_item;     // Above 1, short queries of heads that share K and V fill one tile together.
+  Divisor rows_per_head;  // In a tile.
+  Divisor key_splits;     // Split s takes every key_splits-th key tile, which spreads any run of visible keys evenly.
+  Divisor value_slices;
+  Divisor group;  // Query heads for each key head.
   bool summarize_bias;
   StreamOrder order;
   Schedule schedule;  // A stream is ((sample and heads) * key_splits + split) * value_slices + slice.
@@ -28,9 +29,10 @@ enum class BiasGrad {
 };
 
 struct HopperBackward {
-  int variant;       // In kBackwardVariants.
-  int head_splits;   // Of the query heads that share a key head.
-  int query_splits;  // Split s takes every query_splits-th query tile.
+  int variant;           // In kBackwardVariants.
+  Divisor head_splits;   // Of the query heads that share a key head.
+  Divisor query_splits;  // Split s takes every query_splits-th query tile.
+  int heads_per_item;
   bool skips_tiles;  // Some tiles of scores may never be visited.
   bool direct_dq;    // One block sees all of a query's keys, so it writes dQ itself.
   bool ordered_dq;   // Blocks add to a tile of dQ in the order of their keys, so the sum repeats bit for bit.

@@ -21,36 +21,41 @@ struct ForwardVariant {
   int warpgroups = 2;        // Each takes 64 queries.
   int key_tile = 128;        // Mask summaries go up to 128.
   int query_stages = 2;      // A second stage lets the next item's Q arrive early.
-  int stages = 2;            // Of K, of V and of the bias.
-  int blocks = 1;            // On one multiprocessor.
-  float speed = 1.f;         // On long sequences, relative to two warpgroups with 128 keys.
+  int stages = 2;            // Of K and of the bias.
+  int value_stages = stages;
+  bool overlap = false;  // There are registers for a tile's weights while the previous tile's are still being read.
+  // Q and K pass through in chunks of head_dim channels, so any head dim fits; V follows through K's buffers.
+  bool streamed = false;
+  int blocks = 1;     // On one multiprocessor.
+  float speed = 1.f;  // On long sequences, relative to two warpgroups with 128 keys.
 
   constexpr int query_tile() const { return 64 * warpgroups; }
 };
 
 // clang-format off
 inline constexpr ForwardVariant kForwardVariants[] = {
-    {.scores = Scores::plain, .head_dim = 32, .stages = 4},
+    {.scores = Scores::plain, .head_dim = 32, .stages = 4, .overlap = true},
     {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .speed = 1.1f},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3, .speed = 0.8f},
-    {.scores = Scores::plain, .head_dim = 64, .stages = 4},
+    {.scores = Scores::plain, .head_dim = 64, .stages = 4, .overlap = true},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .speed = 1.1f},
-    {.scores = Scores::plain, .head_dim = 80},
-    {.scores = Scores::plain, .head_dim = 96},
+    {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .overlap = true},
+    {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .overlap = true},
     {.scores = Scores::plain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2, .speed = 0.7f},
-    {.scores = Scores::plain, .head_dim = 128},
+    {.scores = Scores::plain, .head_dim = 128, .value_stages = 3, .overlap = true},
     {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .query_stages = 1},
     {.scores = Scores::plain, .head_dim = 256, .key_tile = 80, .query_stages = 1},
     {.scores = Scores::plain, .head_dim = 512, .value_dim = 256, .key_tile = 32, .query_stages = 1},
-    {.scores = Scores::biased, .head_dim = 32, .stages = 3},
+    {.scores = Scores::biased, .head_dim = 32, .stages = 3, .overlap = true},
     {.scores = Scores::biased, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .blocks = 3, .speed = 0.8f},
-    {.scores = Scores::biased, .head_dim = 64, .stages = 3},
+    {.scores = Scores::biased, .head_dim = 64, .stages = 3, .overlap = true},
     {.scores = Scores::biased, .head_dim = 80, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
     {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64},
     {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .stages = 1},
+    {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 3, .stages = 3, .streamed = true, .speed = 0.8f},
 };
 // clang-format on
 

@@ -125,7 +125,7 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   const Problem& problem = params.problem;
   const plan::BackwardVariant& variant = plan::kBackwardVariants[args.plan.variant];
   const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
-  constexpr size_t kCounterBytes = 256, kTurnBytes = 8 * sizeof(int);
+  constexpr size_t kCounterBytes = 256, kTurnBytes = 2 * sizeof(int);
 
   args.grad_query_sum = prepare::Strips::shaped(problem.queries, problem.head_dim);
   args.grad_bias_sum = prepare::Strips::shaped(problem.keys, problem.queries);
@@ -136,12 +136,12 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   const size_t turn_bytes =
       args.plan.ordered_dq ? kTurnBytes * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
 
-  constexpr float kLog2e = 1.4426950408889634f;
-  args.stats = prepare::compute_row_stats(params,
-                                          {.query_tile = variant.query_tile,
-                                           .logsumexp_scale = variant.scores == plan::Scores::plain ? kLog2e : 1.f,
-                                           .zeroed_bytes = kCounterBytes + query_bytes + bias_bytes + turn_bytes},
-                                          context);
+  args.stats = prepare::compute_row_stats(
+      params,
+      {.query_tile = variant.query_tile,
+       .in_log2 = variant.scores == plan::Scores::plain,
+       .zeroed_bytes = kCounterBytes + query_bytes + bias_bytes + round_up<size_t>(turn_bytes, 16)},
+      context);
   auto* next = static_cast<char*>(args.stats.zeroed);
   const auto take = [&](size_t bytes) -> void* { return bytes ? std::exchange(next, next + bytes) : nullptr; };
   int* counter = static_cast<int*>(take(kCounterBytes));

@@ -21,6 +21,34 @@
 
 namespace sdpa_memeff::hopper {
 
+// One number for each query of a strip, from shared memory: the first kEarly groups of 8 at once, the rest on use.
+template <int kQueries, int kEarly>
+class StatsOfColumns {
+ public:
+  SDPA_DEVICE explicit StatsOfColumns(const float* stats)
+      : pairs_(reinterpret_cast<const float2*>(stats + tile::lane_column())) {
+#pragma unroll
+    for (int group = 0; group < kEarly; ++group) early_[group] = pairs_[4 * group];
+  }
+
+  // Calls apply(i, its query's number) for each element i of the strip.
+  template <class Apply>
+  SDPA_DEVICE void for_each(Apply apply) const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float2 pair = group < kEarly ? early_[group] : pairs_[4 * group];
+      apply(4 * group, pair.x), apply(4 * group + 1, pair.y), apply(4 * group + 2, pair.x),
+          apply(4 * group + 3, pair.y);
+    }
+  }
+
+ private:
+  static constexpr int kGroups = kQueries / 8;
+
+  const float2* pairs_;
+  float2 early_[kEarly];
+};
+
 template <class Block>
 class BackwardConsumer {
   static constexpr DType kType = Block::kType;
@@ -30,12 +58,13 @@ class BackwardConsumer {
   using Scores = tile::Accumulator<kQueries>;
   using Operand = tile::Operand<kType, kQueries>;
   using Bits = tile::ScoreBits<kQueries>;
+  using QueryStats = StatsOfColumns<kQueries, kQueries <= 64 ? 2 : 1>;
   using GradKeys = tile::Accumulator<Block::kDkChannels>;
   using GradValues = tile::Accumulator<Block::kDvChannels>;
 
  public:
   SDPA_DEVICE BackwardConsumer(const BackwardArgs& args, Block& block, int warp)
-      : args_(args), block_(block), warp_(warp), products_{args.inputs.coarse}, grad_query_(args, block, warp) {}
+      : args_(args), block_(block), warp_(warp), products_{args.inputs.coarse} {}
 
   SDPA_DEVICE void run() {
     for (;; block_.items.release(counts_.items++)) {
@@ -58,9 +87,7 @@ class BackwardConsumer {
       store(item, grad_keys, problem.scale, problem.head_dim, args_.params.grad_key, args_.partial.key);
       store(item, grad_values, problem.dropout.checked_keep_scale(), problem.value_dim, args_.params.grad_value,
             args_.partial.value);
-      grad_query_.pass_turn(item);
     }
-    if (tile::lane_index() == 0) ptx::bulk_wait<0>();  // Shared memory must outlive the copies from it.
   }
 
  private:
@@ -77,71 +104,66 @@ class BackwardConsumer {
             visit.tile * Block::kQueryTile + first_query()};
   }
 
-  // Each step's arithmetic runs while the tensor cores work on the product started before it.
+  // Each step's arithmetic runs while the tensor cores work on the product started before it. While they do, they take
+  // most of shared memory's bandwidth, so what a step reads from there is asked for well ahead.
   SDPA_DEVICE void visit_queries(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
-    const uint32_t count = counts_.queries++;
+    const uint32_t count = counts_.queries++, ds_count = Block::count_of_ds(count);
     const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = first_key() / 64 * 64;
     const auto& keys = block_.keys[key_stage];
-
-    Scores weights, grads;
     const int stage = block_.query_ring.wait_full(count);
     const auto& queries = block_.queries[stage];
+    // Registers are short, so this is read as needed; but fp32 gives up the stage before it is done.
+    std::conditional_t<kType == DType::f32, const Visit, const Visit&> visit = block_.visits[stage];
+    const int flags = visit.flags;
+    const QueryStats logsumexp(block_.stats[stage].logsumexp + first_query());
+
+    Scores weights, grads;
     products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, first_query()));
     const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
     products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
                                                rows_of(grad_out, first_query()));
-
-    const Visit& visit = block_.visits[stage];
     const Bits kept = find_kept(item, visit);
-    weigh(item, visit, stage, weights);
+    weigh(item, visit, flags, stage, logsumexp, weights);
 
-    // The wide form sends P through the ring of score tiles too, before dS.
-    const uint32_t ds_count = kWide ? 2 * count + 1 : count;
+    const QueryStats delta(block_.stats[stage].delta + first_query());
+    if constexpr (kType == DType::f32) {  // The pieces of P leave no room for P itself while dV runs.
+      finish<0>(grads);
+      to_score_grads(weights, kept, delta, grads);
+      write_grad_bias<kType>(args_, item.sequence, place_of(item, visit), grads);
+    }
     Operand operand;
     drop(weights, kept, operand);
     if constexpr (kWide) share(ds_count - 1, operand);
     add_over_queries(grad_values, ds_count - 1, operand, grad_out);
 
-    finish<1>(grads);
-    to_score_grads(weights, kept, stage, grads);
-    if constexpr (Block::kScores != plan::Scores::plain)
-      write_grad_bias<kType>(args_, item.sequence, place_of(item, visit), grads);
-    grad_query_.pass_turn(item);
-
+    if constexpr (kType != DType::f32) {
+      finish<1>(grads);
+      to_score_grads(weights, kept, delta, grads);
+    }
     Operand grad_operand;
     grad_operand.assign(grads);
     if constexpr (kWide) finish_grad_values(count, grad_values);  // Frees the tile that dS may need.
     share(ds_count, grad_operand);
+    // After the fence in share(), which would wait for these writes.
+    if constexpr (Block::kStagesBias) write_grad_bias<kType>(args_, item.sequence, place_of(item, visit), grads);
     if constexpr (!kWide) finish_grad_values(count, grad_values);
 
     // dQ leaves while dK runs. In fp32 nothing overlaps, and dK goes first to free Q's buffer sooner.
-    const Visit here = visit;
     if constexpr (kType == DType::f32) {
       add_over_queries(grad_keys, ds_count, grad_operand, queries);
       block_.query_ring.release(count);
     }
-    typename GradQueryWriter<Block>::Strip grad_queries;
+    tile::Accumulator<Block::kDqChannels> grad_queries;
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
-    products_.template start<Block::kKeyTile>(grad_queries, rows_of(score_grads, grad_query_.first_row()),
-                                              columns_of(keys, grad_query_.first_channel()));
+    products_.template start<Block::kKeyTile>(grad_queries, rows_of(score_grads, Block::dq_row(warp_ / 4)),
+                                              columns_of(keys, Block::dq_channel(warp_ / 4)));
     if constexpr (kType != DType::f32) add_over_queries(grad_keys, ds_count, grad_operand, queries);
-
-    const bool stores_bias_grad =
-        Block::kStagesBias && args_.plan.bias_grad == plan::BiasGrad::stored && threadIdx.x == 0;
-    if (stores_bias_grad) {
-      score_grads.store(args_.grad_bias, {args_.grad_bias.origin(item.batch, 0, 0), here.head,
-                                          here.tile * Block::kQueryTile, item.key_tile * Block::kKeyTile});
-      ptx::bulk_commit();
-    }
-    grad_query_.await_turn(item, here);
     finish<kType == DType::f32 ? 0 : 1>(grad_queries);
-    grad_query_.write(item, here, grad_queries);
-
+    write_grad_query(args_, block_, item, visit, warp_, count, grad_queries);
     if constexpr (kType != DType::f32) {
       finish<0>(grad_keys);
       block_.query_ring.release(count);
     }
-    if (stores_bias_grad) ptx::bulk_wait_read<0>();
     block_.score_ring.release(ds_count);
   }
 
@@ -178,44 +200,36 @@ class BackwardConsumer {
     return visible;
   }
 
-  // Calls apply(i, stat) for each element i of a strip, with the number that `stats` holds for its query.
-  template <class Apply>
-  SDPA_DEVICE void for_each_score(const float* stats, Apply apply) const {
-#pragma unroll
-    for (int i = 0; i < Scores::kCount; i += 4) {
-      const auto pair =
-          *reinterpret_cast<const float2*>(stats + first_query() + tile::lane_column() + tile::column_of(i));
-      apply(i, pair.x), apply(i + 1, pair.y), apply(i + 2, pair.x), apply(i + 3, pair.y);
-    }
-  }
-
   // Waits for S and turns it into P.
-  SDPA_DEVICE void weigh(const BackwardItem& item, const Visit& visit, int stage, Scores& scores) const {
-    const int flags = uniform(visit.flags);
-    const bool hides = flags & (Visit::kEdge | Visit::kMasked);
+  SDPA_DEVICE void weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
+                         const QueryStats& logsumexp, Scores& scores) const {
+    const bool hides = has_any(flags, Visit::kEdge | Visit::kMasked), biased = has_any(flags, Visit::kBiased);
     Bits visible;
+    Scores bias{};
     if (hides) visible = find_visible(item, visit);
+    if (kType == DType::f32 && biased) load_bias(item, visit, bias);
     finish<1>(scores);
 
-    const auto& stats = block_.stats[stage];
     if constexpr (Block::kScores == plan::Scores::plain) {
       const float to_log2 = problem().scale * tile::kLog2e;
       if (hides) visible.select(scores, -INFINITY);
-      for_each_score(stats.logsumexp, [&](int i, float log2_sum) {
-        scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum));
-      });
+      logsumexp.for_each([&](int i, float log2_sum) { scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -log2_sum)); });
     } else {
-      if (flags & Visit::kBiased) {
-        add_bias(item, visit, stage, scores);
+      if constexpr (!Block::kStagesBias) {
+        tile::add_bias(scores, problem().scale, bias);
+      } else if (biased) {
+        add_staged_bias(stage, scores);
       } else {
         scores.scale(problem().scale);
       }
       if (hides) visible.select(scores, -INFINITY);
       // Subtracting first keeps finfo.min from overflowing.
-      for_each_score(stats.logsumexp,
-                     [&](int i, float logsumexp) { scores[i] = (scores[i] - logsumexp) * tile::kLog2e; });
-      if (flags & Visit::kResiduals)
-        for_each_score(stats.residual, [&](int i, float residual) { scores[i] -= residual; });
+      logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * tile::kLog2e; });
+      if (has_any(flags, Visit::kResiduals)) {
+        QueryStats(block_.stats[stage].residual + first_query()).for_each([&](int i, float residual) {
+          scores[i] -= residual;
+        });
+      }
 #pragma unroll
       for (int i = 0; i < scores.kCount; ++i) scores[i] = tile::probability(scores[i]);
     }
@@ -228,24 +242,26 @@ class BackwardConsumer {
     return tile.address(one_row ? 0 : query, first_key() + (lane & 8), piece);
   }
 
-  SDPA_DEVICE void add_bias(const BackwardItem& item, const Visit& visit, int stage, Scores& scores) const {
-    const ScoreView& bias = problem().bias;
-    if constexpr (Block::kStagesBias) {
+  SDPA_DEVICE void add_staged_bias(int stage, Scores& scores) const {
 #pragma unroll
-      for (int block = 0; block < kQueries / 16; ++block) {
-        uint32_t pairs[4];
-        ptx::load_matrices_transposed(pairs, block_address(block_.biases[stage], block, 0, bias.query_stride == 0));
-        tile::add_bias_block<kType>(scores, problem().scale, block, pairs);
-      }
-    } else {
-      const StripPlace place = place_of(item, visit);
-      const auto row = [&](int half) {
-        const int key = smaller(place.first_key + tile::lane_row() + 8 * half, item.sequence.keys - 1);
-        return static_cast<const float*>(bias.data) + bias.offset(place.batch, place.head, place.first_query, key);
-      };
-      tile::add_bias<kType>(scores, problem().scale, {row(0), row(1)}, bias.query_stride,
-                            item.sequence.queries - place.first_query);
+    for (int block = 0; block < kQueries / 16; ++block) {
+      uint32_t pairs[4];
+      ptx::load_matrices_transposed(pairs,
+                                    block_address(block_.biases[stage], block, 0, problem().bias.query_stride == 0));
+      tile::add_bias_block<kType>(scores, problem().scale, block, pairs);
     }
+  }
+
+  SDPA_DEVICE void load_bias(const BackwardItem& item, const Visit& visit, Scores& to) const {
+    const ScoreView& bias = problem().bias;
+    const StripPlace place = place_of(item, visit);
+    const auto row = [&](int half) {
+      const int key = smaller(place.first_key + tile::lane_row() + 8 * half, item.sequence.keys - 1);
+      return static_cast<const float*>(bias.data) + bias.offset(place.batch, place.head, place.first_query, key);
+    };
+    tile::for_each_bias<DType::f32, kQueries>({row(0), row(1)}, bias.query_stride,
+                                              item.sequence.queries - place.first_query,
+                                              [&](int i, float value) { to[i] = value; });
   }
 
   // The scale of the kept weights is applied once, to dV.
@@ -260,12 +276,13 @@ class BackwardConsumer {
   }
 
   // Turns dP into dS.
-  SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, int stage, Scores& grads) const {
+  SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, const QueryStats& deltas,
+                                  Scores& grads) const {
     if (problem().dropout) {
       grads.scale(problem().dropout.checked_keep_scale());
       kept.select(grads, 0.f);
     }
-    for_each_score(block_.stats[stage].delta, [&](int i, float delta) { grads[i] = weights[i] * (grads[i] - delta); });
+    deltas.for_each([&](int i, float delta) { grads[i] = weights[i] * (grads[i] - delta); });
   }
 
   // Puts this warp's strip into a score tile, for both warpgroups to multiply.
@@ -327,8 +344,7 @@ class BackwardConsumer {
   const BackwardArgs& args_;
   Block& block_;
   const int warp_;
-  const Products<kType> products_;
-  GradQueryWriter<Block> grad_query_;
+  const Products<kType, /*kMirrored=*/true> products_;
   BackwardCounts counts_;
 };
 
@@ -336,9 +352,19 @@ template <class Block>
 __global__ void __launch_bounds__(Block::Threads::kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArgs args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
-  start_block(block, args.inputs);
-  Block::Threads::template run<24>([&] { BackwardProducer<Block>(args, block).run(); },
-                                   [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
+  start_block(block, args);
+  const auto move_data = [&](int warp) {
+    if (warp == 0) {
+      BackwardProducer<Block>(args, block).run();
+    } else if (warp < 3) {
+      if (Block::has_dq_writers(args)) GradQueryWriter<Block>(args, block, warp - 1).run();
+    } else if (Block::has_bias_writer(args)) {
+      write_bias_tiles(args, block);
+    }
+  };
+  constexpr int kProducerRegisters = Block::kQueryTile == 128 || Block::kHeadDim >= 128 || Block::kPieces > 1 ? 24 : 40;
+  Block::Threads::template run<kProducerRegisters>(move_data,
+                                                   [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
 }
 
 template <int kVariant>

@@ -1,20 +1,10 @@
 // The backward kernel's sizes and shared memory.
 #pragma once
 
+#include "cuda/hopper/backward_item.cuh"
 #include "cuda/hopper/shared_tile.cuh"
-#include "cuda/hopper/walk.cuh"
 
 namespace sdpa_memeff::hopper {
-
-// One tile of keys, against its share of the queries of all the heads that use it.
-struct BackwardItem {
-  int visits;  // Query tiles; negative after the block's last item.
-  int batch;
-  int key_head;
-  int key_tile;
-  int split;
-  Sequence sequence;
-};
 
 // Half of a tile's channels, cut where wgmma can start.
 constexpr int half_of_channels(int channels) { return channels <= 32 ? 16 : round_up(channels, kBoxColumns) / 2; }
@@ -66,19 +56,40 @@ struct BackwardBlock {
 
   Stats stats[kConfig.query_stages];  // These two and the biases travel with the queries.
   Visit visits[kConfig.query_stages];
-  Mailbox<BackwardItem, 2> items;
+  Mailbox<BackwardItem, 3> items;
   Ring<kConfig.key_stages> key_ring;
   Ring<kConfig.query_stages> query_ring;
   Ring<kConfig.grad_stages> grad_ring;
   Ring<kConfig.score_stages> score_ring;
+  ptx::MBarrier dq_allowed[2];  // For each warpgroup; see GradQueryWriter.
+  ptx::MBarrier dq_written[2];
 
-  SDPA_DEVICE void init() {
-    items.init(1, Threads::kConsumerWarps);
+  // Which of the warps of backward_writers.cuh have work.
+  SDPA_DEVICE static bool has_dq_writers(const BackwardArgs& args) {
+    return args.grad_query_sum && (kBulkDq || args.plan.ordered_dq);
+  }
+  SDPA_DEVICE static bool has_bias_writer(const BackwardArgs& args) {
+    return kStagesBias && args.plan.bias_grad == plan::BiasGrad::stored;
+  }
+
+  SDPA_DEVICE void init(const BackwardArgs& args) {
+    items.init(1, Threads::kConsumerWarps + 2 * has_dq_writers(args) + has_bias_writer(args));
     key_ring.init(1, Threads::kConsumerWarps);
     query_ring.init(1, Threads::kConsumerWarps);
     grad_ring.init(1, Threads::kConsumerWarps);
-    score_ring.init(Threads::kConsumerWarps, Threads::kConsumerWarps);
+    score_ring.init(Threads::kConsumerWarps, Threads::kConsumerWarps + has_bias_writer(args));
+    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
+      ptx::mbarrier_init(dq_allowed[warpgroup], 1);
+      ptx::mbarrier_init(dq_written[warpgroup], 4);
+    }
   }
+
+  // Where a warpgroup's part of a dQ tile starts.
+  SDPA_DEVICE static int dq_row(int warpgroup) { return kDqByRows ? warpgroup * 64 : 0; }
+  SDPA_DEVICE static int dq_channel(int warpgroup) { return kDqByRows ? 0 : warpgroup * kDqChannels; }
+
+  // The wide form sends P through the ring of score tiles too, before each dS.
+  SDPA_DEVICE static uint32_t count_of_ds(uint32_t visit) { return kWide ? 2 * visit + 1 : visit; }
 };
 
 // How many buffers of each ring a role has passed.

@@ -10,82 +10,61 @@ template <class Block>
 class BackwardProducer {
  public:
   SDPA_DEVICE BackwardProducer(const BackwardArgs& args, Block& block)
-      : args_(args), block_(block), has_residuals_(args.stats.any_large && *args.stats.any_large) {}
+      : args_(args),
+        block_(block),
+        queue_(args.plan.schedule, args.inputs.next_item),
+        has_residuals_(Block::kScores != plan::Scores::plain && args.stats.any_large && *args.stats.any_large) {}
 
   SDPA_DEVICE void run() {
-    for_each_item(args_.plan.schedule, args_.inputs.next_item, [&](plan::Schedule::Place place) { produce(place); });
-    if (tile::lane_index() == 0) block_.items.send(counts_.items, {.visits = -1});
+    for (plan::Schedule::Place place; queue_.take(place); ++counts_.items) {
+      BackwardItem item = find_backward_item<Block::kQueryTile, Block::kKeyTile>(args_, place);
+      item.visits = count_visits(item);
+      block_.items.send(counts_.items, item);
+      __syncwarp();
+      // Reading it back as needed spares registers, of which this warp has few.
+      produce(block_.items.messages[block_.items.stage(counts_.items)]);
+    }
+    block_.items.send(counts_.items, {{.visits = -1}});
   }
 
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
 
-  SDPA_DEVICE BackwardItem find_item(plan::Schedule::Place place) const {
-    const plan::HopperBackward& plan = args_.plan;
-    const uint32_t stream = place.stream, owner = stream / plan.splits();
-    const int batch = plan.order.batch_of(owner);
-    return {.batch = batch,
-            .key_head = plan.order.head_of(owner),
-            .key_tile = place.rank,  // Under a causal mask, the first is the longest.
-            .split = static_cast<int>(stream % plan.splits()),
-            .sequence = problem().sequence(batch)};
+  SDPA_DEVICE int count_visits(const BackwardItem& item) const {
+    int visits = 0;
+#pragma unroll 1
+    for (int n = 0; n < args_.plan.heads_per_item; ++n) {
+      const int head = item.first_head + n;
+      visits += item.query_tiles.count_visits(
+          args_.inputs, [&](int tile) { return content_flags(args_, item, head, tile, item.key_tile); });
+    }
+    return visits;
   }
 
-  // One more than the nearest earlier key tile that visits this query tile; 0 if there is none.
-  SDPA_DEVICE int find_turn(const BackwardItem& item, int head, int query_tile) const {
-    const int first_query = query_tile * Block::kQueryTile;
-    const int first = item.sequence.keys_seen_by(first_query).begin / Block::kKeyTile;
-    for (int key_tile = item.key_tile - 1; key_tile >= first; --key_tile) {
-      if (content_flags(args_.inputs, problem(), item.batch, head, query_tile, key_tile)) return key_tile + 1;
-    }
-    return 0;
-  }
-
-  SDPA_DEVICE void produce(plan::Schedule::Place place) {
-    BackwardItem item = find_item(place);
-    const plan::HopperBackward& plan = args_.plan;
-    const int first_key = item.key_tile * Block::kKeyTile, key_end = first_key + Block::kKeyTile;
-    const Range keys{first_key, smaller(key_end, item.sequence.keys)};
-    const Range tiles = tiles_of(item.sequence.queries_seeing_any(keys), Block::kQueryTile);
-    Range inside = item.sequence.queries_seeing_all(keys);
-    if (keys.end < key_end) {
-      inside = {0, 0};
-    } else if (inside.end == item.sequence.queries && !problem().packing) {
-      inside.end = INT32_MAX;  // Rows past the end hide themselves, by their infinite logsumexp.
-    }
-
-    // Backwards, because under a causal mask all key tiles share the last query tile: an ordered dQ can start at once.
-    const int last_tile = tiles.end - 1 - item.split % plan.query_splits;
-    const uint32_t per_head = keys.end > keys.begin ? ceil_div(last_tile + 1 - tiles.begin, plan.query_splits) : 0;
-    const int heads = problem().group() / plan.head_splits;
-    const int first_head = item.key_head * problem().group() + item.split / plan.query_splits * heads;
-    const auto inspect = [&](uint32_t n) {
-      const int head = first_head + n / per_head, tile = last_tile - n % per_head * plan.query_splits;
-      const int flags = content_flags(args_.inputs, problem(), item.batch, head, tile, item.key_tile);
-      const bool edge = tile * Block::kQueryTile < inside.begin || (tile + 1) * Block::kQueryTile > inside.end;
-      return Visit{.flags = flags && edge ? flags | Visit::kEdge : flags,
-                   .tile = tile,
-                   .head = head,
-                   .turn = flags && plan.ordered_dq ? find_turn(item, head, tile) : 0};
+  SDPA_DEVICE void produce(const BackwardItem& item) {
+    int left = item.visits;
+    if (left == 0) return queue_.request();
+    const auto inspect = [&](int head, int tile) {
+      const int flags = content_flags(args_, item, head, tile, item.key_tile);
+      return flags ? flags | item.query_tiles.edge_flag(tile, Block::kQueryTile) |
+                         (has_residuals_ ? Visit::kResiduals : 0)
+                   : 0;
     };
-
-    item.visits = count_visits(args_.inputs, heads * per_head, inspect);
-    if (tile::lane_index() == 0) block_.items.send(counts_.items++, item);
-    // The first queries go before the keys, whose buffer is the last that the previous item gives up.
-    bool keys_loaded = false;
-    for_each_visit(heads * per_head, inspect, [&](const Visit& visit) {
-      load_queries(item, visit);
-      if (!keys_loaded) load_keys(item);
-      keys_loaded = true;
+    for_each_visit(args_, item, inspect, [&](int head, int tile, int flags) {
+      if (left == 1) queue_.request();
+      load_queries(item, {flags, tile, head});
+      load_grads(item, head, tile);
+      // After the first queries, since the keys' buffer is the last that the previous item gives up.
+      if (left-- == item.visits) load_keys(item);
     });
   }
 
   SDPA_DEVICE void load_keys(const BackwardItem& item) {
     const int stage = block_.key_ring.wait_empty(counts_.keys++);
+    if (!ptx::elect_one()) return;
     auto& done = block_.key_ring.expect(stage, Block::KeyTile::load_bytes() + Block::ValueTile::load_bytes());
     const auto load = [&](auto& tile, const TensorMap& map) {
-      const auto origin = map.origin(item.batch, item.sequence.key_start, item.sequence.keys);
-      tile.load(map, {origin, item.key_head, item.key_tile * Block::kKeyTile}, done);
+      tile.load(map, {item.key_origin(map), item.key_head, item.key_tile * Block::kKeyTile}, done);
     };
     load(block_.keys[stage], args_.inputs.key);
     load(block_.values[stage], args_.inputs.value);
@@ -95,19 +74,16 @@ class BackwardProducer {
     constexpr uint32_t kStatBytes = Block::kQueryTile * sizeof(float);
     const Inputs& inputs = args_.inputs;
     const int first_query = visit.tile * Block::kQueryTile;
-    const auto origin = [&](const TensorMap& map) {
-      return map.origin(item.batch, item.sequence.query_start, item.sequence.queries);
-    };
     const bool biased = Block::kStagesBias && (visit.flags & Visit::kBiased);
     const bool one_row = problem().bias.query_stride == 0;
     const uint32_t bytes = Block::QueryTile::load_bytes() + (has_residuals_ ? 3 : 2) * kStatBytes +
                            (biased ? Block::BiasTile::load_bytes(one_row ? 1 : Block::kQueryTile) : 0);
 
     const int stage = block_.query_ring.wait_empty(counts_.queries);
+    if (!ptx::elect_one()) return;
     block_.visits[stage] = visit;
-    if (has_residuals_) block_.visits[stage].flags |= Visit::kResiduals;
     auto& done = block_.query_ring.expect(stage, bytes);
-    block_.queries[stage].load(inputs.query, {origin(inputs.query), visit.head, first_query}, done);
+    block_.queries[stage].load(inputs.query, {item.query_origin(inputs.query), visit.head, first_query}, done);
 
     const auto load_stat = [&](float* to, const StatView& from) {
       const float* row = from.row(item.batch * problem().heads + visit.head);
@@ -117,22 +93,25 @@ class BackwardProducer {
     load_stat(block_.stats[stage].delta, args_.stats.delta);
     if (has_residuals_) load_stat(block_.stats[stage].residual, args_.stats.residual);
     if constexpr (Block::kStagesBias) {
-      if (biased) {
+      const int first_key = item.key_tile * Block::kKeyTile;
+      if (biased)
         block_.biases[stage].load(
-            inputs.bias, {origin(inputs.bias), visit.head, one_row ? 0 : first_query, item.key_tile * Block::kKeyTile},
-            done);
-      }
+            inputs.bias, {inputs.bias.origin(item.batch), visit.head, one_row ? 0 : first_query, first_key}, done);
     }
+  }
 
-    const int grad_stage = block_.grad_ring.wait_empty(counts_.queries++);
-    block_.grads[grad_stage].load(args_.grad_out, {origin(args_.grad_out), visit.head, first_query},
-                                  block_.grad_ring.expect(grad_stage, Block::GradTile::load_bytes()));
+  SDPA_DEVICE void load_grads(const BackwardItem& item, int head, int tile) {
+    const int stage = block_.grad_ring.wait_empty(counts_.queries++);
+    if (!ptx::elect_one()) return;
+    block_.grads[stage].load(args_.grad_out, {item.query_origin(args_.grad_out), head, tile * Block::kQueryTile},
+                             block_.grad_ring.expect(stage, Block::GradTile::load_bytes()));
   }
 
   const BackwardArgs& args_;
   Block& block_;
+  ItemQueue queue_;
   const bool has_residuals_;
-  BackwardCounts counts_;  // Kept by lane 0.
+  BackwardCounts counts_;
 };
 
 }  // namespace sdpa_memeff::hopper

@@ -1,8 +1,7 @@
-// The two gradients that several blocks contribute to: dQ, and the bias's.
+// How dQ and the bias gradient, which several blocks may contribute to, leave a consumer's registers.
 #pragma once
 
-#include "cuda/hopper/backward_block.cuh"
-#include "cuda/ptx/global.cuh"
+#include "cuda/hopper/backward_writers.cuh"
 #include "cuda/tile/store.cuh"
 
 namespace sdpa_memeff::hopper {
@@ -19,89 +18,36 @@ SDPA_DEVICE void reduce_strip(float* strip, int groups, const tile::Accumulator<
   }
 }
 
-// One warp's way out for its strip of each dQ tile. Warps do not wait for each other here.
+// Hands over a warp's strip of the dQ tile of the block's `count`-th visit.
 template <class Block>
-class GradQueryWriter {
- public:
-  using Strip = tile::Accumulator<Block::kDqChannels>;
-
-  SDPA_DEVICE GradQueryWriter(const BackwardArgs& args, Block& block, int warp)
-      : args_(args), block_(block), warp_(warp) {}
-
-  // Of this warp's warpgroup, in the tile.
-  SDPA_DEVICE int first_row() const { return Block::kDqByRows ? warp_ / 4 * 64 : 0; }
-  SDPA_DEVICE int first_channel() const { return Block::kDqByRows ? 0 : warp_ / 4 * Block::kDqChannels; }
-
-  // Call this while the product is still running. Where the order of additions is fixed, it waits for this block's
-  // turn.
-  SDPA_DEVICE void await_turn(const BackwardItem& item, const Visit& visit) {
-    if (!args_.plan.ordered_dq) return;
-    const int64_t tile = matrix(item, visit) * (args_.stats.delta.length / Block::kQueryTile) + visit.tile;
-    held_turn_ = args_.grad_query_turns + tile * Block::Threads::kConsumerWarps + warp_;
-    if (tile::lane_index() == 0 && visit.turn) ptx::acquire_when_equal(held_turn_, visit.turn);
-    __syncwarp();
-  }
-
-  // Call this well after write(), so that the addition has had time to land, and before the next await_turn().
-  SDPA_DEVICE void pass_turn(const BackwardItem& item) {
-    if (!args_.plan.ordered_dq || !held_turn_) return;
-    __syncwarp();
-    if (tile::lane_index() == 0) {
-      if constexpr (Block::kBulkDq) ptx::bulk_wait<0>();
-      ptx::release(held_turn_, item.key_tile + 1);
-    }
-    held_turn_ = nullptr;
-  }
-
-  SDPA_DEVICE void write(const BackwardItem& item, const Visit& visit, Strip& strip) const {
-    const int first_query = visit.tile * Block::kQueryTile + first_row() + warp_ % 4 * 16;
-    if (args_.grad_query_sum) {
-      const prepare::Strips& sum = args_.grad_query_sum;
-      const int groups = smaller(sum.groups - first_channel() / 8, Block::kDqChannels / 8);
-      if (first_query >= item.sequence.queries || groups <= 0) return;
-      add(sum.at(matrix(item, visit), first_query / 16, first_channel() / 8), groups, strip);
-    } else if (args_.params.grad_query) {
-      const auto row = [&](int query) {
-        auto* start = args_.params.grad_query.template row<tile::Element<Block::kType>>(item.batch, visit.head, query);
-        return query < item.sequence.queries ? start + first_channel() : nullptr;
-      };
-      const int query = first_query + tile::lane_row();
-      strip.scale(args_.params.problem.scale);
-      tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)},
-                                     args_.params.problem.head_dim - first_channel());
-    }
-  }
-
- private:
-  SDPA_DEVICE int64_t matrix(const BackwardItem& item, const Visit& visit) const {
-    return item.batch * args_.params.problem.heads + visit.head;
-  }
-
-  SDPA_DEVICE void add(float* to, int groups, const Strip& strip) const {
+SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
+                                  int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
+  if (args.grad_query_sum) {
+    const bool has_writer = Block::has_dq_writers(args);
+    if (has_writer) ptx::mbarrier_wait(block.dq_allowed[warp / 4], count & 1);
     if constexpr (Block::kBulkDq) {
-      auto& staged = block_.dq_strips[warp_];
-      if (tile::lane_index() == 0) ptx::bulk_wait_read<0>();
-      __syncwarp();
 #pragma unroll
       for (int i = 0; i < strip.kCount; i += 4) {
-        staged[i / 4][tile::lane_index()] = make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
-      }
-      ptx::fence_async_shared();
-      __syncwarp();
-      if (tile::lane_index() == 0) {
-        ptx::bulk_reduce_add(to, ptx::shared_address(staged), groups * sizeof(staged[0]));
-        ptx::bulk_commit();
+        block.dq_strips[warp][i / 4][tile::lane_index()] =
+            make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
       }
     } else {
-      reduce_strip(to, groups, strip);
+      const auto [sum, groups] = GradQueryStrip::of<Block>(args, item, visit.head, visit.tile, warp);
+      reduce_strip(sum, groups, strip);
     }
+    if (has_writer) warp_arrive(block.dq_written[warp / 4]);
+  } else if (const RowView& to = args.params.grad_query) {
+    const int first_channel = Block::dq_channel(warp / 4);
+    const auto row = [&](int query) {
+      return query < item.sequence.queries
+                 ? to.row<tile::Element<Block::kType>>(item.batch, visit.head, query) + first_channel
+                 : nullptr;
+    };
+    const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + tile::lane_row();
+    strip.scale(args.params.problem.scale);
+    tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args.params.problem.head_dim - first_channel);
   }
-
-  const BackwardArgs& args_;
-  Block& block_;
-  const int warp_;
-  int* held_turn_ = nullptr;
-};
+}
 
 // Where a warp's strip of scores lies. Its rows are keys.
 struct StripPlace {
@@ -111,16 +57,15 @@ struct StripPlace {
   int first_query;
 };
 
-// The bias gradient is dS. This covers the cases that leave from registers; a 16-bit one that is not summed leaves by
-// TMA, from the tile that dQ needs anyway.
+// The bias gradient is dS. This covers the cases that leave from registers; write_bias_tiles has the other.
 template <DType kType, int kQueries>
 SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& sequence, const StripPlace& place,
                                  const tile::Accumulator<kQueries>& grads) {
   if (const prepare::Strips& sum = args.grad_bias_sum) {
-    if (place.first_key >= sequence.keys) return;
     const int matrix = prepare::BiasMatrices(args.params).index(place.batch, place.head);
     const int first_group = place.first_query / 8;
-    reduce_strip(sum.at(matrix, place.first_key / 16, first_group), sum.groups - first_group, grads);
+    reduce_strip(sum.at(matrix, place.first_key / 16, first_group),
+                 place.first_key < sequence.keys ? sum.groups - first_group : 0, grads);
   } else if (const ScoreView& to = args.params.grad_bias; kType == DType::f32 && to) {
     const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
     float* corner = static_cast<float*>(to.data) + to.offset(place.batch, place.head, query, key);
@@ -131,6 +76,7 @@ SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& seque
         corner[to.offset(0, 0, across, down)] = grads[i];
     }
   }
+  __syncwarp();
 }
 
 }  // namespace sdpa_memeff::hopper

@@ -36,18 +36,18 @@ class ForwardConsumer {
     for (;; block_.items.release(counts_.items++)) {
       const ForwardItem& item = block_.items.receive(counts_.items);
       const int visits = uniform(item.visits);
-      if (visits < 0) return;
+      if (visits < 0) break;
 
       Output output;
       Softmax softmax;
-      output.clear();
-      if (visits > 0) {
-        block_.query_ring.wait_full(counts_.queries);
-        if constexpr (kType == DType::f32) {
-          attend_in_sequence(item, visits, softmax, output);
-        } else {
-          attend_overlapped(item, visits, softmax, output);
-        }
+      if (visits == 0) {
+        output.clear();
+      } else if constexpr (Block::kStreamed) {
+        attend_streamed(item, visits, softmax, output);
+      } else if constexpr (kType == DType::f32) {
+        attend_in_sequence(item, visits, softmax, output);
+      } else {
+        attend_overlapped(item, visits, softmax, output);
       }
       store(item, softmax, output);
     }
@@ -56,51 +56,95 @@ class ForwardConsumer {
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
 
-  // ---- The two schedules
+  // ---- The three schedules
 
   SDPA_DEVICE void attend_overlapped(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     Scores scores;
     Weights weights;
+    block_.query_ring.wait_full(counts_.queries);
     Visit visit = take_turn_on_scores(scores);
     turns_.pass();
-    weigh<0>(item, visit, scores, softmax);
-    weights.assign(scores);
+    finish_scores<0>(item, visit, scores);
+    softmax.finish_step(scores, softmax_scale(), softmax.begin_step(scores, softmax_scale()), weights);
+    drop(item, visit, weights);
+    output.clear();
 
 #pragma unroll 1
     for (int left = visits - 1; left > 0; --left) {
-      const uint32_t previous = counts_.keys++;
       visit = take_turn_on_scores(scores);
-      add_values(previous, weights, output);
+      add_values(weights, output);
       turns_.pass();
-      weigh<1>(item, visit, scores, softmax);
-      finish<0>(output);
-      block_.value_ring.release(previous);
-      output.scale_rows(softmax.correction);
-      weights.assign(scores);
+      finish_scores<1>(item, visit, scores);
+      bool raised = softmax.begin_step(scores, softmax_scale());
+      if constexpr (Block::kOverlap) {
+        Weights next;
+        raised = softmax.finish_step(scores, softmax_scale(), raised, next);
+        finish_values(output);
+        hand_over(next, weights);
+      } else {
+        finish_values(output);
+        raised = softmax.finish_step(scores, softmax_scale(), raised, weights);
+      }
+      if (raised) output.scale_rows(softmax.correction);
+      drop(item, visit, weights);
     }
 
     block_.query_ring.release(counts_.queries++);
     turns_.take();
-    add_values(counts_.keys, weights, output);
+    add_values(weights, output);
     turns_.pass();
-    finish<0>(output);
-    block_.value_ring.release(counts_.keys++);
+    finish_values(output);
   }
 
   // fp32 has no registers for two tiles, and its products are long enough to cover the other warpgroup's softmax.
   SDPA_DEVICE void attend_in_sequence(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
+    output.clear();
+    block_.query_ring.wait_full(counts_.queries);
 #pragma unroll 1
     for (int left = visits; left > 0; --left) {
       Scores scores;
       const Visit visit = take_turn_on_scores(scores);
       turns_.pass();
-      weigh<0>(item, visit, scores, softmax);
+      finish_scores<0>(item, visit, scores);
       if (left == 1) block_.query_ring.release(counts_.queries++);
-      Weights weights;
-      weights.assign(scores);
-      output.scale_rows(softmax.correction);
-      add_values(counts_.keys, weights, output);
-      block_.value_ring.release(counts_.keys++);
+      Weights weights = weigh(item, visit, scores, softmax, output);
+      add_values(weights, output);
+      finish_values(output);
+    }
+  }
+
+  // For fp32 heads too wide for shared memory. Each chunk of channels is a product of its own.
+  SDPA_DEVICE void attend_streamed(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
+    constexpr int kChunk = Block::kHeadDim;
+    const int value_channels = problem().value_dim - uniform(item.slice) * Block::kValueDim;
+    output.clear();
+#pragma unroll 1
+    for (int left = visits; left > 0; --left) {
+      Scores scores;
+      Visit visit{};
+      scores.clear();
+#pragma unroll 1
+      for (int channel = 0; channel < problem().head_dim; channel += kChunk) {
+        if (channel > 0) block_.key_ring.release(counts_.keys++);  // finish_scores() releases the last.
+        const auto& queries = block_.queries[block_.query_ring.wait_full(counts_.queries)];
+        const int stage = block_.key_ring.wait_full(counts_.keys);
+        visit = block_.visits[stage];
+        products_.template add<kChunk>(scores, rows_of(queries, warp_ / 4 * 64), rows_of(block_.keys[stage]));
+        block_.query_ring.release(counts_.queries++);
+      }
+      finish_scores<0>(item, visit, scores);
+      Weights weights = weigh(item, visit, scores, softmax, output);
+#pragma unroll
+      for (int channel = 0; channel < Block::kValueDim; channel += kChunk) {
+        if (channel >= value_channels) break;
+        tile::Accumulator<kChunk> term;
+        products_.template start<kKeyTile>(term, weights,
+                                           columns_of(block_.keys[block_.key_ring.wait_full(counts_.keys)]));
+        finish<0>(term);
+        block_.key_ring.release(counts_.keys++);
+#pragma unroll
+        for (int i = 0; i < term.kCount; ++i) output[channel / 2 + i] += term[i];
+      }
     }
   }
 
@@ -116,44 +160,71 @@ class ForwardConsumer {
     return visit;
   }
 
-  SDPA_DEVICE void add_values(uint32_t count, Weights& weights, Output& output) {
-    products_.template add<kKeyTile>(output, weights, columns_of(block_.values[block_.value_ring.wait_full(count)]));
+  SDPA_DEVICE void add_values(Weights& weights, Output& output) {
+    const int stage = block_.value_ring.wait_full(counts_.values);
+    products_.template add<kKeyTile>(output, weights, columns_of(block_.values[stage]));
   }
 
-  // Waits for the scores, behind which kLater products were started, and turns them into weights.
+  SDPA_DEVICE void finish_values(Output& output) {
+    finish<0>(output);
+    block_.value_ring.release(counts_.values++);
+  }
+
+  // A copy that ptxas cannot see through. It would give both the same registers, and then serialise the products.
+  SDPA_DEVICE void hand_over(const Weights& from, Weights& to) const {
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 4; ++i) to.blocks[0][i / 4][i % 4] = from.blocks[0][i / 4][i % 4] + opaque_zero_;
+  }
+
+  // Waits for the scores, behind which kLater products were started, and applies the bias and the masks.
   template <int kLater>
-  SDPA_DEVICE void weigh(const ForwardItem& item, const Visit& visit, Scores& scores, Softmax& softmax) {
-    const int flags = uniform(visit.flags);
-    const bool hides = flags & (Visit::kEdge | Visit::kMasked);
+  SDPA_DEVICE void finish_scores(const ForwardItem& item, const Visit& visit, Scores& scores) {
+    const bool hides = has_any(visit.flags, Visit::kEdge | Visit::kMasked),
+               biased = has_any(visit.flags, Visit::kBiased);
     Visible visible;
+    Scores bias{};
     if (hides) visible = find_visible(item, visit);
+    if (kType == DType::f32 && biased) load_bias(item, visit, bias);
 
     finish<kLater>(scores);
-    block_.key_ring.release(counts_.keys);
+    block_.key_ring.release(counts_.keys++);
 
-    if constexpr (Block::kScores != plan::Scores::plain) {
-      if (flags & Visit::kBiased) {
-        add_bias(item, visit, scores);
+    if constexpr (kType == DType::f32) {
+      tile::add_bias(scores, problem().scale, bias);
+    } else if constexpr (Block::kStagesBias) {
+      if (biased) {
+        add_staged_bias(scores);
       } else {
         scores.scale(problem().scale);
       }
     }
     if (hides) visible.select(scores, -INFINITY);
+  }
+
+  // The softmax step of fp32.
+  SDPA_DEVICE Weights weigh(const ForwardItem& item, const Visit& visit, Scores& scores, Softmax& softmax,
+                            Output& output) const {
     softmax.step(scores, softmax_scale());
-    if (problem().dropout) {
-      tile::drop(scores, problem().dropout, item.batch * problem().heads + item.head,
-                 item.query_tile * Block::kQueryTile + 16 * warp_, visit.tile * kKeyTile);
-    }
+    drop(item, visit, scores);
+    output.scale_rows(softmax.correction);
+    Weights weights;
+    weights.assign(scores);
+    return weights;
+  }
+
+  template <class Strip>
+  SDPA_DEVICE void drop(const ForwardItem& item, const Visit& visit, Strip& weights) const {
+    if (!problem().dropout) return;
+    tile::drop(weights, problem().dropout, item.batch * problem().heads + item.head,
+               item.query_tile * Block::kQueryTile + 16 * warp_, visit.tile * kKeyTile);
   }
 
   SDPA_DEVICE float softmax_scale() const { return Block::kScores == plan::Scores::plain ? problem().scale : 1.f; }
 
   // A row of the tile is query `row % rows_per_head` of head `row / rows_per_head`, both counted from the item's first.
   SDPA_DEVICE int my_row(int half) const { return 16 * warp_ + tile::lane_row() + 8 * half; }
-  SDPA_DEVICE int head_in_tile(int row) const {
-    return args_.plan.heads_per_item > 1 ? row / static_cast<uint32_t>(args_.plan.rows_per_head) : 0;
-  }
-  SDPA_DEVICE int query_in_tile(int row) const { return row - head_in_tile(row) * args_.plan.rows_per_head; }
+  SDPA_DEVICE int head_in_tile(int row) const { return args_.plan.rows_per_head.quotient(row); }
+  SDPA_DEVICE int query_in_tile(int row) const { return args_.plan.rows_per_head.remainder(row); }
   SDPA_DEVICE int my_query(const ForwardItem& item, int half) const {
     return item.query_tile * Block::kQueryTile + query_in_tile(my_row(half));
   }
@@ -176,26 +247,26 @@ class ForwardConsumer {
     return visible;
   }
 
-  SDPA_DEVICE void add_bias(const ForwardItem& item, const Visit& visit, Scores& scores) {
-    const ScoreView& bias = problem().bias;
-    if constexpr (Block::kStagesBias) {
-      const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
-      const int row = bias.query_stride ? query_in_tile(16 * warp_ + tile::lane_index() % 16) : 0;
+  SDPA_DEVICE void add_staged_bias(Scores& scores) {
+    const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
+    const int row = problem().bias.query_stride ? query_in_tile(16 * warp_ + tile::lane_index() % 16) : 0;
 #pragma unroll
-      for (int block = 0; block < kKeyTile / 16; ++block) {
-        uint32_t pairs[4];
-        ptx::load_matrices(pairs, staged.address(row, 16 * block + tile::lane_index() / 16 * 8));
-        tile::add_bias_block<kType>(scores, problem().scale, block, pairs);
-      }
-      block_.bias_ring.release(counts_.biases++);
-    } else {
-      const int first_key = visit.tile * kKeyTile;
-      const auto row = [&](int half) {
-        const int query = smaller(my_query(item, half), item.sequence.queries - 1);
-        return static_cast<const float*>(bias.data) + bias.offset(item.batch, item.head, query, first_key);
-      };
-      tile::add_bias<kType>(scores, problem().scale, {row(0), row(1)}, bias.key_stride, item.sequence.keys - first_key);
+    for (int block = 0; block < kKeyTile / 16; ++block) {
+      uint32_t pairs[4];
+      ptx::load_matrices(pairs, staged.address(row, 16 * block + tile::lane_index() / 16 * 8));
+      tile::add_bias_block<kType>(scores, problem().scale, block, pairs);
     }
+    block_.bias_ring.release(counts_.biases++);
+  }
+
+  SDPA_DEVICE void load_bias(const ForwardItem& item, const Visit& visit, Scores& to) const {
+    const ScoreView& bias = problem().bias;
+    const int first_key = visit.tile * kKeyTile;
+    const auto row = [&](int half) {
+      const int query = smaller(my_query(item, half), item.sequence.queries - 1);
+      return static_cast<const float*>(bias.data) + bias.offset(item.batch, item.head, query, first_key);
+    };
+    tile::load_bias(to, {row(0), row(1)}, bias.key_stride, item.sequence.keys - first_key);
   }
 
   // ---- The results
@@ -290,6 +361,7 @@ class ForwardConsumer {
   const int warp_;
   const Turns<Block::kWarpgroups> turns_;
   const Products<kType> products_;
+  const int opaque_zero_ = args_.plan.variant >> 31;
   ForwardCounts counts_;
 };
 
@@ -297,11 +369,14 @@ template <class Block>
 __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
-  start_block(block, args.inputs);
-  // Three consumers leave the producer 32 registers; two leave it 56, or 24 if they hold a 256-wide output.
-  constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32 : Block::kValueDim == 256 ? 24 : 56;
-  Block::Threads::template run<kProducerRegisters>([&] { ForwardProducer<Block>(args, block).run(); },
-                                                   [&](int warp) { ForwardConsumer<Block>(args, block, warp).run(); });
+  start_block(block, args);
+  // Three consumers leave the producer 32 registers; two leave it 40, or 24 if they hold a 256-wide output.
+  constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32 : Block::kValueDim == 256 ? 24 : 40;
+  Block::Threads::template run<kProducerRegisters>(
+      [&](int warp) {
+        if (warp == 0) ForwardProducer<Block>(args, block).run();
+      },
+      [&](int warp) { ForwardConsumer<Block>(args, block, warp).run(); });
 }
 
 template <int kVariant>

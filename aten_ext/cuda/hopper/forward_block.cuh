@@ -1,21 +1,10 @@
 // The forward kernel's sizes and shared memory.
 #pragma once
 
+#include "cuda/hopper/forward_item.cuh"
 #include "cuda/hopper/shared_tile.cuh"
-#include "cuda/hopper/walk.cuh"
 
 namespace sdpa_memeff::hopper {
-
-// One tile of queries, against its share of the keys.
-struct ForwardItem {
-  int visits;  // Key tiles; negative after the block's last item.
-  int batch;
-  int head;  // The first, when several share the tile.
-  int query_tile;
-  int split;
-  int slice;
-  Sequence sequence;
-};
 
 template <int kVariant, DType kDType>
 struct ForwardBlock {
@@ -29,6 +18,8 @@ struct ForwardBlock {
   static constexpr int kKeyTile = kConfig.key_tile;
   static constexpr int kStages = kConfig.stages;
   static constexpr int kBlocks = kConfig.blocks;
+  static constexpr bool kOverlap = kConfig.overlap;
+  static constexpr bool kStreamed = kConfig.streamed;
   static constexpr int kPieces = tile::pieces_of(kType);
   static constexpr bool kStagesBias = kScores == plan::Scores::biased;
 
@@ -40,17 +31,17 @@ struct ForwardBlock {
 
   QueryTile queries[kConfig.query_stages];
   KeyTile keys[kStages];
-  ValueTile values[kStages];
+  ValueTile values[kStreamed ? 0 : kConfig.value_stages];
   BiasTile biases[kStagesBias ? kStages : 0];
 
   Visit visits[kStages];  // Travel with the keys.
   Mailbox<ForwardItem, 3> items;
   Ring<kConfig.query_stages> query_ring;
   Ring<kStages> key_ring;
-  Ring<kStages> value_ring;
+  Ring<kConfig.value_stages> value_ring;
   Ring<kStages> bias_ring;
 
-  SDPA_DEVICE void init() {
+  SDPA_DEVICE void init(const ForwardArgs&) {
     items.init(1, Threads::kConsumerWarps);
     query_ring.init(1, Threads::kConsumerWarps);
     key_ring.init(1, Threads::kConsumerWarps);
@@ -63,7 +54,8 @@ struct ForwardBlock {
 struct ForwardCounts {
   uint32_t items = 0;
   uint32_t queries = 0;
-  uint32_t keys = 0;  // And values.
+  uint32_t keys = 0;
+  uint32_t values = 0;
   uint32_t biases = 0;
 };
 

@@ -8,14 +8,14 @@
 namespace sdpa_memeff::hopper {
 
 // Everything before the wait overlaps the end of the previous kernel.
-template <class Block>
-SDPA_DEVICE void start_block(Block& block, const Inputs& inputs) {
+template <class Block, class Args>
+SDPA_DEVICE void start_block(Block& block, const Args& args) {
   ptx::let_next_kernel_start();
   if (threadIdx.x == 0) {
-    ptx::prefetch_tensor_map(inputs.query.map);
-    ptx::prefetch_tensor_map(inputs.key.map);
-    ptx::prefetch_tensor_map(inputs.value.map);
-    block.init();
+    ptx::prefetch_tensor_map(args.inputs.query.map);
+    ptx::prefetch_tensor_map(args.inputs.key.map);
+    ptx::prefetch_tensor_map(args.inputs.value.map);
+    block.init(args);
     ptx::fence_async_shared();
   }
   __syncthreads();

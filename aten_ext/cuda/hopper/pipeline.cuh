@@ -15,6 +15,7 @@ SDPA_DEVICE int uniform(int value) { return __shfl_sync(tile::kAllLanes, value, 
 SDPA_DEVICE void warp_arrive(ptx::MBarrier& barrier) {
   __syncwarp();
   if (tile::lane_index() == 0) ptx::mbarrier_arrive(barrier);
+  __syncwarp();  // Or ptxas may conclude that the lanes drift apart, and use no uniform registers.
 }
 
 // The barriers of a ring of buffers that writers fill and readers empty, in order. Each side counts the buffers that
@@ -52,15 +53,17 @@ struct Ring {
   SDPA_DEVICE void release(uint32_t count) { warp_arrive(empty[stage(count)]); }
 };
 
-// A ring whose buffers are small messages from one thread.
+// A ring whose buffers are small messages from one warp.
 template <class Message, int kStages>
 struct Mailbox : Ring<kStages> {
   Message messages[kStages];
 
   SDPA_DEVICE void send(uint32_t count, const Message& message) {
     const int stage = this->wait_empty(count);
-    messages[stage] = message;
-    ptx::mbarrier_arrive(this->full[stage]);
+    if (ptx::elect_one()) {
+      messages[stage] = message;
+      ptx::mbarrier_arrive(this->full[stage]);
+    }
   }
 
   // Stays valid until release().
@@ -89,8 +92,8 @@ class Turns {
   int warpgroup_;
 };
 
-// A block is kConsumers warpgroups that compute, then one warp that loads. To hand its registers over, that warp has to
-// be part of a whole warpgroup; beside a single consumer there are enough without.
+// A block is kConsumers warpgroups that compute, then the warps that move data for them. To hand their registers over,
+// those have to be a whole warpgroup; beside a single consumer there are enough without, and there is only one.
 template <int kConsumers>
 struct Roles {
   static constexpr int kConsumerWarps = 4 * kConsumers;
@@ -100,13 +103,15 @@ struct Roles {
   SDPA_DEVICE static void run(Produce produce, Consume consume) {
     constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
     constexpr int kConsumerRegisters = (kAtLaunch * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
-    const int warp = uniform(threadIdx.x / 32);
+    const int warp = uniform(threadIdx.x / 32) & 15;  // The mask shows that it is not negative.
     if (warp >= kConsumerWarps) {
       if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
-      if (warp == kConsumerWarps) produce();
+      produce(warp - kConsumerWarps);
+      __syncwarp();
     } else {
       if constexpr (kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();
       consume(warp);
+      __syncwarp();  // As in warp_arrive().
     }
   }
 };

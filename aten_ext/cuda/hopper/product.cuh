@@ -61,7 +61,8 @@ SDPA_DEVICE void finish(Accumulators&... results) {
   (pin(results), ...);
 }
 
-template <DType kType>
+// kMirrored takes the terms of fp32 in the order that makes K Q^T round exactly like Q K^T.
+template <DType kType, bool kMirrored = false>
 struct Products {
   bool coarse;  // fp32 may leave out the terms below 2^-16, which is still finer than TF32.
 
@@ -109,10 +110,11 @@ struct Products {
 #pragma unroll
     for (int order = kHighestOrder; order >= 0; --order) {
 #pragma unroll
-      for (int piece = 0; piece <= order; ++piece) {
+      for (int term = 0; term <= order; ++term) {
+        const int piece = kMirrored ? order - term : term;
 #pragma unroll
         for (int step = 0; step < kDepth / 16; ++step) {
-          const bool first = order == kHighestOrder && piece == 0 && step == 0;
+          const bool first = order == kHighestOrder && term == 0 && step == 0;
           multiply(result, a, piece, step, b, order - piece, accumulate || !first);
         }
       }

@@ -25,7 +25,7 @@ struct TensorMap {
 
   // A packed tensor is described as overlapping windows of `longest` rows, one ending at each row. Through the window
   // that ends where a sequence does, TMA gives zeros for the rows after it, whatever those hold.
-  SDPA_HOST_DEVICE Origin origin(int batch, int start, int length) const {
+  SDPA_HOST_DEVICE Origin origin(int batch, int start = 0, int length = 0) const {
     return longest ? Origin{longest - length, start + length} : Origin{0, batch * batch_step};
   }
 };

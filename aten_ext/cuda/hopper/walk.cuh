@@ -17,7 +17,25 @@ struct alignas(16) Visit {
   int flags;
   int tile;  // Along the axis that the item walks.
   int head;
-  int turn;  // For an ordered dQ: the key tile that adds before this one, plus 1.
+};
+
+// By a vote, which shows the compiler that the warp stays together.
+SDPA_DEVICE bool has_any(int flags, int wanted) { return __any_sync(tile::kAllLanes, flags & wanted); }
+
+// What the items of both passes have in common.
+struct Item {
+  int visits;  // Tiles that it walks over; negative after the block's last item.
+  int batch;
+  int key_head;
+  int split;
+  Sequence sequence;
+
+  SDPA_DEVICE TensorMap::Origin query_origin(const TensorMap& map) const {
+    return map.origin(batch, sequence.query_start, sequence.queries);
+  }
+  SDPA_DEVICE TensorMap::Origin key_origin(const TensorMap& map) const {
+    return map.origin(batch, sequence.key_start, sequence.keys);
+  }
 };
 
 // What the mask and the bias have to say about a tile.
@@ -39,42 +57,77 @@ SDPA_DEVICE Range tiles_of(Range range, int size) {
   return range.end > range.begin ? Range{range.begin / size, ceil_div(range.end, size)} : Range{0, 0};
 }
 
-// The lanes look at 32 candidates at a time: inspect(n) gives the Visit of candidate n.
-template <class Inspect>
-SDPA_DEVICE int count_visits(const Inputs& inputs, int candidates, Inspect inspect) {
-  if (!inputs.mask_tiles && !inputs.bias_tiles) return candidates;
-  int count = 0;
-#pragma unroll 1
-  for (int first = 0; first < candidates; first += 32) {
-    const int n = first + tile::lane_index();
-    count += __popc(__ballot_sync(tile::kAllLanes, n < candidates && inspect(n).flags));
-  }
-  return count;
-}
+// A run of tiles along one axis, and which of them need no masking by position.
+struct Candidates {
+  int first;
+  int step;
+  int count;
+  Range inside;  // In positions.
 
-// Calls load(visit) in lane 0 for each visible candidate, in order.
-template <class Inspect, class Load>
-SDPA_DEVICE void for_each_visit(int candidates, Inspect inspect, Load load) {
+  SDPA_DEVICE int tile(int n) const { return first + n * step; }
+
+  SDPA_DEVICE int edge_flag(int tile, int size) const {
+    return tile * size < inside.begin || (tile + 1) * size > inside.end ? Visit::kEdge : 0;
+  }
+
+  // The lanes look at 32 tiles at a time. inspect(tile) is 0 for one to skip.
+  template <class Inspect>
+  SDPA_DEVICE int count_visits(const Inputs& inputs, Inspect inspect) const {
+    if (!inputs.mask_tiles && !inputs.bias_tiles) return count;
+    int visits = 0;
 #pragma unroll 1
-  for (int first = 0; first < candidates; first += 32) {
-    const int n = first + tile::lane_index();
-    const Visit mine = n < candidates ? inspect(n) : Visit{};
-    for (uint32_t pending = __ballot_sync(tile::kAllLanes, mine.flags); pending; pending &= pending - 1) {
-      const auto from_owner = [&](int value) { return __shfl_sync(tile::kAllLanes, value, __ffs(pending) - 1); };
-      const Visit visit{from_owner(mine.flags), from_owner(mine.tile), from_owner(mine.head), from_owner(mine.turn)};
-      if (tile::lane_index() == 0) load(visit);
+    for (int base = 0; base < count; base += 32) {
+      const int n = base + tile::lane_index();
+      visits += __popc(__ballot_sync(tile::kAllLanes, n < count && inspect(tile(n))));
+    }
+    return visits;
+  }
+
+  // Calls visit(tile, what inspect gave) in the whole warp, in order.
+  template <class Inspect, class Visitor>
+  SDPA_DEVICE void for_each_visit(Inspect inspect, Visitor visit) const {
+#pragma unroll 1
+    for (int base = 0; base < count; base += 32) {
+      const int n = base + tile::lane_index(), found = n < count ? inspect(tile(n)) : 0;
+#pragma unroll 1
+      for (uint32_t pending = __ballot_sync(tile::kAllLanes, found); pending; pending &= pending - 1) {
+        const int lane = __ffs(pending) - 1;
+        visit(tile(base + lane), __shfl_sync(tile::kAllLanes, found, lane));
+      }
     }
   }
+};
+
+// Every step-th tile of `tiles`, leaving out the first `skipped`.
+SDPA_DEVICE int count_every(Range tiles, int skipped, const plan::Divisor& step) {
+  return step.quotient(larger(tiles.end - tiles.begin - skipped + step - 1, 0));
 }
 
-// Calls run(place) for each item that falls to this block. The whole warp must call this.
-template <class Run>
-SDPA_DEVICE void for_each_item(const plan::Schedule& schedule, int* next_item, Run run) {
-  const auto draw = [&](int fixed) {
-    return schedule.dynamic ? uniform(tile::lane_index() == 0 ? atomicAdd(next_item, 1) : 0) : fixed;
-  };
-#pragma unroll 1
-  for (int item = draw(blockIdx.x); item < schedule.items(); item = draw(item + gridDim.x)) run(schedule.place(item));
-}
+// The items that fall to this block.
+class ItemQueue {
+ public:
+  SDPA_DEVICE ItemQueue(const plan::Schedule& schedule, int* counter)
+      : schedule_(schedule), counter_(counter), item_(blockIdx.x - gridDim.x) {
+    request();
+  }
+
+  // Call this once between takes: early enough to hide the atomic's latency, late enough to leave the item to a block
+  // that is free sooner.
+  SDPA_DEVICE void request() {
+    item_ += gridDim.x;
+    if (schedule_.dynamic && tile::lane_index() == 0) item_ = atomicAdd(counter_, 1);
+  }
+
+  SDPA_DEVICE bool take(plan::Schedule::Place& place) {
+    item_ = uniform(item_);
+    place = schedule_.place(item_);
+    return item_ < schedule_.items();
+  }
+
+ private:
+  const plan::Schedule& schedule_;
+  int* const counter_;
+  int item_;
+};
 
 }  // namespace sdpa_memeff::hopper

@@ -30,6 +30,11 @@ struct Seen {
   bool strong = false;    // Anything above kFaint, or NaN.
 };
 
+SDPA_DEVICE bool sees(const BiasArgs& args, const TileGrid::Tile& tile, int row, Range columns) {
+  const Range keys = args.sequence.keys_seen_by(tile.first_query + row);
+  return tile.first_key + columns.begin >= keys.begin && tile.first_key + columns.end <= keys.end;
+}
+
 // Notes what these entries are, and marks their row if they hold an anchor.
 template <int kCount>
 SDPA_DEVICE void inspect(const BiasArgs& args, const TileGrid::Tile& tile, int row, int column,
@@ -42,9 +47,7 @@ SDPA_DEVICE void inspect(const BiasArgs& args, const TileGrid::Tile& tile, int r
     seen.strong |= !(entries[i] <= kFaint);
     anchor |= entries[i] > kAnchor;
   }
-  const Range keys = args.sequence.keys_seen_by(tile.first_query + row);
-  const int key = tile.first_key + column;
-  if (anchor && key >= keys.begin && key + kCount <= keys.end) anchored[row] = 1;
+  if (anchor && sees(args, tile, row, {column, column + kCount})) anchored[row] = 1;
 }
 
 template <DType kType>
@@ -63,14 +66,12 @@ __global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_c
     inspect(args, tile, row, column, entry, seen, anchored);
   };
 
-  // In an ordinary bias the first column settles the matter, and the rest of the tile need not be read.
-  bool adrift = false;
-  for (int row = threadIdx.x; row < kMostRows; row += kThreads) {
-    anchored[row] = row >= rows;
-    if (row < rows) inspect_one(row, 0);
-    adrift |= !anchored[row];
-  }
-  const bool settled = __syncthreads_or(seen.nonzero) && !__syncthreads_or(adrift);
+  // In an ordinary bias the first entry settles the matter, and the rest of the tile need not be read.
+  const float first = tile::load_element<kType>(corner);
+  const bool settled = first != 0.f && first > kAnchor;
+  seen = {settled, settled, settled};
+  for (int row = threadIdx.x; row < kMostRows; row += kThreads) anchored[row] = row >= rows;
+  __syncthreads();
 
   if (!settled) {
     constexpr int kLanes = 16;
@@ -102,23 +103,43 @@ __global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_c
 }
 
 // A warp takes a row of tiles.
+template <DType kType>
 __global__ void __launch_bounds__(kThreads) settle_faint_kernel(const __grid_constant__ BiasArgs args) {
   begin_pass();
   if (warp_in_grid() >= args.grid.strips()) return;
   const int64_t first = warp_in_grid() * args.grid.key_tiles, end = first + args.grid.key_tiles;
 
   uint32_t anchored[kAnchorWords] = {};
+  bool faint = false;
   for (int64_t index = first + tile::lane_index(); index < end; index += 32) {
+    faint |= args.summary.states[index] == TileState::faint;
 #pragma unroll
     for (int word = 0; word < kAnchorWords; ++word) anchored[word] |= args.summary.bits[index * kAnchorWords + word];
   }
-  uint32_t everywhere = ~0u;
-#pragma unroll
-  for (int word = 0; word < kAnchorWords; ++word) everywhere &= __reduce_or_sync(tile::kAllLanes, anchored[word]);
+  if (!__any_sync(tile::kAllLanes, faint)) return;
 
+  uint32_t adrift = 0;  // Bit w: row 32 * w + lane has no anchor yet.
+#pragma unroll
+  for (int word = 0; word < kAnchorWords; ++word) {
+    adrift |= (~__reduce_or_sync(tile::kAllLanes, anchored[word]) >> tile::lane_index() & 1) << word;
+  }
+  // Tiles that were settled unread may hold the missing anchors. Their first columns will do.
+  for (int64_t index = first; index < end && __any_sync(tile::kAllLanes, adrift); ++index) {
+    if (args.summary.states[index] != TileState::partial) continue;
+    const TileGrid::Tile tile = args.grid.tile(index);
+    const auto* corner = static_cast<const tile::Element<kType>*>(args.grid.view.data) + tile.offset;
+#pragma unroll
+    for (int word = 0; word < kAnchorWords; ++word) {
+      const int row = 32 * word + tile::lane_index();
+      if (!(adrift >> word & 1) || !sees(args, tile, row, {0, 1})) continue;
+      if (tile::load_element<kType>(corner + row * args.grid.view.query_stride) > kAnchor) adrift &= ~(1u << word);
+    }
+  }
+
+  const TileState verdict = __any_sync(tile::kAllLanes, adrift) ? TileState::partial : TileState::empty;
   for (int64_t index = first + tile::lane_index(); index < end; index += 32) {
     TileState& state = args.summary.states[index];
-    if (state == TileState::faint) state = everywhere == ~0u ? TileState::empty : TileState::partial;
+    if (state == TileState::faint) state = verdict;
   }
 }
 
@@ -134,8 +155,8 @@ tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, 
                       find_sequence({}, problem.band, problem.queries, problem.keys, 0), skips_faint, counter};
   tile::with_dtype(bias.dtype, [&]<DType kType> {
     cuda::launch_early<summarize_bias_kernel<kType>>({grid.tiles(), kThreads, kMostRows}, args, context);
+    if (skips_faint) cuda::launch_early<settle_faint_kernel<kType>>(for_warps(grid.strips()), args, context);
   });
-  if (skips_faint) cuda::launch_early<settle_faint_kernel>(for_warps(grid.strips()), args, context);
   return args.summary;
 }
 

@@ -8,12 +8,12 @@ namespace sdpa_memeff::prepare {
 
 struct RowStatsRequest {
   int query_tile;           // Rows are padded to a multiple of this, which is a multiple of 32.
-  float logsumexp_scale;    // log2(e) for a kernel that wants log2 units, else 1.
+  bool in_log2 = false;     // Give the logsumexp in log2 units, fit for exp2 with no cap on the exponent.
   size_t zeroed_bytes = 0;  // Scratch to clear on the way; a multiple of 16.
 };
 
 struct RowStats {
-  StatView logsumexp;  // Scaled. +inf in the padding, which makes its probabilities 0.
+  StatView logsumexp;  // +inf in the padding, which makes its probabilities 0.
   StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
   // With a bias only. `residual` starts as zeros. If any row's logsumexp is past kLargeLogsumexp, *any_large is set,
   // and the caller owes that row its RowTotal::residual.

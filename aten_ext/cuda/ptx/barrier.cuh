@@ -5,6 +5,14 @@
 
 namespace sdpa_memeff::ptx {
 
+// True in one lane, the same each time; the whole warp must call this. Unlike a test of the lane index, it tells the
+// compiler that one thread runs the branch, so TMA instructions there need no loop over the lanes. sm90 and later.
+SDPA_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred leader; elect.sync _|leader, 0xffffffff; selp.b32 %0, 1, 0, leader; }" : "=r"(elected));
+  return elected;
+}
+
 // Barrier `id` (0 is __syncthreads) completes when `threads` threads have arrived or are waiting.
 SDPA_DEVICE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

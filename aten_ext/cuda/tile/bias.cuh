@@ -6,17 +6,45 @@
 
 namespace sdpa_memeff::tile {
 
-// From global memory, at any strides. `rows` point to column 0 of the tile, in two rows that exist; `columns` of the
-// tile's columns exist.
+// Calls take(i, bias) for each element of a strip, reading global memory at any strides. `rows` point to column 0 of
+// the tile, in two rows that exist; `columns` of the tile's columns exist.
+template <DType kBiasType, int kColumns, class Take>
+SDPA_DEVICE void for_each_bias(const Element<kBiasType>* const (&rows)[2], int64_t column_stride, int columns,
+                               Take take) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    const int column = lane_column() + column_of(i);
+    take(i, column < columns ? load_element<kBiasType>(rows[half_of(i)] + column * column_stride) : 0.f);
+  }
+}
+
 template <DType kBiasType, int kColumns>
 SDPA_DEVICE void add_bias(Accumulator<kColumns>& scores, float scale, const Element<kBiasType>* const (&rows)[2],
                           int64_t column_stride, int columns) {
+  for_each_bias<kBiasType, kColumns>(rows, column_stride, columns,
+                                     [&](int i, float bias) { scores[i] = fmaf(scores[i], scale, bias); });
+}
+
+// The same in two steps, so that the loads can be under way before the scores exist.
+template <int kColumns>
+SDPA_DEVICE void load_bias(Accumulator<kColumns>& bias, const float* const (&rows)[2], int64_t column_stride,
+                           int columns) {
+  const auto addresses = reinterpret_cast<uintptr_t>(rows[0]) | reinterpret_cast<uintptr_t>(rows[1]);
+  if (__all_sync(kAllLanes, (column_stride == 1) & (columns >= kColumns) & (addresses % sizeof(float2) == 0))) {
 #pragma unroll
-  for (int i = 0; i < scores.kCount; ++i) {
-    const int column = lane_column() + column_of(i);
-    const float bias = column < columns ? load_element<kBiasType>(rows[half_of(i)] + column * column_stride) : 0.f;
-    scores[i] = fmaf(scores[i], scale, bias);
+    for (int i = 0; i < bias.kCount; i += 2) {
+      const float2 pair = __ldg(reinterpret_cast<const float2*>(rows[half_of(i)] + lane_column() + column_of(i)));
+      bias[i] = pair.x, bias[i + 1] = pair.y;
+    }
+  } else {
+    for_each_bias<DType::f32, kColumns>(rows, column_stride, columns, [&](int i, float value) { bias[i] = value; });
   }
+}
+
+template <int kColumns>
+SDPA_DEVICE void add_bias(Accumulator<kColumns>& scores, float scale, const Accumulator<kColumns>& bias) {
+#pragma unroll
+  for (int i = 0; i < scores.kCount; ++i) scores[i] = fmaf(scores[i], scale, bias[i]);
 }
 
 // From one 16x16 block of 16-bit numbers, as ldmatrix delivers it.

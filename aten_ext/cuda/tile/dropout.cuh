@@ -14,10 +14,10 @@ SDPA_DEVICE bool is_kept(uint32_t word, bool high, uint32_t threshold) {
 // p = 1 has threshold 2^16, but also keep_scale 0, so it does no harm to keep a few scores.
 SDPA_DEVICE uint32_t short_threshold(const Dropout& dropout) { return smaller(dropout.threshold, 0xffffu); }
 
-// Zeroes the dropped elements of a strip whose rows are queries. Each 16x16 block costs a thread one Philox call.
-template <int kKeys>
-SDPA_DEVICE void drop(Accumulator<kKeys>& weights, const Dropout& dropout, uint32_t batch_head, int first_query,
-                      int first_key) {
+// Calls drop_one(i) for each dropped element of a strip whose rows are queries. Each 16x16 block costs one Philox call.
+template <int kKeys, class DropOne>
+SDPA_DEVICE void for_each_dropped(const Dropout& dropout, uint32_t batch_head, int first_query, int first_key,
+                                  DropOne drop_one) {
   const DropoutStream stream(dropout);
   const uint32_t threshold = short_threshold(dropout);
   const uint32_t query_group = DropoutStream::query_group(first_query + lane_row());
@@ -27,9 +27,23 @@ SDPA_DEVICE void drop(Accumulator<kKeys>& weights, const Dropout& dropout, uint3
     const Draws draws = stream.draw(batch_head, query_group, key_group + block * DropoutStream::key_group(16));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!is_kept(draws.words[i / 2], i % 2, threshold)) weights[8 * block + i] = 0.f;
+      if (!is_kept(draws.words[i / 2], i % 2, threshold)) drop_one(8 * block + i);
     }
   }
+}
+
+template <int kKeys>
+SDPA_DEVICE void drop(Accumulator<kKeys>& weights, const Dropout& dropout, uint32_t batch_head, int first_query,
+                      int first_key) {
+  for_each_dropped<kKeys>(dropout, batch_head, first_query, first_key, [&](int i) { weights[i] = 0.f; });
+}
+
+template <DType kType, int kKeys>
+SDPA_DEVICE void drop(Operand<kType, kKeys>& weights, const Dropout& dropout, uint32_t batch_head, int first_query,
+                      int first_key) {
+  static_assert(kType != DType::f32, "fp32 weights are dropped before they are split");
+  for_each_dropped<kKeys>(dropout, batch_head, first_query, first_key,
+                          [&](int i) { weights.blocks[0][i / 8][i / 2 % 4] &= i % 2 ? 0x0000ffff : 0xffff0000; });
 }
 
 // The kept elements of a strip whose rows are keys.

@@ -5,6 +5,11 @@
 
 namespace sdpa_memeff::ptx {
 
+inline bool elect_one() {
+  __syncwarp();
+  return threadIdx.x % 32 == 0;
+}
+
 void named_barrier_sync(int id, int threads);
 void named_barrier_arrive(int id, int threads);
 

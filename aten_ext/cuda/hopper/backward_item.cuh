@@ -1,0 +1,60 @@
+// A backward pass's unit of work: one tile of keys, against its share of the queries of all the heads that use it.
+#pragma once
+
+#include "cuda/hopper/walk.cuh"
+
+namespace sdpa_memeff::hopper {
+
+struct BackwardItem : Item {
+  int key_tile;
+  int first_head;
+  Candidates query_tiles;  // The same for each head.
+};
+
+template <int kQueryTile, int kKeyTile>
+SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Schedule::Place place) {
+  const plan::HopperBackward& plan = args.plan;
+  const Problem& problem = args.params.problem;
+  const int share = plan.query_splits.quotient(place.stream), owner = plan.head_splits.quotient(share);
+  const int query_split = plan.query_splits.remainder(place.stream), head_split = plan.head_splits.remainder(share);
+  const int batch = plan.order.batch_of(owner), key_head = plan.order.head_of(owner);
+  const Sequence sequence = problem.sequence(batch);
+
+  const int key_tile = place.rank;  // Under a causal mask, the first is the longest.
+  const Range keys{key_tile * kKeyTile, smaller((key_tile + 1) * kKeyTile, sequence.keys)};
+  const Range tiles = tiles_of(sequence.queries_seeing_any(keys), kQueryTile);
+  Range inside = sequence.queries_seeing_all(keys);
+  if (keys.end - keys.begin < kKeyTile) {
+    inside = {0, 0};
+  } else if (inside.end == sequence.queries && !problem.packing) {
+    inside.end = INT32_MAX;  // Rows past the end hide themselves, by their infinite logsumexp.
+  }
+  // Backwards, because under a causal mask all key tiles share the last query tile: an ordered dQ can start at once.
+  const Candidates query_tiles{.first = tiles.end - 1 - query_split,
+                               .step = -plan.query_splits,
+                               .count = keys.end > keys.begin ? count_every(tiles, query_split, plan.query_splits) : 0,
+                               .inside = inside};
+  const Item item{.batch = batch,
+                  .key_head = key_head,
+                  .split = head_split * plan.query_splits + query_split,
+                  .sequence = sequence};
+  return {item, key_tile, (key_head * plan.head_splits + head_split) * plan.heads_per_item, query_tiles};
+}
+
+SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item, int head, int query_tile,
+                              int key_tile) {
+  return content_flags(args.inputs, args.params.problem, item.batch, head, query_tile, key_tile);
+}
+
+// Calls visit(head, query tile, what inspect(head, query tile) gave) for each visit of an item, in the whole warp.
+template <class Inspect, class Visitor>
+SDPA_DEVICE void for_each_visit(const BackwardArgs& args, const BackwardItem& item, Inspect inspect, Visitor visit) {
+#pragma unroll 1
+  for (int n = 0; n < args.plan.heads_per_item; ++n) {
+    const int head = item.first_head + n;
+    item.query_tiles.for_each_visit([&](int tile) { return inspect(head, tile); },
+                                    [&](int tile, int found) { visit(head, tile, found); });
+  }
+}
+
+}  // namespace sdpa_memeff::hopper

@@ -1,0 +1,124 @@
+// The backward kernel's spare warps, which take results from shared memory to global memory. Each follows the
+// producer's items, and walks over the same tiles by itself.
+#pragma once
+
+#include "cuda/hopper/backward_block.cuh"
+#include "cuda/ptx/global.cuh"
+
+namespace sdpa_memeff::hopper {
+
+template <class Block, class Follow>
+SDPA_DEVICE void follow_items(Block& block, Follow follow) {
+  for (uint32_t count = 0;; block.items.release(count++)) {
+    const BackwardItem& item = block.items.receive(count);
+    if (item.visits < 0) break;
+    follow(item);
+  }
+  if (ptx::elect_one()) ptx::bulk_wait<0>();  // Shared memory must outlive the copies from it.
+}
+
+// Where one warp's strip of a dQ tile is summed, and how many of its groups exist.
+struct GradQueryStrip {
+  float* sum;
+  int groups;
+
+  template <class Block>
+  SDPA_DEVICE static GradQueryStrip of(const BackwardArgs& args, const BackwardItem& item, int head, int tile,
+                                       int warp) {
+    const prepare::Strips& sums = args.grad_query_sum;
+    const int first_query = tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16;
+    const int first_group = Block::dq_channel(warp / 4) / 8;
+    return {sums.at(item.batch * args.params.problem.heads + head, first_query / 16, first_group),
+            first_query < item.sequence.queries ? smaller(sums.groups - first_group, Block::kDqChannels / 8) : 0};
+  }
+};
+
+// Adds one warpgroup's part of each dQ tile to the sum. For a repeatable sum, it first waits until the earlier key
+// tiles have added theirs. Where the warpgroup adds from its registers, the waiting is all that is left to do.
+template <class Block>
+class GradQueryWriter {
+ public:
+  SDPA_DEVICE GradQueryWriter(const BackwardArgs& args, Block& block, int warpgroup)
+      : args_(args), block_(block), warpgroup_(warpgroup) {}
+
+  SDPA_DEVICE void run() {
+    if (Block::kBulkDq) allow();
+    follow_items(block_, [&](const BackwardItem& item) {
+      for_each_visit(
+          args_, item, [&](int head, int tile) { return inspect(item, head, tile); },
+          [&](int head, int tile, int found) { write(item, head, tile, found - 1); });
+    });
+  }
+
+ private:
+  // 0 for a tile that is skipped; otherwise 1 plus the value that its turn must reach.
+  SDPA_DEVICE int inspect(const BackwardItem& item, int head, int tile) const {
+    if (!content_flags(args_, item, head, tile, item.key_tile)) return 0;
+    if (!args_.plan.ordered_dq) return 1;
+    const int first = item.sequence.keys_seen_by(tile * Block::kQueryTile).begin / Block::kKeyTile;
+    int earlier = item.key_tile - 1;
+    while (earlier >= first && !content_flags(args_, item, head, tile, earlier)) --earlier;
+    return earlier >= first ? earlier + 2 : 1;
+  }
+
+  SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, int turn) {
+    const auto turns = [&] {
+      const int64_t row = (item.batch * args_.params.problem.heads + head) * args_.stats.delta.length;
+      return args_.grad_query_turns + 2 * (row / Block::kQueryTile + tile) + warpgroup_;
+    };
+    if (turn && ptx::elect_one()) ptx::acquire_when_equal(turns(), turn);
+    if (!Block::kBulkDq) allow();
+    ptx::mbarrier_wait(block_.dq_written[warpgroup_], count_++ & 1);
+    if constexpr (Block::kBulkDq) {
+      if (ptx::elect_one()) {
+        ptx::fence_async_shared();  // Here, it also covers the stores that the barrier has shown us.
+#pragma unroll 1
+        for (int warp = 4 * warpgroup_; warp < 4 * warpgroup_ + 4; ++warp) {
+          const auto [sum, groups] = GradQueryStrip::of<Block>(args_, item, head, tile, warp);
+          const auto& strip = block_.dq_strips[warp];
+          if (groups > 0) ptx::bulk_reduce_add(sum, ptx::shared_address(strip), groups * sizeof(strip[0]));
+        }
+        ptx::bulk_commit();
+        ptx::bulk_wait_read<0>();
+      }
+      allow();
+    }
+    if (args_.plan.ordered_dq && ptx::elect_one()) {
+      ptx::bulk_wait<0>();
+      ptx::release(turns(), item.key_tile + 1);
+    }
+  }
+
+  SDPA_DEVICE void allow() { warp_arrive(block_.dq_allowed[warpgroup_]); }
+
+  const BackwardArgs& args_;
+  Block& block_;
+  const int warpgroup_;
+  uint32_t count_ = 0;
+};
+
+// A 16-bit bias gradient that is not summed is just dS, which dQ needs in shared memory anyway.
+template <class Block>
+SDPA_DEVICE void write_bias_tiles(const BackwardArgs& args, Block& block) {
+  uint32_t visits = 0;
+  follow_items(block, [&](const BackwardItem& item) {
+    const auto inspect = [&](int head, int tile) { return content_flags(args, item, head, tile, item.key_tile); };
+    for_each_visit(args, item, inspect, [&](int head, int tile, int) {
+      const uint32_t count = Block::count_of_ds(visits++);
+      if constexpr (Block::kWide) {
+        block.score_ring.wait_full(count - 1);
+        block.score_ring.release(count - 1);
+      }
+      const auto& grads = block.scores[block.score_ring.wait_full(count)];
+      if (ptx::elect_one()) {
+        grads.store(args.grad_bias, {args.grad_bias.origin(item.batch), head, tile * Block::kQueryTile,
+                                     item.key_tile * Block::kKeyTile});
+        ptx::bulk_commit();
+        ptx::bulk_wait_read<0>();
+      }
+      block.score_ring.release(count);
+    });
+  });
+}
+
+}  // namespace sdpa_memeff::hopper
