@@ -18,9 +18,8 @@ def wants_gradient(arguments: Sequence[Any]) -> bool:
 
 
 def wants_tangent(arguments: Sequence[Any]) -> bool:
-    return forward_ad._current_level >= 0 and any(
-        isinstance(a, Tensor) and forward_ad.unpack_dual(a).tangent is not None for a in arguments
-    )
+    # There is only level 0. It is named, because a compiled graph enters it without telling forward_ad.
+    return any(isinstance(a, Tensor) and torch._unpack_dual(a, 0)[1] is not None for a in arguments)
 
 
 class Derivatives(torch.autograd.function._SingleLevelFunction):
@@ -66,8 +65,7 @@ class Derivatives(torch.autograd.function._SingleLevelFunction):
         ctx.constants = [None if isinstance(value, Tensor) else value for value in values]
         ctx.argument_count = len(arguments)
         ctx.save_for_backward(*tensors)
-        if forward_ad._current_level >= 0:
-            ctx.save_for_forward(*tensors)
+        ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
         return results
 
@@ -80,7 +78,7 @@ class Derivatives(torch.autograd.function._SingleLevelFunction):
     def jvp(cls, ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:  # type: ignore[override]
         # Forward mode is off in here, but an outer level may have to differentiate the tangents.
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
+            primals = [t if t is None else torch._unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
             return tuple(cls.tangents(*_restore(ctx, primals), tangents))
 
 

@@ -66,28 +66,31 @@ def _dropout_factors(c: Chunk, shape: Sequence[int]) -> Tensor | float:
     )
 
 
-def _compose(*arguments: Any) -> list[Tensor]:
-    """The tangents of (out, logsumexp), or of the gradients of (Q, K, V, bias), by the product rule."""
-    c = Chunk(*arguments)
-    with torch.autocast(c.query.device.type, enabled=False):
-        p = _probabilities(c)
-        kept = _dropout_factors(c, p.shape)
-        d_scores = c.scale * (c.d_query @ c.key.mT + c.query @ c.d_key.mT) + c.d_bias
-        d_logsumexp = (p * d_scores).sum(-1, keepdim=True)
-        d_p = p * (d_scores - d_logsumexp)
-        if c.grad_out is None or c.grad_logsumexp is None:
-            return [(d_p * kept) @ c.value + (p * kept) @ c.d_value, d_logsumexp]
+def _product_rule(c: Chunk) -> list[Tensor]:
+    """The tangents of (out, logsumexp), or of the gradients of (Q, K, V, bias)."""
+    p = _probabilities(c)
+    kept = _dropout_factors(c, p.shape)
+    d_scores = c.scale * (c.d_query @ c.key.mT + c.query @ c.d_key.mT) + c.d_bias
+    d_logsumexp = (p * d_scores).sum(-1, keepdim=True)
+    d_p = p * (d_scores - d_logsumexp)
+    if c.grad_out is None or c.grad_logsumexp is None:
+        return [(d_p * kept) @ c.value + (p * kept) @ c.d_value, d_logsumexp]
 
-        grad_p, d_grad_p = (c.grad_out @ value.mT * kept for value in (c.value, c.d_value))
-        centred = grad_p - (p * grad_p).sum(-1, keepdim=True) + c.grad_logsumexp
-        d_centred = d_grad_p - (d_p * grad_p + p * d_grad_p).sum(-1, keepdim=True)
-        grad_scores, d_grad_scores = p * centred, d_p * centred + p * d_centred
-        return [
-            c.scale * (d_grad_scores @ c.key + grad_scores @ c.d_key),
-            c.scale * (d_grad_scores.mT @ c.query + grad_scores.mT @ c.d_query),
-            (d_p * kept).mT @ c.grad_out,
-            d_grad_scores.sum_to_size(c.bias.shape),
-        ]
+    grad_p, d_grad_p = (c.grad_out @ value.mT * kept for value in (c.value, c.d_value))
+    centred = grad_p - (p * grad_p).sum(-1, keepdim=True) + c.grad_logsumexp
+    d_centred = d_grad_p - (d_p * grad_p + p * d_grad_p).sum(-1, keepdim=True)
+    grad_scores, d_grad_scores = p * centred, d_p * centred + p * d_centred
+    return [
+        c.scale * (d_grad_scores @ c.key + grad_scores @ c.d_key),
+        c.scale * (d_grad_scores.mT @ c.query + grad_scores.mT @ c.d_query),
+        (d_p * kept).mT @ c.grad_out,
+        d_grad_scores.sum_to_size(c.bias.shape),
+    ]
+
+
+def _compose(*arguments: Any) -> list[Tensor]:
+    with torch._C._DisableAutocast():
+        return [tangent.contiguous() for tangent in _product_rule(Chunk(*arguments))]
 
 
 class Recomputed(Derivatives):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from sdpa_memeff._ops import Call, ops
 
@@ -21,6 +22,9 @@ class Signature(NamedTuple):
     dropout_p: int
     query_starts: int | None = None
     needed: int | None = None  # Backward ops only.
+
+
+_TOP_LEVEL = Signature(query=0, scores=(3,), dropout_p=5)
 
 
 def _private_signature(start: int, needed: int | None = None) -> Signature:
@@ -116,12 +120,22 @@ def _rule(op: Any, where: Signature, info: Any, in_dims: Sequence[Any], *argumen
 def _top_level(info: Any, in_dims: Sequence[Any], *arguments: Any, **options: Any) -> Any:
     """A mapped tensor hides from the shim that it needs a gradient, and so that the logsumexp is worth keeping."""
     keep = arguments[4] or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in arguments[:4]))
-    op, where = aten._scaled_dot_product_efficient_attention.default, Signature(query=0, scores=(3,), dropout_p=5)
-    return _rule(op, where, info, in_dims, *arguments[:4], keep, *arguments[5:], **options)
+    op = aten._scaled_dot_product_efficient_attention.default
+    return _rule(op, _TOP_LEVEL, info, in_dims, *arguments[:4], keep, *arguments[5:], **options)
 
 
 def _dropout_uniforms(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
     return _Mapped(info, in_dims, arguments).one_by_one(ops.dropout_uniforms)
+
+
+def _map_dropout(op: Any, where: Signature, query: Tensor, *rest: Any, **options: Any) -> Any:
+    """A rule only sees calls with a mapped argument, but the samples' dropout may have to differ without one."""
+    level: Any = retrieve_current_functorch_interpreter()
+    has_dropout = any(rest[where.dropout_p - 1 : where.dropout_p])
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchVmapMode)):
+        if has_dropout and torch._C._functorch.maybe_get_level(query) != level.level():
+            query = torch._C._functorch._add_batch_dim(query.expand(level.batch_size(), *query.shape), 0, level.level())
+        return op(query, *rest, **options)
 
 
 def _register_rule(library: torch.library.Library, op: Any, where: Signature) -> None:
@@ -132,7 +146,9 @@ def _register_rule(library: torch.library.Library, op: Any, where: Signature) ->
 def aten_rules() -> Iterator[None]:
     """PyTorch's forward rule copies masks, and before torch 2.14 mishandles shared ones. It has no backward rule."""
     library = torch.library.Library("aten", "IMPL")
-    torch.library.register_vmap(aten._scaled_dot_product_efficient_attention.default, _top_level, lib=library)
+    forward = aten._scaled_dot_product_efficient_attention.default
+    torch.library.register_vmap(forward, _top_level, lib=library)
+    library.impl(forward, functools.partial(_map_dropout, forward, _TOP_LEVEL), "FuncTorchVmapMode")
     backward = aten._scaled_dot_product_efficient_attention_backward.default
     _register_rule(library, backward, Signature(query=1, scores=(4,), dropout_p=9, needed=10))
     try:
@@ -142,6 +158,8 @@ def aten_rules() -> Iterator[None]:
 
 
 def register(library: torch.library.Library) -> None:
-    _register_rule(library, ops.attention.default, _private_signature(start=0))
+    forward, where = ops.attention.default, _private_signature(start=0)
+    _register_rule(library, forward, where)
+    library.impl(forward, functools.partial(_map_dropout, forward, where), "FuncTorchVmapMode")
     _register_rule(library, ops.attention_backward.default, _private_signature(start=7, needed=6))
     torch.library.register_vmap(ops.dropout_uniforms.default, _dropout_uniforms, lib=library)

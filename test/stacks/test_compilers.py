@@ -144,6 +144,16 @@ def test_per_sample_gradients_compile(make):
     assert_close(got, per_sample(textbook)(*(tensor.double() for tensor in tensors)))
 
 
+def test_forward_mode_compiles(device):
+    def tangent(function, tensors):
+        return torch.func.jvp(function, tensors, tensors[::-1])[1]
+
+    tensors = tuple(torch.randn(1, 2, 9, 8, device=device) for _ in range(3))
+    with our_kernels():
+        got = torch.compile(tangent, backend="aot_eager", fullgraph=True)(attend, tensors)
+    assert_close(got, tangent(textbook, tuple(tensor.double() for tensor in tensors)))
+
+
 def test_a_compiled_function_still_runs_after_disable(make):
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     tensors = *make.qkv(2, 2, 20, 24, 16), make.coin(20, 24)

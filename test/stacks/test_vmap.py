@@ -1,6 +1,5 @@
 """vmap, and its compositions with autograd."""
 
-import functools
 import itertools
 
 import pytest
@@ -67,14 +66,25 @@ def test_samples_share_one_launch_where_the_mask_allows(make, mask_dim, mask_sha
 
 
 @each_entry
-def test_dropout_follows_the_randomness_mode(make, attend):
-    samples = [tensor.expand(3, *tensor.shape) for tensor in make.qkv(1, 2, 16, 16, 8, FP32)]
-    noisy = functools.partial(attend, dropout_p=0.5)
+@pytest.mark.parametrize("mapped", [True, False], ids=["mapped", "shared"])
+def test_dropout_follows_the_randomness_mode(make, attend, mapped):
+    def noisy(*own):
+        return attend(*(own if mapped else shared), dropout_p=0.5)
+
+    shared = make.qkv(1, 2, 16, 16, 8, FP32)
+    samples = [tensor.expand(3, *tensor.shape) for tensor in shared]
     same, different = (vmap(noisy, randomness=mode)(*samples) for mode in ("same", "different"))
     assert torch.equal(same[0], same[1]) and torch.equal(same[0], same[2])
     assert not torch.equal(different[0], different[1]) and not torch.equal(different[0], same[0])
     with pytest.raises(RuntimeError, match="randomness"):
         vmap(noisy)(*samples)
+
+
+def test_nested_vmaps_each_follow_their_own_randomness_mode(make, device):
+    tensors = make.qkv(1, 2, 16, 16, 8, FP32)
+    inner = vmap(lambda _: sdpa(*tensors, dropout_p=0.5), randomness="same")
+    outs = vmap(inner, randomness="different")(torch.ones(2, 2, device=device))
+    assert torch.equal(outs[:, 0], outs[:, 1]) and not torch.equal(outs[0], outs[1])
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])
