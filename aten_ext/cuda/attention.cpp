@@ -5,6 +5,7 @@
 
 #include "cuda/hopper/attention.h"
 #include "cuda/portable/attention.h"
+#include "cuda/portable/few_keys.h"
 
 namespace sdpa_memeff::cuda {
 namespace {
@@ -31,6 +32,7 @@ bool has_kernels_for(const Device& device) {
 }
 
 void forward(const ForwardParams& params, const Context& context) {
+  if (portable::has_few_keys(params.problem)) return portable::forward_with_few_keys(params, context);
   if constexpr (kHasHopper) {
     if (uses_hopper(context.device, context.settings)) {
       const auto plan = plan::plan_hopper_forward(params.problem, context.device);
@@ -51,6 +53,7 @@ void backward(const BackwardParams& params, const Context& context) {
 }
 
 Description describe(const Problem& problem, const Device& device, const Settings& settings) {
+  if (portable::has_few_keys(problem)) return {"portable", 16, round_up(problem.keys, 16), 1};
   const auto plan = uses_hopper(device, settings) ? plan::plan_hopper_forward(problem, device) : std::nullopt;
   if (!plan) return portable::describe(problem, device, settings);
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];

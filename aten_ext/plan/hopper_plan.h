@@ -35,7 +35,7 @@ struct HopperBackward {
   int heads_per_item;
   bool skips_tiles;  // Some tiles of scores may never be visited.
   bool direct_dq;    // One block sees all of a query's keys, so it writes dQ itself.
-  bool ordered_dq;   // Blocks add to a tile of dQ in the order of their keys, so the sum repeats bit for bit.
+  bool ordered_dq;   // Blocks add to a tile of dQ from the last keys to the first, so the sum repeats bit for bit.
   BiasGrad bias_grad;
   bool summarize_bias;
   StreamOrder order;

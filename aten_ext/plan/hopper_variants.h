@@ -53,6 +53,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
     {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64},
+    {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64},
     {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .stages = 1},
     {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 3, .stages = 3, .streamed = true, .speed = 0.8f},
@@ -88,6 +89,7 @@ inline constexpr BackwardVariant kBackwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 128},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .bulk_dq = false},
     {.scores = Scores::fp32, .head_dim = 32, .grad_stages = 1, .score_stages = 1},
+    {.scores = Scores::fp32, .head_dim = 48, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
     {.scores = Scores::fp32, .head_dim = 64, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
 };

@@ -58,7 +58,11 @@ class BackwardConsumer {
   using Scores = tile::Accumulator<kQueries>;
   using Operand = tile::Operand<kType, kQueries>;
   using Bits = tile::ScoreBits<kQueries>;
-  using QueryStats = StatsOfColumns<kQueries, kQueries <= 64 ? 2 : 1>;
+  // As much early as the registers allow.
+  using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32                       ? 1
+                                              : kQueries == 64 && Block::kHeadDim < 128 ? 8
+                                                                                        : 4>;
+  using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
   using GradKeys = tile::Accumulator<Block::kDkChannels>;
   using GradValues = tile::Accumulator<Block::kDvChannels>;
 
@@ -115,7 +119,7 @@ class BackwardConsumer {
     // Registers are short, so this is read as needed; but fp32 gives up the stage before it is done.
     std::conditional_t<kType == DType::f32, const Visit, const Visit&> visit = block_.visits[stage];
     const int flags = visit.flags;
-    const QueryStats logsumexp(block_.stats[stage].logsumexp + first_query());
+    const Logsumexps logsumexp(block_.stats[stage].logsumexp + first_query());
 
     Scores weights, grads;
     products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, first_query()));
@@ -202,7 +206,7 @@ class BackwardConsumer {
 
   // Waits for S and turns it into P.
   SDPA_DEVICE void weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
-                         const QueryStats& logsumexp, Scores& scores) const {
+                         const Logsumexps& logsumexp, Scores& scores) const {
     const bool hides = has_any(flags, Visit::kEdge | Visit::kMasked), biased = has_any(flags, Visit::kBiased);
     Bits visible;
     Scores bias{};
@@ -213,7 +217,8 @@ class BackwardConsumer {
     if constexpr (Block::kScores == plan::Scores::plain) {
       const float to_log2 = problem().scale * tile::kLog2e;
       if (hides) visible.select(scores, -INFINITY);
-      logsumexp.for_each([&](int i, float log2_sum) { scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -log2_sum)); });
+      logsumexp.for_each(
+          [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
     } else {
       if constexpr (!Block::kStagesBias) {
         tile::add_bias(scores, problem().scale, bias);

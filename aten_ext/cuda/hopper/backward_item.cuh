@@ -20,7 +20,9 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Sche
   const int batch = plan.order.batch_of(owner), key_head = plan.order.head_of(owner);
   const Sequence sequence = problem.sequence(batch);
 
-  const int key_tile = place.rank;  // Under a causal mask, the first is the longest.
+  // Under a causal mask the first tile is the longest, and should start first. But the last reaches any query tile
+  // soonest, so an ordered dQ, which may only wait for items that started earlier, goes the other way.
+  const int key_tile = plan.ordered_dq ? plan.schedule.tiles - 1 - place.rank : place.rank;
   const Range keys{key_tile * kKeyTile, smaller((key_tile + 1) * kKeyTile, sequence.keys)};
   const Range tiles = tiles_of(sequence.queries_seeing_any(keys), kQueryTile);
   Range inside = sequence.queries_seeing_all(keys);
@@ -29,9 +31,8 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Sche
   } else if (inside.end == sequence.queries && !problem.packing) {
     inside.end = INT32_MAX;  // Rows past the end hide themselves, by their infinite logsumexp.
   }
-  // Backwards, because under a causal mask all key tiles share the last query tile: an ordered dQ can start at once.
-  const Candidates query_tiles{.first = tiles.end - 1 - query_split,
-                               .step = -plan.query_splits,
+  const Candidates query_tiles{.first = tiles.begin + query_split,
+                               .step = plan.query_splits,
                                .count = keys.end > keys.begin ? count_every(tiles, query_split, plan.query_splits) : 0,
                                .inside = inside};
   const Item item{.batch = batch,

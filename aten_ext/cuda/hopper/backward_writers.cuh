@@ -33,7 +33,7 @@ struct GradQueryStrip {
   }
 };
 
-// Adds one warpgroup's part of each dQ tile to the sum. For a repeatable sum, it first waits until the earlier key
+// Adds one warpgroup's part of each dQ tile to the sum. For a repeatable sum, it first waits until the later key
 // tiles have added theirs. Where the warpgroup adds from its registers, the waiting is all that is left to do.
 template <class Block>
 class GradQueryWriter {
@@ -55,40 +55,54 @@ class GradQueryWriter {
   SDPA_DEVICE int inspect(const BackwardItem& item, int head, int tile) const {
     if (!content_flags(args_, item, head, tile, item.key_tile)) return 0;
     if (!args_.plan.ordered_dq) return 1;
-    const int first = item.sequence.keys_seen_by(tile * Block::kQueryTile).begin / Block::kKeyTile;
-    int earlier = item.key_tile - 1;
-    while (earlier >= first && !content_flags(args_, item, head, tile, earlier)) --earlier;
-    return earlier >= first ? earlier + 2 : 1;
+    const int end = tiles_of(item.sequence.keys_seen_by_any(queries_of(item, tile)), Block::kKeyTile).end;
+    int later = item.key_tile + 1;
+    while (later < end && !content_flags(args_, item, head, tile, later)) ++later;
+    return later < end ? later + 2 : 1;
+  }
+
+  SDPA_DEVICE static Range queries_of(const BackwardItem& item, int tile) {
+    return {tile * Block::kQueryTile, smaller((tile + 1) * Block::kQueryTile, item.sequence.queries)};
   }
 
   SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, int turn) {
-    const auto turns = [&] {
-      const int64_t row = (item.batch * args_.params.problem.heads + head) * args_.stats.delta.length;
-      return args_.grad_query_turns + 2 * (row / Block::kQueryTile + tile) + warpgroup_;
-    };
-    if (turn && ptx::elect_one()) ptx::acquire_when_equal(turns(), turn);
-    if (!Block::kBulkDq) allow();
-    ptx::mbarrier_wait(block_.dq_written[warpgroup_], count_++ & 1);
+    const int64_t row = (item.batch * args_.params.problem.heads + head) * args_.stats.delta.length;
+    int* turns = args_.grad_query_turns + 2 * (row / Block::kQueryTile + tile) + warpgroup_;
+    if (turn && ptx::elect_one()) ptx::acquire_when_equal(turns, turn);
     if constexpr (Block::kBulkDq) {
-      if (ptx::elect_one()) {
-        ptx::fence_async_shared();  // Here, it also covers the stores that the barrier has shown us.
-#pragma unroll 1
-        for (int warp = 4 * warpgroup_; warp < 4 * warpgroup_ + 4; ++warp) {
-          const auto [sum, groups] = GradQueryStrip::of<Block>(args_, item, head, tile, warp);
-          const auto& strip = block_.dq_strips[warp];
-          if (groups > 0) ptx::bulk_reduce_add(sum, ptx::shared_address(strip), groups * sizeof(strip[0]));
-        }
-        ptx::bulk_commit();
-        ptx::bulk_wait_read<0>();
+      add_strips(item, head, tile);
+      if (args_.plan.ordered_dq && ptx::elect_one()) {
+        // The additions are complete in the L2 cache, where the next ones happen too, so a fence would only cost time.
+        ptx::bulk_wait<0>();
+        *static_cast<volatile int*>(turns) = item.key_tile + 1;
       }
+    } else {
       allow();
-    }
-    if (args_.plan.ordered_dq && ptx::elect_one()) {
-      ptx::bulk_wait<0>();
-      ptx::release(turns(), item.key_tile + 1);
+      wait_for_strips();
+      if (ptx::elect_one()) ptx::release(turns, item.key_tile + 1);
     }
   }
 
+  SDPA_DEVICE void add_strips(const BackwardItem& item, int head, int tile) {
+    const GradQueryStrip first = GradQueryStrip::of<Block>(args_, item, head, tile, 4 * warpgroup_);
+    const int rows = item.sequence.queries - tile * Block::kQueryTile - Block::dq_row(warpgroup_);
+    const int strips = first.groups > 0 ? ceil_div(rows, 16) : 0;
+    wait_for_strips();
+    if (ptx::elect_one()) {
+      ptx::fence_async_shared();  // Here, it also covers the stores that the barrier has shown us.
+#pragma unroll
+      for (int warp = 0; warp < 4; ++warp) {
+        const auto& strip = block_.dq_strips[4 * warpgroup_ + warp];
+        float* sum = first.sum + warp * args_.grad_query_sum.groups * prepare::Strips::kGroupFloats;
+        if (warp < strips) ptx::bulk_reduce_add(sum, ptx::shared_address(strip), first.groups * sizeof(strip[0]));
+      }
+      ptx::bulk_commit();
+      ptx::bulk_wait_read<0>();
+    }
+    allow();
+  }
+
+  SDPA_DEVICE void wait_for_strips() { ptx::mbarrier_wait(block_.dq_written[warpgroup_], count_++ & 1); }
   SDPA_DEVICE void allow() { warp_arrive(block_.dq_allowed[warpgroup_]); }
 
   const BackwardArgs& args_;

@@ -50,6 +50,7 @@ class ForwardConsumer {
         attend_overlapped(item, visits, softmax, output);
       }
       store(item, softmax, output);
+      __syncwarp();
     }
   }
 
@@ -317,17 +318,13 @@ class ForwardConsumer {
 
   SDPA_DEVICE void store_logsumexp(const ForwardItem& item, const Row (&rows)[2]) const {
     const StatView& logsumexp = args_.params.logsumexp;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row& row = rows[half];
-      if (!row.in_item || row.query >= problem().queries) continue;
-      float* to = logsumexp.row(row.batch_head);
-      if (tile::lane_column() == 0) to[row.query] = row.in_sequence ? row.total.logsumexp() : INFINITY;
-      if (row.query == 0) {  // Its quad also writes the padding.
+    const Row row = tile::lane_index() % 2 ? rows[1] : rows[0];  // Two lanes of the quad for each.
+    if (!row.in_item || row.query >= problem().queries) return;
+    float* to = logsumexp.row(row.batch_head);
+    to[row.query] = row.in_sequence ? row.total.logsumexp() : INFINITY;
+    if (row.query > 0) return;
 #pragma unroll 1
-        for (int at = problem().queries + tile::lane_index() % 4; at < logsumexp.length; at += 4) to[at] = INFINITY;
-      }
-    }
+    for (int at = problem().queries + tile::lane_index() % 4 / 2; at < logsumexp.length; at += 2) to[at] = INFINITY;
   }
 
   SDPA_DEVICE void store_partial(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {

@@ -122,8 +122,7 @@ void forward(const ForwardParams& params, const cuda::Context& context) {
 }
 
 void backward(const BackwardParams& params, const cuda::Context& context) {
-  const prepare::RowStats stats =
-      prepare::compute_row_stats(params, {.query_tile = kStatPadding}, context);
+  const prepare::RowStats stats = prepare::compute_row_stats(params, {.query_tile = kStatPadding}, context);
   Scorings scorings(params.problem, context);
   if (stats.residual) recover_residuals(params.problem, stats, scorings, context);
   if (params.grad_query) query_gradient(params, stats, scorings, context);

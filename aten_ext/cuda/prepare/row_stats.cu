@@ -25,12 +25,6 @@ SDPA_DEVICE float partial_dot(const tile::Element<kType>* a, const tile::Element
   return sum;
 }
 
-// Past 2^20, rounding could leave a score far enough above this to overflow its probability, so err on the high side.
-SDPA_DEVICE float to_log2(float logsumexp) {
-  const float scaled = logsumexp * tile::kLog2e;
-  return fabsf(scaled) > 0x1p20f ? fmaf(fabsf(scaled), 0x1p-20f, scaled) : scaled;
-}
-
 template <DType kType>
 __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_constant__ RowStatsArgs args) {
   begin_pass();
@@ -63,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   if (threadIdx.x % 4 != 0) return;
   if (params.grad_logsumexp && query < sequence.queries) delta -= params.grad_logsumexp.row(batch_head)[query];
   stats.delta.row(batch_head)[query] = delta;
-  stats.logsumexp.row(batch_head)[query] = args.request.in_log2 ? to_log2(logsumexp) : logsumexp;
+  stats.logsumexp.row(batch_head)[query] = args.request.in_log2 ? logsumexp * tile::kLog2e : logsumexp;
   if (stats.residual) stats.residual.row(batch_head)[query] = 0.f;
 }
 

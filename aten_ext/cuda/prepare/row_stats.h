@@ -8,7 +8,7 @@ namespace sdpa_memeff::prepare {
 
 struct RowStatsRequest {
   int query_tile;           // Rows are padded to a multiple of this, which is a multiple of 32.
-  bool in_log2 = false;     // Give the logsumexp in log2 units, fit for exp2 with no cap on the exponent.
+  bool in_log2 = false;     // Give the logsumexp in log2 units.
   size_t zeroed_bytes = 0;  // Scratch to clear on the way; a multiple of 16.
 };
 

@@ -12,7 +12,7 @@ struct RowTotal {
   float max;  // Its largest score or one not far below, in natural-log units; -inf when it saw no key.
   float sum;  // Of exp(score - max); 0 when the row saw no key.
 
-  SDPA_DEVICE float inverse() const { return sum == 0.f ? 0.f : 1.f / sum; }
+  SDPA_DEVICE float inverse() const { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
   SDPA_DEVICE float logsumexp() const { return sum == 0.f ? 0.f : max + logf(sum); }
   // What a rounded logsumexp lacks, in log2 units.
   SDPA_DEVICE float residual(float logsumexp) const {
