@@ -12,7 +12,7 @@ using ptx::Major;
 // Part of a SharedTile as an operand. Major::k sums over the tile's columns, Major::mn over its rows.
 template <Major kMajor, class Tile>
 struct SharedOperand {
-  uint32_t address;
+  uint32_t chunk;  // Its address, in units of 16 bytes.
 
   // For the 16 summed elements of this step.
   SDPA_DEVICE uint64_t descriptor(int piece, int step) const {
@@ -20,21 +20,20 @@ struct SharedOperand {
     constexpr uint64_t kBetweenRowGroups = uint64_t{8 * Tile::kRowBytes / 16} << 32;
     constexpr uint32_t kBetweenBlocks = Tile::kBlockBytes / 16 << 16;
     const int offset = kMajor == Major::k ? step / 4 * Tile::kBlockBytes + step % 4 * 32 : step * 16 * Tile::kRowBytes;
-    return kSwizzle128 | kBetweenRowGroups |
-           (address / 16 + (kBetweenBlocks + (piece * Tile::kPieceBytes + offset) / 16));
+    return kSwizzle128 | kBetweenRowGroups | (chunk + (kBetweenBlocks + (piece * Tile::kPieceBytes + offset) / 16));
   }
 };
 
 // Each row from `first` on gives one row or column of the result.
 template <class Tile>
 SDPA_DEVICE SharedOperand<Major::k, Tile> rows_of(const Tile& tile, int first = 0) {
-  return {tile.address() + first * Tile::kRowBytes};
+  return {(tile.address() + first * Tile::kRowBytes) / 16};
 }
 
 // Each column from `first` on does. Columns that begin inside a block must end there too.
 template <class Tile>
 SDPA_DEVICE SharedOperand<Major::mn, Tile> columns_of(const Tile& tile, int first = 0) {
-  return {tile.address() + first / kBoxColumns * Tile::kBlockBytes + first % kBoxColumns * 2};
+  return {(tile.address() + first / kBoxColumns * Tile::kBlockBytes + first % kBoxColumns * 2) / 16};
 }
 
 template <int kColumns>
@@ -51,8 +50,11 @@ SDPA_DEVICE void pin(tile::Operand<kType, kColumns>& operand) {
   }
 }
 
+// Keeps the compiler from working out every descriptor before the main loop, and running out of registers for them.
 template <Major kMajor, class Tile>
-SDPA_DEVICE void pin(const SharedOperand<kMajor, Tile>&) {}
+SDPA_DEVICE void pin(SharedOperand<kMajor, Tile>& operand) {
+  ptx::pin(operand.chunk);
+}
 
 // Waits until at most kPending products are still running. `results` are the accumulators that become readable.
 template <int kPending, class... Accumulators>
@@ -68,15 +70,16 @@ struct Products {
 
   // Starts result = a b, summed over kDepth elements.
   template <int kDepth, int kColumns, class A, class B>
-  SDPA_DEVICE void start(tile::Accumulator<kColumns>& result, A&& a, const B& b) const {
+  SDPA_DEVICE void start(tile::Accumulator<kColumns>& result, A&& a, B b) const {
     pin(a);
+    pin(b);
     issue<kDepth>(result, a, b, false);
   }
 
   // Starts total += a b. The tensor cores truncate as they add, so a long fp32 sum would drift: there the product is
   // made apart, and has been added by the time this returns.
   template <int kDepth, int kColumns, class A, class B>
-  SDPA_DEVICE void add(tile::Accumulator<kColumns>& total, A&& a, const B& b) const {
+  SDPA_DEVICE void add(tile::Accumulator<kColumns>& total, A&& a, B b) const {
     if constexpr (kType == DType::f32) {
       tile::Accumulator<kColumns> term;
       start<kDepth>(term, a, b);
@@ -84,6 +87,7 @@ struct Products {
       total.add(term);
     } else {
       pin(a);
+      pin(b);
       pin(total);
       issue<kDepth>(total, a, b, true);
     }
