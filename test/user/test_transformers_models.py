@@ -142,9 +142,9 @@ def test_our_implementation_copies_no_heads_and_sums_no_bias(device):
 
 
 def test_soft_capping_is_refused_rather_than_dropped():
-    config = hf.Gemma2Config(intermediate_size=64, head_dim=16, attn_implementation="sdpa_memeff", **SIZES)
+    q = torch.zeros(1, 2, 4, 8)
     with pytest.raises(NotImplementedError, match="soft-capped scores"):
-        hf.Gemma2Model(config)(torch.zeros(1, 4, dtype=torch.long))
+        hf.AttentionInterface()["sdpa_memeff"](torch.nn.Identity(), q, q, q, None, softcap=50.0)
 
 
 @pytest.mark.pretrained
