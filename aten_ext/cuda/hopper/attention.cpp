@@ -30,36 +30,51 @@ constexpr auto kLaunchBackward = backward_launchers(std::make_index_sequence<std
 // The 16-bit tensors that the tensor cores read: the inputs themselves, or their pieces in fp32.
 class Operands {
  public:
-  Operands(const Problem& problem, const RowView& grad_out, const cuda::Context& context) : problem_(problem) {
+  Operands(const Problem& problem, const RowView& grad_out, bool needs_query_pieces, const cuda::Context& context)
+      : problem_(problem) {
     const Packing& packing = problem.packing;
     const int batch = packing ? 1 : problem.batch;
-    const int queries = packing ? packing.query_rows : problem.queries,
-              keys = packing ? packing.key_rows : problem.keys;
-    tensors_ = {{{problem.query, batch, problem.heads, queries, problem.head_dim},
-                 {problem.key, batch, problem.key_heads, keys, problem.head_dim},
+    const int queries = packing ? packing.query_rows : problem.queries;
+    const int keys = packing ? packing.key_rows : problem.keys;
+    whole_query_ = {problem.query, batch, problem.heads, queries, problem.head_dim};
+    tensors_ = {{{problem.key, batch, problem.key_heads, keys, problem.head_dim},
                  {problem.value, batch, problem.key_heads, keys, problem.value_dim},
+                 whole_query_,
                  {grad_out, batch, problem.heads, queries, problem.value_dim}}};
-    if (problem.dtype == DType::f32) prepare::split_into_pieces(std::span(tensors_).first(grad_out ? 4 : 3), context);
+    if (problem.dtype != DType::f32) return;
+    prepare::split_into_pieces(std::span(tensors_).first(grad_out ? 4 : needs_query_pieces ? 3 : 2), context);
   }
 
-  TensorMap query(Box box) const { return map(tensors_[0], problem_.queries, box); }
-  TensorMap key(Box box) const { return map(tensors_[1], problem_.keys, box); }
-  TensorMap value(Box box) const { return map(tensors_[2], problem_.keys, box); }
-  TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, box); }
+  TensorMap key(Box box) const { return map(tensors_[0], problem_.keys, pieces(), box); }
+  TensorMap value(Box box) const { return map(tensors_[1], problem_.keys, pieces(), box); }
+  TensorMap query(Box box) const { return map(tensors_[2], problem_.queries, pieces(), box); }
+  TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, pieces(), box); }
+
+  // An fp32 Q as it is, seen as twice as many 16-bit columns.
+  TensorMap whole_query(Box box) const {
+    prepare::Rows halves = whole_query_;
+    const RowView& view = whole_query_.view;
+    halves.view = {view.data, 2 * view.batch_stride, 2 * view.head_stride, 2 * view.row_stride};
+    halves.channels *= 2;
+    return map(halves, problem_.queries, 1, box);
+  }
 
  private:
-  TensorMap map(const prepare::Rows& tensor, int longest, Box box) const {
+  int pieces() const { return problem_.dtype == DType::f32 ? 3 : 1; }
+
+  TensorMap map(const prepare::Rows& tensor, int longest, int pieces, Box box) const {
     return make_tensor_map(tensor.view,
                            {.batch = tensor.batch,
                             .heads = tensor.heads,
                             .rows = longest,
                             .columns = tensor.channels,
-                            .pieces = problem_.dtype == DType::f32 ? 3 : 1,
+                            .pieces = pieces,
                             .packed_rows = problem_.packing ? tensor.rows : 0},
                            box);
   }
 
   const Problem& problem_;
+  prepare::Rows whole_query_;
   std::array<prepare::Rows, 4> tensors_;
 };
 
@@ -75,17 +90,19 @@ TensorMap map_scores(const ScoreView& view, const Problem& problem, Box box) {
 struct InputsRequest {
   tile::TileShape shape;
   Box query_box;
+  bool whole_query = false;
   bool summarize_bias;
   int* counter_to_clear = nullptr;
 };
 
 Inputs prepare_inputs(const Problem& problem, const Operands& operands, const InputsRequest& request,
                       const cuda::Context& context) {
-  Inputs inputs{.query = operands.query(request.query_box),
-                .key = operands.key({request.shape.keys}),
-                .value = operands.value({request.shape.keys}),
-                .next_item = request.counter_to_clear,
-                .coarse = context.settings.allow_tf32};
+  Inputs inputs{
+      .query = request.whole_query ? operands.whole_query(request.query_box) : operands.query(request.query_box),
+      .key = operands.key({request.shape.keys}),
+      .value = operands.value({request.shape.keys}),
+      .next_item = request.counter_to_clear,
+      .coarse = context.settings.allow_tf32};
   if (problem.bias && problem.dtype != DType::f32) {
     inputs.bias = map_scores(problem.bias, problem, {problem.bias.query_stride ? request.shape.queries : 1});
   }
@@ -104,6 +121,7 @@ ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForwa
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan.variant];
   const InputsRequest request{.shape = {variant.query_tile(), variant.key_tile},
                               .query_box = {plan.rows_per_head, plan.heads_per_item},
+                              .whole_query = variant.splits_queries(),
                               .summarize_bias = plan.summarize_bias,
                               .counter_to_clear = plan.schedule.dynamic ? context.scratch<int>(1) : nullptr};
   return {.inputs = prepare_inputs(params.problem, operands, request, context), .params = params, .plan = plan};
@@ -154,7 +172,8 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
 }  // namespace
 
 void forward(const ForwardParams& params, const plan::HopperForward& plan, const cuda::Context& context) {
-  ForwardArgs args = prepare_forward(params, plan, Operands(params.problem, {}, context), context);
+  const Operands operands(params.problem, {}, !plan::kForwardVariants[plan.variant].splits_queries(), context);
+  ForwardArgs args = prepare_forward(params, plan, operands, context);
   if (plan.key_splits > 1) args.partial = prepare::allocate_partial_outputs(params.problem, plan.key_splits, context);
   kLaunchForward[plan.variant](args, context);
   if (plan.key_splits > 1) prepare::merge_outputs(args.partial, params, context);
@@ -165,7 +184,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
   const plan::BackwardVariant& variant = plan::kBackwardVariants[plan.variant];
   BackwardArgs args{.params = params, .plan = plan};
   int* counter = prepare_sums(args, context);
-  const Operands operands(problem, params.grad_out, context);
+  const Operands operands(problem, params.grad_out, /*needs_query_pieces=*/true, context);
   if (problem.bias) recover_residuals(problem, operands, args.stats, context);
 
   args.inputs = prepare_inputs(problem, operands,

@@ -31,8 +31,9 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Sche
   } else if (inside.end == sequence.queries && !problem.packing) {
     inside.end = INT32_MAX;  // Rows past the end hide themselves, by their infinite logsumexp.
   }
-  const Candidates query_tiles{.first = tiles.begin + query_split,
-                               .step = plan.query_splits,
+  // Otherwise blocks go backwards: they all have the last query tile, and so keep reading the same ones from the cache.
+  const Candidates query_tiles{.first = plan.ordered_dq ? tiles.begin + query_split : tiles.end - 1 - query_split,
+                               .step = plan.ordered_dq ? +plan.query_splits : -plan.query_splits,
                                .count = keys.end > keys.begin ? count_every(tiles, query_split, plan.query_splits) : 0,
                                .inside = inside};
   const Item item{.batch = batch,

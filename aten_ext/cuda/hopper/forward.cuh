@@ -62,8 +62,8 @@ class ForwardConsumer {
   SDPA_DEVICE void attend_overlapped(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     Scores scores;
     Weights weights;
-    block_.query_ring.wait_full(counts_.queries);
-    Visit visit = take_turn_on_scores(scores);
+    auto queries = receive_queries();
+    Visit visit = take_turn_on_scores(queries, scores);
     turns_.pass();
     finish_scores<0>(item, visit, scores);
     softmax.finish_step(scores, softmax_scale(), softmax.begin_step(scores, softmax_scale()), weights);
@@ -72,7 +72,7 @@ class ForwardConsumer {
 
 #pragma unroll 1
     for (int left = visits - 1; left > 0; --left) {
-      visit = take_turn_on_scores(scores);
+      visit = take_turn_on_scores(queries, scores);
       add_values(weights, output);
       turns_.pass();
       finish_scores<1>(item, visit, scores);
@@ -100,14 +100,14 @@ class ForwardConsumer {
   // fp32 has no registers for two tiles, and its products are long enough to cover the other warpgroup's softmax.
   SDPA_DEVICE void attend_in_sequence(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     output.clear();
-    block_.query_ring.wait_full(counts_.queries);
+    auto queries = receive_queries();
 #pragma unroll 1
     for (int left = visits; left > 0; --left) {
       Scores scores;
-      const Visit visit = take_turn_on_scores(scores);
+      const Visit visit = take_turn_on_scores(queries, scores);
       turns_.pass();
       finish_scores<0>(item, visit, scores);
-      if (left == 1) block_.query_ring.release(counts_.queries++);
+      if (!Block::kSplitsQueries && left == 1) block_.query_ring.release(counts_.queries++);
       Weights weights = weigh(item, visit, scores, softmax, output);
       add_values(weights, output);
       finish_values(output);
@@ -151,13 +151,32 @@ class ForwardConsumer {
 
   // ---- The steps
 
+  // This warpgroup's rows of Q, as an operand.
+  SDPA_DEVICE auto receive_queries() {
+    const auto& staged = block_.queries[block_.query_ring.wait_full(counts_.queries)];
+    if constexpr (Block::kSplitsQueries) {
+      tile::Accumulator<Block::kHeadDim> whole;
+#pragma unroll
+      for (int i = 0; i < whole.kCount; i += 2) {
+        const float2 pair = staged.floats(my_row(tile::half_of(i)), tile::lane_column() + tile::column_of(i));
+        whole[i] = pair.x, whole[i + 1] = pair.y;
+      }
+      tile::Operand<kType, Block::kHeadDim> pieces;
+      pieces.assign(whole);
+      block_.query_ring.release(counts_.queries++);
+      return pieces;
+    } else {
+      return rows_of(staged, warp_ / 4 * 64);
+    }
+  }
+
   // Starts Q K^T for the next key tile.
-  SDPA_DEVICE Visit take_turn_on_scores(Scores& scores) {
+  template <class Queries>
+  SDPA_DEVICE Visit take_turn_on_scores(Queries& queries, Scores& scores) {
     const int stage = block_.key_ring.wait_full(counts_.keys);
     const Visit visit = block_.visits[stage];
     turns_.take();
-    const auto& queries = block_.queries[block_.query_ring.stage(counts_.queries)];
-    products_.template start<Block::kHeadDim>(scores, rows_of(queries, warp_ / 4 * 64), rows_of(block_.keys[stage]));
+    products_.template start<Block::kHeadDim>(scores, queries, rows_of(block_.keys[stage]));
     return visit;
   }
 

@@ -20,11 +20,13 @@ struct ForwardBlock {
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr bool kOverlap = kConfig.overlap;
   static constexpr bool kStreamed = kConfig.streamed;
+  static constexpr bool kSplitsQueries = kConfig.splits_queries();
   static constexpr int kPieces = tile::pieces_of(kType);
   static constexpr bool kStagesBias = kScores == plan::Scores::biased;
 
   using Threads = Roles<kWarpgroups>;
-  using QueryTile = SharedTile<kQueryTile, kHeadDim, kPieces>;
+  // To TMA, an fp32 number that is still whole is two 16-bit columns.
+  using QueryTile = SharedTile<kQueryTile, kSplitsQueries ? 2 * kHeadDim : kHeadDim, kSplitsQueries ? 1 : kPieces>;
   using KeyTile = SharedTile<kKeyTile, kHeadDim, kPieces>;
   using ValueTile = SharedTile<kKeyTile, kValueDim, kPieces>;
   using BiasTile = SharedTile<kQueryTile, kKeyTile>;

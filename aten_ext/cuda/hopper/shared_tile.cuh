@@ -19,10 +19,17 @@ struct alignas(1024) SharedTile {
 
   SDPA_DEVICE uint32_t address() const { return ptx::shared_address(bytes); }
 
-  // Of the chunk that starts at this column.
+  SDPA_DEVICE static int offset(int row, int column) {
+    return column / kBoxColumns * kBlockBytes + row * kRowBytes + ((column % kBoxColumns * 2) ^ (row % 8 * 16));
+  }
+
   SDPA_DEVICE uint32_t address(int row, int column, int piece = 0) const {
-    return address() + piece * kPieceBytes + column / kBoxColumns * kBlockBytes + row * kRowBytes +
-           ((column % kBoxColumns * 2) ^ (row % 8 * 16));
+    return address() + piece * kPieceBytes + offset(row, column);
+  }
+
+  // Of a tile that holds whole fp32 numbers: those at this even column and the next.
+  SDPA_DEVICE float2 floats(int row, int column) const {
+    return *reinterpret_cast<const float2*>(bytes + offset(row, 2 * column));
   }
 
   // What load() counts on its barrier when the map's box has so many rows.

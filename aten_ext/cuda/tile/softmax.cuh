@@ -56,6 +56,7 @@ class OnlineSoftmax {
       for_each_pair(scores, scale, sums, [&](int i, float low, float high) {
         weights.blocks[0][i / 8][i / 2 % 4] = ptx::pack<kType>(low, high);
       });
+      ptx::pin(sums[0]), ptx::pin(sums[1]);  // Or the additions may sink, and keep every weight alive until then.
       if (__all_sync(kAllLanes, raised || !(fmaxf(sums[0], sums[1]) > kLargestSum))) break;
       raise_max(scores, scale);
     }
