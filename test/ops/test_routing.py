@@ -87,6 +87,15 @@ def test_under_default_flags_we_take_masked_and_float32_calls(make):
     assert is_ours(*make.qkv(2, 4, 1024, 1024, 64, FP32))
 
 
+@pytest.mark.gpu
+def test_under_default_flags_hopper_takes_unmasked_calls_unless_wide_heads_train(make):
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    narrow, wide = (torch.randn(1, 2, 64, dim, dtype=torch.bfloat16, device="cuda") for dim in (128, 256))
+    assert is_ours(wide, wide, wide) == on_hopper
+    assert is_ours(narrow.requires_grad_(), narrow, narrow) == on_hopper
+    assert not is_ours(wide.requires_grad_(), wide, wide)
+
+
 def test_the_observer_sees_every_call_and_nothing_once_removed():
     q, seen = torch.ones(1, 2, 4, 8), []
     _ops.set_observer(lambda query, *rest: seen.append((query is q, *rest[2:])))

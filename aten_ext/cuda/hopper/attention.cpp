@@ -145,12 +145,11 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
   constexpr size_t kCounterBytes = 256, kTurnBytes = 2 * sizeof(int);
 
-  args.grad_query_sum = prepare::Strips::shaped(problem.queries, problem.head_dim);
-  args.grad_bias_sum = prepare::Strips::shaped(problem.keys, problem.queries);
-  const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes(batch_heads) : 0;
-  const size_t bias_bytes = args.plan.bias_grad == plan::BiasGrad::reduced
-                                ? args.grad_bias_sum.bytes(prepare::BiasMatrices(params).count())
-                                : 0;
+  args.grad_query_sum = prepare::grad_query_strips(problem);
+  args.grad_bias_sum =
+      prepare::Strips::shaped(prepare::BiasMatrices(params).count(), ceil_div(problem.keys, 16), problem.queries);
+  const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes() : 0;
+  const size_t bias_bytes = args.plan.bias_grad == plan::BiasGrad::reduced ? args.grad_bias_sum.bytes() : 0;
   const size_t turn_bytes =
       args.plan.ordered_dq ? kTurnBytes * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
 

@@ -28,7 +28,9 @@ struct GradQueryStrip {
     const prepare::Strips& sums = args.grad_query_sum;
     const int first_query = tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16;
     const int first_group = Block::dq_channel(warp / 4) / 8;
-    return {sums.at(item.batch * args.params.problem.heads + head, first_query / 16, first_group),
+    float* strip =
+        prepare::grad_query_strip(sums, args.params.problem, item.sequence, item.batch, head, first_query / 16);
+    return {strip + first_group * prepare::Strips::kGroupFloats,
             first_query < item.sequence.queries ? smaller(sums.groups - first_group, Block::kDqChannels / 8) : 0};
   }
 };

@@ -1,19 +1,18 @@
 // The forward pass on Hopper.
 //
 // Blocks are persistent. One warp loads (forward_producer.cuh); each of the other warpgroups owns 64 queries and keeps
-// their scores, weights and output in registers. The warpgroups take turns on the tensor cores, and each works on one
-// tile's softmax while its product with the previous tile's values is still running.
+// their scores, weights and output in registers. The warpgroups take turns on the tensor cores, so that one's softmax
+// runs during another's products.
 #pragma once
 
 #include "cuda/hopper/forward_producer.cuh"
+#include "cuda/hopper/forward_results.cuh"
 #include "cuda/hopper/kernel.cuh"
 #include "cuda/hopper/product.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/bias.cuh"
 #include "cuda/tile/dropout.cuh"
-#include "cuda/tile/softmax.cuh"
-#include "cuda/tile/store.cuh"
 
 namespace sdpa_memeff::hopper {
 
@@ -49,7 +48,8 @@ class ForwardConsumer {
       } else {
         attend_overlapped(item, visits, softmax, output);
       }
-      store(item, softmax, output);
+      const tile::RowTotal totals[2] = {softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())};
+      ForwardResults<Block>(args_, place()).store(item, totals, output);
       __syncwarp();
     }
   }
@@ -158,7 +158,7 @@ class ForwardConsumer {
       tile::Accumulator<Block::kHeadDim> whole;
 #pragma unroll
       for (int i = 0; i < whole.kCount; i += 2) {
-        const float2 pair = staged.floats(my_row(tile::half_of(i)), tile::lane_column() + tile::column_of(i));
+        const float2 pair = staged.floats(place().row(tile::half_of(i)), tile::lane_column() + tile::column_of(i));
         whole[i] = pair.x, whole[i + 1] = pair.y;
       }
       tile::Operand<kType, Block::kHeadDim> pieces;
@@ -241,20 +241,14 @@ class ForwardConsumer {
 
   SDPA_DEVICE float softmax_scale() const { return Block::kScores == plan::Scores::plain ? problem().scale : 1.f; }
 
-  // A row of the tile is query `row % rows_per_head` of head `row / rows_per_head`, both counted from the item's first.
-  SDPA_DEVICE int my_row(int half) const { return 16 * warp_ + tile::lane_row() + 8 * half; }
-  SDPA_DEVICE int head_in_tile(int row) const { return args_.plan.rows_per_head.quotient(row); }
-  SDPA_DEVICE int query_in_tile(int row) const { return args_.plan.rows_per_head.remainder(row); }
-  SDPA_DEVICE int my_query(const ForwardItem& item, int half) const {
-    return item.query_tile * Block::kQueryTile + query_in_tile(my_row(half));
-  }
+  SDPA_DEVICE RowPlace<Block> place() const { return {args_.plan.rows_per_head, warp_}; }
 
   SDPA_DEVICE Visible find_visible(const ForwardItem& item, const Visit& visit) const {
     Visible visible;
     if (visit.flags & Visit::kEdge) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        visible.keep_range(half, item.sequence.keys_seen_by(my_query(item, half)), visit.tile * kKeyTile);
+        visible.keep_range(half, item.sequence.keys_seen_by(place().query(item, half)), visit.tile * kKeyTile);
       }
     }
     if (visit.flags & Visit::kMasked) {
@@ -262,14 +256,14 @@ class ForwardConsumer {
       const uint32_t* bits = mask.bits + mask.index(item.batch, item.head, item.query_tile, visit.tile) *
                                              tile::TileShape{Block::kQueryTile, kKeyTile}.words();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) visible.keep_summary(half, bits, query_in_tile(my_row(half)));
+      for (int half = 0; half < 2; ++half) visible.keep_summary(half, bits, place().query_in_tile(place().row(half)));
     }
     return visible;
   }
 
   SDPA_DEVICE void add_staged_bias(Scores& scores) {
     const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
-    const int row = problem().bias.query_stride ? query_in_tile(16 * warp_ + tile::lane_index() % 16) : 0;
+    const int row = problem().bias.query_stride ? place().query_in_tile(16 * warp_ + tile::lane_index() % 16) : 0;
 #pragma unroll
     for (int block = 0; block < kKeyTile / 16; ++block) {
       uint32_t pairs[4];
@@ -283,93 +277,10 @@ class ForwardConsumer {
     const ScoreView& bias = problem().bias;
     const int first_key = visit.tile * kKeyTile;
     const auto row = [&](int half) {
-      const int query = smaller(my_query(item, half), item.sequence.queries - 1);
+      const int query = smaller(place().query(item, half), item.sequence.queries - 1);
       return static_cast<const float*>(bias.data) + bias.offset(item.batch, item.head, query, first_key);
     };
     tile::load_bias(to, {row(0), row(1)}, bias.key_stride, item.sequence.keys - first_key);
-  }
-
-  // ---- The results
-
-  struct Row {
-    int head;
-    int query;
-    int64_t batch_head;
-    bool in_item;      // False for the rows left over when heads share a tile.
-    bool in_sequence;  // Implies in_item.
-    tile::RowTotal total;
-  };
-
-  SDPA_DEVICE void store(const ForwardItem& item, const Softmax& softmax, Output& output) const {
-    Row rows[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = item.head + head_in_tile(my_row(half)), query = my_query(item, half);
-      const bool in_item = head < item.head + args_.plan.heads_per_item;
-      rows[half] = {head,
-                    query,
-                    item.batch * problem().heads + head,
-                    in_item,
-                    in_item && query < item.sequence.queries,
-                    softmax.total(half, softmax_scale())};
-    }
-    if (args_.partial.outputs) {
-      store_partial(item, rows, output);
-    } else if (Block::kScores != plan::Scores::plain && args_.replay.residual) {
-      store_residuals(rows);
-    } else {
-      store_output(item, rows, output);
-      if (args_.params.logsumexp && item.slice == 0) store_logsumexp(item, rows);
-    }
-  }
-
-  SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], Output& output) const {
-    const int first_column = item.slice * Block::kValueDim;
-    const auto address = [&](const Row& row) {
-      auto* start = args_.params.out.template row<tile::Element<kType>>(item.batch, row.head,
-                                                                        item.sequence.query_start + row.query);
-      return row.in_sequence ? start + first_column : nullptr;
-    };
-    const float keep_scale = problem().dropout.keep_scale;
-    output.scale_rows({rows[0].total.inverse() * keep_scale, rows[1].total.inverse() * keep_scale});
-    tile::store_rows<kType>(output, {address(rows[0]), address(rows[1])}, problem().value_dim - first_column);
-  }
-
-  SDPA_DEVICE void store_logsumexp(const ForwardItem& item, const Row (&rows)[2]) const {
-    const StatView& logsumexp = args_.params.logsumexp;
-    const Row row = tile::lane_index() % 2 ? rows[1] : rows[0];  // Two lanes of the quad for each.
-    if (!row.in_item || row.query >= problem().queries) return;
-    float* to = logsumexp.row(row.batch_head);
-    to[row.query] = row.in_sequence ? row.total.logsumexp() : INFINITY;
-    if (row.query > 0) return;
-#pragma unroll 1
-    for (int at = problem().queries + tile::lane_index() % 4 / 2; at < logsumexp.length; at += 2) to[at] = INFINITY;
-  }
-
-  SDPA_DEVICE void store_partial(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
-    const int first_column = item.slice * Block::kValueDim;
-    float* addresses[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row& row = rows[half];
-      if (!row.in_sequence) continue;
-      const int64_t index = (row.batch_head * problem().queries + row.query) * args_.partial.splits + item.split;
-      addresses[half] = args_.partial.outputs + index * problem().value_dim + first_column;
-      if (tile::lane_column() == 0) reinterpret_cast<tile::RowTotal*>(args_.partial.totals)[index] = row.total;
-    }
-    tile::store_rows<DType::f32>(output, addresses, problem().value_dim - first_column);
-  }
-
-  SDPA_DEVICE void store_residuals(const Row (&rows)[2]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row& row = rows[half];
-      if (!row.in_sequence || tile::lane_column() != 0) continue;
-      const float logsumexp = args_.replay.logsumexp.row(row.batch_head)[row.query];
-      if (fabsf(logsumexp) > kLargeLogsumexp) {
-        args_.replay.residual.row(row.batch_head)[row.query] = row.total.residual(logsumexp);
-      }
-    }
   }
 
   const ForwardArgs& args_;

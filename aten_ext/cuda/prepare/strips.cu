@@ -20,15 +20,16 @@ struct StripPart {
 
 SDPA_HOST_DEVICE int parts_per_strip(const Strips& sum) { return ceil_div(sum.groups * 8, kColumns); }
 
-SDPA_DEVICE StripPart my_part(const Strips& sum) {
+SDPA_DEVICE StripPart my_part(const Strips& sum, int rows) {
   Digits digits = digits_of(warp_in_grid());
-  const int first_column = digits.take(parts_per_strip(sum)) * kColumns, first_row = digits.take(sum.strips) * 16;
+  const int first_column = digits.take(parts_per_strip(sum)) * kColumns,
+            first_row = digits.take(ceil_div(rows, 16)) * 16;
   return {static_cast<int64_t>(digits.rest), first_row, first_column};
 }
 
-SDPA_DEVICE tile::Accumulator<kColumns> load(const Strips& sum, const StripPart& part) {
+SDPA_DEVICE tile::Accumulator<kColumns> load(const Strips& sum, const float* strip, const StripPart& part) {
   tile::Accumulator<kColumns> values;
-  const float* first = sum.at(part.matrix, part.first_row / 16, part.first_column / 8) + 4 * tile::lane_index();
+  const float* first = strip + part.first_column / 8 * Strips::kGroupFloats + 4 * tile::lane_index();
 #pragma unroll
   for (int group = 0; group < kColumns / 8; ++group) {
     using Chunk = tile::Chunk<DType::f32>;
@@ -44,14 +45,15 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads) grad_query_kernel(const __grid_constant__ StripsArgs args) {
   begin_pass();
   const Problem& problem = args.params.problem;
-  const StripPart part = my_part(args.sum);
+  const StripPart part = my_part(args.sum, problem.queries);
   Digits digits = digits_of(part.matrix);
   const int head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
   if (batch >= problem.batch) return;
   const Sequence sequence = problem.sequence(batch);
   if (part.first_row >= sequence.queries) return;
 
-  tile::Accumulator<kColumns> grads = load(args.sum, part);
+  const float* strip = grad_query_strip(args.sum, problem, sequence, batch, head, part.first_row / 16);
+  tile::Accumulator<kColumns> grads = load(args.sum, strip, part);
   grads.scale(problem.scale);
   const auto row = [&](int query) {
     auto* start = args.params.grad_query.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
@@ -67,10 +69,10 @@ __global__ void __launch_bounds__(kThreads) grad_bias_kernel(const __grid_consta
   const Problem& problem = args.params.problem;
   const ScoreView& to = args.params.grad_bias;
   const BiasMatrices matrices(args.params);
-  const StripPart part = my_part(args.sum);
+  const StripPart part = my_part(args.sum, problem.keys);
   if (part.matrix >= matrices.count()) return;
 
-  const tile::Accumulator<kColumns> grads = load(args.sum, part);
+  const tile::Accumulator<kColumns> grads = load(args.sum, args.sum.at(part.matrix, part.first_row / 16, 0), part);
   const int matrix = static_cast<int>(part.matrix);
   const int key = part.first_row + tile::lane_row(), query = part.first_column + tile::lane_column();
   auto* corner = static_cast<tile::Element<kType>*>(to.data) +
@@ -84,8 +86,8 @@ __global__ void __launch_bounds__(kThreads) grad_bias_kernel(const __grid_consta
   }
 }
 
-cuda::Launch for_parts(const Strips& sum, int64_t matrices) {
-  return for_warps(matrices * sum.strips * parts_per_strip(sum));
+cuda::Launch for_parts(const Strips& sum, int64_t matrices, int rows) {
+  return for_warps(matrices * ceil_div(rows, 16) * parts_per_strip(sum));
 }
 
 }  // namespace
@@ -93,15 +95,15 @@ cuda::Launch for_parts(const Strips& sum, int64_t matrices) {
 void store_grad_query(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
   const Problem& problem = params.problem;
   tile::with_dtype(problem.dtype, [&]<DType kType> {
-    cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum, problem.batch * problem.heads), StripsArgs{sum, params},
-                                                 context);
+    cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum, problem.batch * problem.heads, problem.queries),
+                                                 StripsArgs{sum, params}, context);
   });
 }
 
 void store_grad_bias(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
   tile::with_dtype(params.grad_bias.dtype, [&]<DType kType> {
-    cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum, BiasMatrices(params).count()), StripsArgs{sum, params},
-                                                context);
+    cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum, sum.matrices, params.problem.keys),
+                                                StripsArgs{sum, params}, context);
   });
 }
 

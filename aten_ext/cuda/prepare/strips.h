@@ -12,18 +12,35 @@ struct Strips {
   static constexpr int kGroupFloats = 32 * 4;
 
   float* data = nullptr;
+  int64_t matrices = 0;
   int strips = 0;
   int groups = 0;  // Even.
 
-  static Strips shaped(int rows, int columns) { return {nullptr, ceil_div(rows, 16), 2 * ceil_div(columns, 16)}; }
+  static Strips shaped(int64_t matrices, int strips, int columns) {
+    return {nullptr, matrices, strips, 2 * ceil_div(columns, 16)};
+  }
 
-  size_t bytes(int64_t matrices) const { return sizeof(float) * matrices * strips * groups * kGroupFloats; }
+  size_t bytes() const { return sizeof(float) * matrices * strips * groups * kGroupFloats; }
 
   SDPA_HOST_DEVICE float* at(int64_t matrix, int strip, int group) const {
     return data + ((matrix * strips + strip) * groups + group) * kGroupFloats;
   }
   SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 };
+
+// dQ is a [query, channel] matrix for each sample and head. Packed sequences share their head's, each with a spare
+// strip for rounding, so that one long sequence does not set the size of all.
+inline Strips grad_query_strips(const Problem& problem) {
+  if (problem.packing)
+    return Strips::shaped(problem.heads, problem.packing.query_rows / 16 + problem.batch, problem.head_dim);
+  return Strips::shaped(problem.batch * problem.heads, ceil_div(problem.queries, 16), problem.head_dim);
+}
+
+SDPA_HOST_DEVICE float* grad_query_strip(const Strips& sum, const Problem& problem, const Sequence& sequence, int batch,
+                                         int head, int strip) {
+  return problem.packing ? sum.at(head, sequence.query_start / 16 + batch + strip, 0)
+                         : sum.at(batch * problem.heads + head, strip, 0);
+}
 
 // The matrices of a bias gradient: one for each sample and head that it does not sum over.
 struct BiasMatrices {

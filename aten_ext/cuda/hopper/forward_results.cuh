@@ -1,0 +1,118 @@
+// How a forward consumer's rows leave its registers: as the output and the logsumexp, as one key split's share of them,
+// or as the residuals that a backward pass asked for.
+#pragma once
+
+#include "cuda/hopper/forward_item.cuh"
+#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/store.cuh"
+
+namespace sdpa_memeff::hopper {
+
+// A row of the tile is query `row % rows_per_head` of head `row / rows_per_head`, both counted from the item's first.
+template <class Block>
+struct RowPlace {
+  const plan::Divisor& rows_per_head;
+  int warp;
+
+  SDPA_DEVICE int row(int half) const { return 16 * warp + tile::lane_row() + 8 * half; }
+  SDPA_DEVICE int head_in_tile(int row) const { return rows_per_head.quotient(row); }
+  SDPA_DEVICE int query_in_tile(int row) const { return rows_per_head.remainder(row); }
+  SDPA_DEVICE int query(const ForwardItem& item, int half) const {
+    return item.query_tile * Block::kQueryTile + query_in_tile(row(half));
+  }
+};
+
+template <class Block>
+class ForwardResults {
+  static constexpr DType kType = Block::kType;
+  using Output = tile::Accumulator<Block::kValueDim>;
+
+ public:
+  SDPA_DEVICE ForwardResults(const ForwardArgs& args, RowPlace<Block> place) : args_(args), place_(place) {}
+
+  SDPA_DEVICE void store(const ForwardItem& item, const tile::RowTotal (&totals)[2], Output& output) const {
+    Row rows[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = item.head + place_.head_in_tile(place_.row(half)), query = place_.query(item, half);
+      const bool in_item = head < item.head + args_.plan.heads_per_item;
+      rows[half] = {
+          head,        query, item.batch * problem().heads + head, in_item, in_item && query < item.sequence.queries,
+          totals[half]};
+    }
+    if (args_.partial.outputs) {
+      store_partial(item, rows, output);
+    } else if (Block::kScores != plan::Scores::plain && args_.replay.residual) {
+      store_residuals(rows);
+    } else {
+      store_output(item, rows, output);
+      if (args_.params.logsumexp && item.slice == 0) store_logsumexp(item, rows);
+    }
+  }
+
+ private:
+  struct Row {
+    int head;
+    int query;
+    int64_t batch_head;
+    bool in_item;      // False for the rows left over when heads share a tile.
+    bool in_sequence;  // Implies in_item.
+    tile::RowTotal total;
+  };
+
+  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+
+  SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], Output& output) const {
+    const int first_column = item.slice * Block::kValueDim;
+    const auto address = [&](const Row& row) {
+      auto* start = args_.params.out.template row<tile::Element<kType>>(item.batch, row.head,
+                                                                        item.sequence.query_start + row.query);
+      return row.in_sequence ? start + first_column : nullptr;
+    };
+    const float keep_scale = problem().dropout.keep_scale;
+    output.scale_rows({rows[0].total.inverse() * keep_scale, rows[1].total.inverse() * keep_scale});
+    tile::store_rows<kType>(output, {address(rows[0]), address(rows[1])}, problem().value_dim - first_column);
+  }
+
+  SDPA_DEVICE void store_logsumexp(const ForwardItem& item, const Row (&rows)[2]) const {
+    const StatView& logsumexp = args_.params.logsumexp;
+    const Row row = tile::lane_index() % 2 ? rows[1] : rows[0];  // Two lanes of the quad for each.
+    if (!row.in_item || row.query >= problem().queries) return;
+    float* to = logsumexp.row(row.batch_head);
+    to[row.query] = row.in_sequence ? row.total.logsumexp() : INFINITY;
+    if (row.query > 0) return;
+#pragma unroll 1
+    for (int at = problem().queries + tile::lane_index() % 4 / 2; at < logsumexp.length; at += 2) to[at] = INFINITY;
+  }
+
+  SDPA_DEVICE void store_partial(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
+    const int first_column = item.slice * Block::kValueDim;
+    float* addresses[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row& row = rows[half];
+      if (!row.in_sequence) continue;
+      const int64_t index = (row.batch_head * problem().queries + row.query) * args_.partial.splits + item.split;
+      addresses[half] = args_.partial.outputs + index * problem().value_dim + first_column;
+      if (tile::lane_column() == 0) reinterpret_cast<tile::RowTotal*>(args_.partial.totals)[index] = row.total;
+    }
+    tile::store_rows<DType::f32>(output, addresses, problem().value_dim - first_column);
+  }
+
+  SDPA_DEVICE void store_residuals(const Row (&rows)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row& row = rows[half];
+      if (!row.in_sequence || tile::lane_column() != 0) continue;
+      const float logsumexp = args_.replay.logsumexp.row(row.batch_head)[row.query];
+      if (fabsf(logsumexp) > kLargeLogsumexp) {
+        args_.replay.residual.row(row.batch_head)[row.query] = row.total.residual(logsumexp);
+      }
+    }
+  }
+
+  const ForwardArgs& args_;
+  const RowPlace<Block> place_;
+};
+
+}  // namespace sdpa_memeff::hopper
