@@ -2,7 +2,7 @@
 //
 // The caller has checked the shapes and dealt with empty tensors: every size here is at least 1, batch * heads fits in
 // 31 bits, and lengths are at most kMaxLength. A back end writes every element of every result that is present, apart
-// from the rows of packed tensors that belong to no sequence, which the caller zeroes.
+// from the rows and scores of a packed call that belong to no sequence, which the caller zeroes.
 #pragma once
 
 #include "core/dropout.h"

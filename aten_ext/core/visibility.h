@@ -5,7 +5,7 @@
 
 namespace sdpa_memeff {
 
-// Lengths stay below this, so that a position plus or minus a reach always fits in 32 bits.
+// Lengths are at most this, so that a position plus or minus a reach always fits in 32 bits.
 inline constexpr int kMaxLength = 1 << 29;
 
 // The half-open interval [begin, end). It is empty when end <= begin.
@@ -30,8 +30,9 @@ struct Band {
 struct Packing {
   const int32_t* query_starts = nullptr;  // [sequences + 1]
   const int32_t* key_starts = nullptr;    // [sequences + 1]
-  const int32_t* key_counts = nullptr;    // [sequences], optional: use only the first so many keys of each.
-  int query_rows = 0;                     // Rows in Q, spare ones included.
+  const int32_t* key_counts =
+      nullptr;         // [sequences], optional: each one's keys, from its start; these must not overlap.
+  int query_rows = 0;  // Rows in Q, spare ones included.
   int key_rows = 0;
 
   SDPA_HOST_DEVICE explicit operator bool() const { return query_starts != nullptr; }

@@ -27,7 +27,7 @@ class Allocator {
 };
 
 struct Context {
-  Device device;  // The current device.
+  Device device;  // The current device, whose context is bound to this thread.
   Settings settings;
   void* stream;  // A cudaStream_t.
   Allocator* allocator;

@@ -121,8 +121,8 @@ int choose_forward_variant(const Problem& problem) {
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
     const int head_dim = round_up(problem.head_dim, variant.head_dim);
     if (!can_run(variant.scores, problem) || (head_dim > variant.head_dim && !variant.streamed)) return {};
-    // A mask may hide anything, and large tiles would skip less of it.
-    if (problem.mask && (variant.key_tile > 128 || variant.query_tile() > 128)) return {};
+    // A mask may hide anything, and taller tiles would skip less of it, unless one holds all the queries.
+    if (problem.mask && variant.query_tile() > 128 && problem.queries > variant.query_tile()) return {};
     const int tile = variant.query_tile();
     const double rows = double{1} * round_up(problem.queries, tile) / heads_per_item(problem, tile);
     const double keys = round_up(static_cast<int>(band_length(problem.band, tile, problem.keys)), variant.key_tile);
@@ -137,8 +137,7 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
   plan.heads_per_item = replay ? 1 : heads_per_item(problem, variant.query_tile());
   plan.rows_per_head = plan.heads_per_item > 1 ? problem.queries : variant.query_tile();
   plan.value_slices = replay ? 1 : ceil_div(problem.value_dim, variant.value_dim);
-  plan.summarize_bias = !replay && variant.key_tile <= 128 &&
-                        worth_summarizing_bias(problem, variant.query_tile(), variant.key_tile, device);
+  plan.summarize_bias = !replay && worth_summarizing_bias(problem, variant.query_tile(), variant.key_tile, device);
   plan.order = order_streams(problem, problem.heads / plan.heads_per_item);
 
   const int tiles = ceil_div(problem.queries, variant.query_tile()), slots = device.multiprocessors * variant.blocks;
@@ -192,7 +191,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
     if (!can_run(variant.scores, problem)) return {};
     if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
     return double{1} * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
-           cost_of_score(variant.scores, 3 * variant.head_dim + 2 * variant.value_dim) / variant.speed;
+           cost_of_score(variant.scores, 3 * variant.head_dim + 2 * variant.value_dim);
   });
   if (index < 0 || !bias_grad) return {};
 

@@ -19,7 +19,7 @@ struct ForwardVariant {
   int head_dim;
   int value_dim = head_dim;  // A wider V is done in slices, each of which recomputes the scores.
   int warpgroups = 2;        // Each takes 64 queries.
-  int key_tile = 128;        // Mask summaries go up to 128.
+  int key_tile = 128;        // At most 128.
   int query_stages = 2;      // A second stage lets the next item's Q arrive early.
   int stages = 2;            // Of K and of the bias.
   int value_stages = stages;
@@ -38,10 +38,10 @@ struct ForwardVariant {
 // clang-format off
 inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::plain, .head_dim = 32, .stages = 4, .overlap = true},
-    {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .speed = 1.1f},
+    {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .speed = 1.2f},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3, .speed = 0.8f},
     {.scores = Scores::plain, .head_dim = 64, .stages = 4, .overlap = true},
-    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .speed = 1.1f},
+    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .speed = 1.2f},
     {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .overlap = true},
     {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .overlap = true},
     {.scores = Scores::plain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2, .speed = 0.7f},
@@ -56,6 +56,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
     {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 3},
+    {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3},
     {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 3},
     {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64, .query_stages = 1, .stages = 3},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .stages = 1},
@@ -76,7 +77,6 @@ struct BackwardVariant {
   int grad_stages = 2;   // Of dO.
   int score_stages = 2;  // Of the tiles that the warpgroups hand each other.
   bool bulk_dq = true;   // There is room to pass dQ through shared memory to a bulk reduction.
-  float speed = 1.f;     // On long sequences, relative to 64 queries a tile.
 };
 
 // clang-format off

@@ -62,3 +62,18 @@ def test_expanded_leaf_gets_a_gradient_for_each_copy(make):
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 def test_sum_over_many_samples_is_not_rounded_on_the_way(make, dtype):
     check(*make.qkv(512, 3, 49, 49, 32, dtype), make.randn(1, 3, 49, 49, dtype=dtype), grads="qkvm")
+
+
+def test_backward_over_a_shard_of_the_keys_keeps_a_large_merged_logsumexp(make):
+    """As in ring attention. The bias puts the logsumexp where a backward pass recomputes each row's sum."""
+    (q, k, v), grad = make.qkv(1, 2, 96, 192, 32, FP32), make.randn(1, 2, 96, 32, dtype=FP32)
+    bias = make.randn(1, 2, 96, 192, dtype=FP32) + 300
+    saved = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True)
+
+    def grad_value(keys):
+        tensors = (q, k[:, :, :keys], v[:, :, :keys], bias[..., :keys])
+        backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+        return backward(grad, *tensors, *saved, 0.0, [True, True, True, False])[2]
+
+    # Scores near 300 are rounded to 3e-5.
+    torch.testing.assert_close(grad_value(96), grad_value(192)[:, :, :96], rtol=0, atol=2e-4)

@@ -127,7 +127,8 @@ ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForwa
   return {.inputs = prepare_inputs(params.problem, operands, request, context), .params = params, .plan = plan};
 }
 
-// Runs the forward kernel again on the tiles that hold a large logsumexp. Usually there is none, and it ends at once.
+// Runs the forward kernel again on the tiles that hold a large logsumexp. Usually there is none, and the kernel ends at
+// once.
 void recover_residuals(const Problem& problem, const Operands& operands, const prepare::RowStats& stats,
                        const cuda::Context& context) {
   const plan::HopperForward plan = plan::plan_hopper_replay(problem, context.device);

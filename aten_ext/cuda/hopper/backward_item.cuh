@@ -31,7 +31,8 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Sche
   } else if (inside.end == sequence.queries && !problem.packing) {
     inside.end = INT32_MAX;  // Rows past the end hide themselves, by their infinite logsumexp.
   }
-  // Otherwise blocks go backwards: they all have the last query tile, and so keep reading the same ones from the cache.
+  // All key tiles have the last query tile, so by walking backwards they read the same ones from the cache. An ordered
+  // dQ needs the head start that walking forwards gives the later keys.
   const Candidates query_tiles{.first = plan.ordered_dq ? tiles.begin + query_split : tiles.end - 1 - query_split,
                                .step = plan.ordered_dq ? +plan.query_splits : -plan.query_splits,
                                .count = keys.end > keys.begin ? count_every(tiles, query_split, plan.query_splits) : 0,

@@ -296,6 +296,7 @@ template <class Block>
 __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
+  if (args.plan.heads_per_item > 1) block.clear_queries();
   start_block(block, args);
   // Three consumers leave the producer 32 registers; two leave it 40, or 24 if they hold a 256-wide output.
   constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32 : Block::kValueDim == 256 ? 24 : 40;

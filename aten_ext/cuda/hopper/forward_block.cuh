@@ -43,6 +43,16 @@ struct ForwardBlock {
   Ring<kConfig.value_stages> value_ring;
   Ring<kStages> bias_ring;
 
+  // Where heads share a tile, TMA never writes its last rows. Whatever was left there would take part in the warp's
+  // votes on when to raise the maximum, and blocks that share a row's value slices must agree on that.
+  SDPA_DEVICE void clear_queries() {
+#pragma unroll 1
+    for (size_t chunk = threadIdx.x; chunk < sizeof(queries) / sizeof(uint4); chunk += Threads::kThreads) {
+      reinterpret_cast<uint4*>(queries)[chunk] = make_uint4(0, 0, 0, 0);
+    }
+    ptx::fence_async_shared();
+  }
+
   SDPA_DEVICE void init(const ForwardArgs&) {
     items.init(1, Threads::kConsumerWarps);
     query_ring.init(1, Threads::kConsumerWarps);

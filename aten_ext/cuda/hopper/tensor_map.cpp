@@ -19,12 +19,6 @@ Encode find_encoder() {
   return reinterpret_cast<Encode>(function);
 }
 
-// The driver wants a context, which a thread that has made no CUDA call yet does not have.
-void bind_context() {
-  int device;
-  if (cudaGetDevice(&device) == cudaSuccess) cudaSetDevice(device);
-}
-
 }  // namespace
 
 TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
@@ -47,16 +41,9 @@ TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
   const uintptr_t base = reinterpret_cast<uintptr_t>(view.data) - longest * row_stride * kElementBytes;
 
   CUtensorMap map;  // Apart from the result, whose alignment GCC 12 does not keep in a temporary.
-  const auto attempt = [&] {
-    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, reinterpret_cast<void*>(base), sizes, strides, box_sizes,
-                  steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult status = attempt();
-  if (status != CUDA_SUCCESS) {
-    bind_context();
-    status = attempt();
-  }
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, reinterpret_cast<void*>(base), sizes, strides,
+                                 box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("sdpa_memeff: TMA cannot describe a tensor with these sizes and strides (driver error " +
                              std::to_string(status) + ")");

@@ -11,7 +11,7 @@ namespace sdpa_memeff::prepare {
 inline constexpr int kThreads = 128;
 inline constexpr int kWarps = kThreads / 32;
 
-// The first statement of every pass. The next kernel gets ready while this one runs.
+// The first statement of a pass that cuda::launch_early starts. The next kernel gets ready while this one runs.
 SDPA_DEVICE void begin_pass() {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();

@@ -18,10 +18,6 @@ SDPA_DEVICE void release(int* flag, int value) {
 }
 
 // Atomic for each element; the address is aligned to the vector. sm90 and later.
-SDPA_DEVICE void reduce_add(float* to, float a, float b) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(a), "f"(b) : "memory");
-}
-
 SDPA_DEVICE void reduce_add(float* to, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
 }

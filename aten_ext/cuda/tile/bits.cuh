@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cmath>
-#include <type_traits>
 
 #include "core/visibility.h"
 #include "cuda/tile/fragment.cuh"
@@ -12,10 +11,10 @@ namespace sdpa_memeff::tile {
 
 template <int kColumns>
 struct ScoreBits {
-  using Word = std::conditional_t<kColumns <= 128, uint32_t, uint64_t>;
+  static_assert(kColumns <= 128, "a row's bits must fit one word");
 
   // Bit n of rows[half] stands for the thread's n-th column, so a range of columns is a range of bits.
-  Word rows[2] = {~Word{0}, ~Word{0}};
+  uint32_t rows[2] = {~0u, ~0u};
 
   SDPA_DEVICE bool operator[](int i) const { return rows[half_of(i)] >> (i / 4 * 2 + i % 2) & 1; }
 
@@ -36,10 +35,10 @@ struct ScoreBits {
   }
 
  private:
-  SDPA_DEVICE static Word columns_before(int column, int first_column) {
+  SDPA_DEVICE static uint32_t columns_before(int column, int first_column) {
     const int limit = clamp(column, first_column, first_column + kColumns) - first_column;
     const int count = limit / 8 * 2 + clamp(limit % 8 - lane_column(), 0, 2);
-    return count == 8 * sizeof(Word) ? ~Word{0} : (Word{1} << count) - 1;
+    return count == 32 ? ~0u : (1u << count) - 1;
   }
 };
 

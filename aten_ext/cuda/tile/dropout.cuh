@@ -53,7 +53,6 @@ SDPA_DEVICE void drop(Operand<kType, kKeys>& weights, const Dropout& dropout, ui
 template <int kQueries>
 SDPA_DEVICE ScoreBits<kQueries> kept_transposed(const Dropout& dropout, uint32_t batch_head, int first_query,
                                                 int first_key) {
-  static_assert(kQueries <= 128, "a row's bits must fit one word");
   const DropoutStream stream(dropout);
   const uint32_t threshold = short_threshold(dropout);
   const bool odd = lane_row() % 2;

@@ -14,9 +14,11 @@ struct RowTotal {
 
   SDPA_DEVICE float inverse() const { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
   SDPA_DEVICE float logsumexp() const { return sum == 0.f ? 0.f : max + logf(sum); }
-  // What a rounded logsumexp lacks, in log2 units.
+  // What a rounded logsumexp lacks, in log2 units. A gap that rounding cannot explain means that the logsumexp covers
+  // more keys than this call, as in ring attention, and must stay as it is.
   SDPA_DEVICE float residual(float logsumexp) const {
-    return sum == 0.f ? 0.f : (max - logsumexp) * kLog2e + log2f(sum);
+    const float gap = (max - logsumexp) * kLog2e + log2f(sum);
+    return fabsf(gap) <= fabsf(logsumexp) * 0x1p-20f ? gap : 0.f;
   }
 };
 

@@ -23,7 +23,9 @@ struct TileShape {
 
 struct TileSummary {
   TileState* states = nullptr;
-  uint32_t* bits = nullptr;  // Of a mask: TileShape::words() for each tile, set in partial ones. See ScoreBits.
+  // Of a mask, TileShape::words() for each tile, set in partial ones; see ScoreBits. Of a bias, the summary's own
+  // notes.
+  uint32_t* bits = nullptr;
   int64_t batch_stride = 0;  // In tiles; 0 where the mask is broadcast.
   int64_t head_stride = 0;
   int query_stride = 0;

@@ -27,7 +27,6 @@ void acquire_when_equal(const int* flag, int value) {
 
 void release(int* flag, int value) { *flag = value; }
 
-void reduce_add(float* to, float a, float b) { add_vector(to, {a, b}); }
 void reduce_add(float* to, float a, float b, float c, float d) { add_vector(to, {a, b, c, d}); }
 
 void wait_for_previous_kernel() { this_block().awaits_previous_kernel = false; }

@@ -124,7 +124,7 @@ void run_blocks(int blocks, int threads, int shared_bytes, bool starts_early) {
 Block::Block(unsigned index, int thread_count, uint32_t shared_bytes)
     : index(index),
       alive(thread_count),
-      shared(shared_bytes),
+      shared(shared_bytes, index),
       threads(thread_count),
       warps(ceil_div(thread_count, 32)),
       warpgroups(thread_count / 128) {

@@ -16,11 +16,13 @@ uint32_t margin() { return __asan_init ? 0 : 4096; }
 
 }  // namespace
 
-SharedMemory::SharedMemory(uint32_t bytes) : bytes_(bytes), async_view_(bytes, kPoison) {
+SharedMemory::SharedMemory(uint32_t bytes, unsigned block_index)
+    : bytes_(bytes), async_view_(bytes, block_index % 2 ? 0x3c : kPoison) {
   void* memory = nullptr;
   if (posix_memalign(&memory, 1024, bytes + margin())) throw std::bad_alloc();
   memory_.reset(static_cast<unsigned char*>(memory));
   std::memset(memory, kPoison, bytes + margin());
+  std::copy(async_view_.begin(), async_view_.end(), memory_.get());
 }
 
 uint32_t SharedMemory::address_of(const void* pointer) const {

@@ -28,7 +28,8 @@ class SharedMemory {
  public:
   static constexpr uint32_t kBase = 1024;  // As on Hopper, where the system keeps the first kilobyte.
 
-  explicit SharedMemory(uint32_t bytes);
+  // Starts as NaN in even blocks and as finite numbers in odd ones, since leftovers differ between multiprocessors.
+  SharedMemory(uint32_t bytes, unsigned block_index);
 
   unsigned char* data() { return memory_.get(); }
   uint32_t address_of(const void* pointer) const;

@@ -8,7 +8,6 @@ namespace sdpa_memeff::ptx {
 void acquire_when_equal(const int* flag, int value);
 void release(int* flag, int value);
 
-void reduce_add(float* to, float a, float b);
 void reduce_add(float* to, float a, float b, float c, float d);
 
 void wait_for_previous_kernel();
