@@ -59,9 +59,8 @@ class BackwardConsumer {
   using Operand = tile::Operand<kType, kQueries>;
   using Bits = tile::ScoreBits<kQueries>;
   // As much early as the registers allow.
-  using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32                       ? 1
-                                              : kQueries == 64 && Block::kHeadDim < 128 ? 8
-                                                                                        : 4>;
+  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 2 : 4;
+  using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
   using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
   using GradKeys = tile::Accumulator<Block::kDkChannels>;
   using GradValues = tile::Accumulator<Block::kDvChannels>;

@@ -189,7 +189,7 @@ class FewKeysWarp {
 };
 
 template <DType kType, int kKeys>
-__global__ void __launch_bounds__(prepare::kThreads, kKeys == 16 ? 6 : 4)
+__global__ void __launch_bounds__(prepare::kThreads, kKeys == 16 ? 5 : 4)
     few_keys_kernel(const __grid_constant__ ForwardParams params) {
   prepare::begin_pass();
   const Problem& problem = params.problem;
