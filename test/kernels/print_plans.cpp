@@ -54,6 +54,7 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"query_tile", variant.query_tile()},
            {"key_tile", variant.key_tile},
            {"resident", variant.blocks},
+           {"streamed", variant.streamed},
            {"heads_per_item", plan->heads_per_item},
            {"rows_per_head", plan->rows_per_head},
            {"splits", plan->key_splits},

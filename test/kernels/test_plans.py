@@ -82,7 +82,7 @@ def test_hopper_plans_cover_the_call_once(plan, call):
 
     if forward := getattr(plans, "hopper_forward", None):
         check_schedule(forward, call)
-        assert forward.head_dim >= call.d
+        assert forward.streamed or forward.head_dim >= call.d
         assert forward.slices == tiles(call.dv, forward.value_dim)
         assert forward.tiles == tiles(call.q, forward.query_tile)
         assert 1 <= forward.splits <= tiles(call.k, forward.key_tile)

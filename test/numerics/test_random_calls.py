@@ -49,6 +49,12 @@ def draw_qkv(draw, make, dtype):
     return shape, [scatter(draw, t) for t in tensors]
 
 
+def floor_for(q, k, v):
+    """With a single key, dK is exactly zero: a sum over the queries of terms that cancel, whose size sets its error."""
+    terms = q.size(1) // k.size(1) * q.size(2) * v.size(3) / q.size(3)
+    return 0.1 * max(terms, 1) ** 0.5 if k.size(2) == 1 else 0.1
+
+
 @quick
 @given(data=st.data())
 def test_any_call_of_sdpa(make, data):
@@ -61,7 +67,7 @@ def test_any_call_of_sdpa(make, data):
         mask = make.randn(*mask.shape, dtype=draw(st.sampled_from([dtype, FP32]))).masked_fill(~mask, -torch.inf)
         grads += "m" if form == "learnable" and mask.size(-1) > 1 else ""  # A constant in each row has no gradient.
     mask = None if form == "none" else scatter(draw, mask)
-    check(*tensors, mask, grads=grads, is_causal=draw(st.booleans()), enable_gqa=True, floor=0.1)
+    check(*tensors, mask, grads=grads, is_causal=draw(st.booleans()), enable_gqa=True, floor=floor_for(*tensors))
 
 
 @quick
@@ -83,7 +89,7 @@ def test_any_mix_of_mask_bias_window_dropout_and_logsumexp(make, data):
 
     visible = mask & band(*shape[2:], make.device, **reach)
     reference = partial(textbook, enable_gqa=True, visible=visible, keep=keep, with_lse=True)
-    check(*tensors, bias, grads="qkvm", run=run, reference=reference, floor=0.1)
+    check(*tensors, bias, grads="qkvm", run=run, reference=reference, floor=floor_for(*tensors))
 
 
 @settings(quick, max_examples=20)

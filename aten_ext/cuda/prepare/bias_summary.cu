@@ -155,7 +155,9 @@ tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, 
                       find_sequence({}, problem.band, problem.queries, problem.keys, 0), skips_faint, counter};
   tile::with_dtype(bias.dtype, [&]<DType kType> {
     cuda::launch_early<summarize_bias_kernel<kType>>({grid.tiles(), kThreads, kMostRows}, args, context);
-    if (skips_faint) cuda::launch_early<settle_faint_kernel<kType>>(for_warps(grid.strips()), args, context);
+    if constexpr (kType != DType::f16) {  // Which has no number as low as kFaint.
+      if (skips_faint) cuda::launch_early<settle_faint_kernel<kType>>(for_warps(grid.strips()), args, context);
+    }
   });
   return args.summary;
 }
