@@ -64,3 +64,11 @@ def make(device):
     from support import Inputs
 
     return Inputs(device)
+
+
+@pytest.fixture(autouse=True)
+def _priority_order_is_restored():
+    """On leaving, sdpa_kernel(set_priority=True) does not always put back the order that it found."""
+    order = torch._C._get_sdp_priority_order()
+    yield
+    torch._C._set_sdp_priority_order(order)
