@@ -26,14 +26,13 @@ struct ForwardVariant {
   bool overlap = false;  // There are registers for a tile's weights while the previous tile's are still being read.
   // Q and K pass through in chunks of head_dim channels, so any head dim fits; V follows through K's buffers.
   bool streamed = false;
-  // An fp32 Q of up to 64 channels is split by the warps that use it, and stays in their registers. That spares the
-  // pass over it, and half of what the scores would read from shared memory. No row asks for this until it has run on a
-  // GPU.
-  bool splits_queries = false;
   int blocks = 1;     // On one multiprocessor.
   float speed = 1.f;  // On long sequences, relative to two warpgroups with 128 keys.
 
   constexpr int query_tile() const { return 64 * warpgroups; }
+  // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
+  // of what the scores would read from shared memory.
+  constexpr bool splits_queries() const { return scores == Scores::fp32 && head_dim <= 64 && !streamed; }
 };
 
 // clang-format off
@@ -56,9 +55,10 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 80, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
-    {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64},
-    {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64},
-    {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64},
+    {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 3},
+    {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3},
+    {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 3},
+    {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64, .query_stages = 1, .stages = 3},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .stages = 1},
     {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 3, .stages = 3, .streamed = true, .speed = 0.8f},
 };

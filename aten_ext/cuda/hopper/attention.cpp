@@ -121,7 +121,7 @@ ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForwa
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan.variant];
   const InputsRequest request{.shape = {variant.query_tile(), variant.key_tile},
                               .query_box = {plan.rows_per_head, plan.heads_per_item},
-                              .whole_query = variant.splits_queries,
+                              .whole_query = variant.splits_queries(),
                               .summarize_bias = plan.summarize_bias,
                               .counter_to_clear = plan.schedule.dynamic ? context.scratch<int>(1) : nullptr};
   return {.inputs = prepare_inputs(params.problem, operands, request, context), .params = params, .plan = plan};
@@ -172,7 +172,7 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
 }  // namespace
 
 void forward(const ForwardParams& params, const plan::HopperForward& plan, const cuda::Context& context) {
-  const Operands operands(params.problem, {}, !plan::kForwardVariants[plan.variant].splits_queries, context);
+  const Operands operands(params.problem, {}, !plan::kForwardVariants[plan.variant].splits_queries(), context);
   ForwardArgs args = prepare_forward(params, plan, operands, context);
   if (plan.key_splits > 1) args.partial = prepare::allocate_partial_outputs(params.problem, plan.key_splits, context);
   kLaunchForward[plan.variant](args, context);

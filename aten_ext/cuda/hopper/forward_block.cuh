@@ -20,7 +20,7 @@ struct ForwardBlock {
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr bool kOverlap = kConfig.overlap;
   static constexpr bool kStreamed = kConfig.streamed;
-  static constexpr bool kSplitsQueries = kConfig.splits_queries;
+  static constexpr bool kSplitsQueries = kConfig.splits_queries();
   static constexpr int kPieces = tile::pieces_of(kType);
   static constexpr bool kStagesBias = kScores == plan::Scores::biased;
 
