@@ -35,7 +35,7 @@ void forward(const ForwardParams& params, const Context& context) {
   if (portable::has_few_keys(params.problem)) return portable::forward_with_few_keys(params, context);
   if constexpr (kHasHopper) {
     if (uses_hopper(context.device, context.settings)) {
-      const auto plan = plan::plan_hopper_forward(params.problem, context.device);
+      const auto plan = plan::plan_hopper_forward(params, context.device);
       if (plan) return hopper::forward(params, *plan, context);
     }
   }
@@ -43,18 +43,25 @@ void forward(const ForwardParams& params, const Context& context) {
 }
 
 void backward(const BackwardParams& params, const Context& context) {
+  BackwardParams left = params;
   if constexpr (kHasHopper) {
     if (uses_hopper(context.device, context.settings)) {
-      const auto plan = plan::plan_hopper_backward(params, context.device, context.settings.deterministic);
-      if (plan) return hopper::backward(params, *plan, context);
+      if (const auto plan = plan::plan_hopper_backward(params, context.device, context.settings.deterministic)) {
+        if (plan->bias_grad != plan::BiasGrad::left) return hopper::backward(params, *plan, context);
+        BackwardParams without_bias = params;
+        without_bias.grad_bias = {};
+        if (params.grad_query || params.grad_key || params.grad_value) hopper::backward(without_bias, *plan, context);
+        left.grad_query = left.grad_key = left.grad_value = {};
+      }
     }
   }
-  portable::backward(params, context);
+  portable::backward(left, context);
 }
 
-Description describe(const Problem& problem, const Device& device, const Settings& settings) {
+Description describe(const ForwardParams& params, const Device& device, const Settings& settings) {
+  const Problem& problem = params.problem;
   if (portable::has_few_keys(problem)) return {"portable", 16, round_up(problem.keys, 16), 1};
-  const auto plan = uses_hopper(device, settings) ? plan::plan_hopper_forward(problem, device) : std::nullopt;
+  const auto plan = uses_hopper(device, settings) ? plan::plan_hopper_forward(params, device) : std::nullopt;
   if (!plan) return portable::describe(problem, device, settings);
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
   return {"hopper", variant.query_tile(), variant.key_tile, plan->key_splits};

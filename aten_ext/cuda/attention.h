@@ -27,7 +27,7 @@ struct Description {
   int key_tile;
   int key_splits;
 };
-Description describe(const Problem& problem, const Device& device, const Settings& settings);
+Description describe(const ForwardParams& params, const Device& device, const Settings& settings);
 
 // For graph capture: copies the generator's state on the device, as *seed and (*offset + increment) | kOffsetMark.
 void save_generator_state(const int64_t* seed, const int64_t* offset, uint64_t increment, int64_t* saved_seed,

@@ -115,7 +115,7 @@ class CudaBackend final : public Backend {
   }
 
   cuda::Description describe(const Problem& problem) const override {
-    return cuda::describe(problem, device_, settings_for(problem.dtype));
+    return cuda::describe({problem}, device_, settings_for(problem.dtype));
   }
 
   bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {

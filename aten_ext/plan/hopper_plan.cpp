@@ -20,10 +20,10 @@ constexpr double kItemKeys = 128;
 constexpr int kFewestFp32Rows = 33;
 
 bool can_run(Scores scores, const Problem& problem) {
-  if (problem.dtype == DType::f32) return scores == Scores::fp32;
+  if ((scores == Scores::fp32) != (problem.dtype == DType::f32)) return false;
+  if (scores == Scores::fp32 && int64_t{problem.queries} * problem.group() < kFewestFp32Rows) return false;
   if (scores == Scores::plain) return !problem.bias && problem.scale >= 1e-20f;
-  const ScoreView& bias = problem.bias;
-  return scores == Scores::biased && (!bias || (bias.dtype == problem.dtype && bias.has_aligned_rows()));
+  return !problem.bias || (problem.bias.dtype == problem.dtype && problem.bias.has_aligned_rows());
 }
 
 double cost_of_score(Scores scores, int channels) {
@@ -36,8 +36,7 @@ bool may_skip_tiles(const Problem& problem) { return problem.mask || problem.ban
 bool worth_summarizing_bias(const Problem& problem, int query_tile, int key_tile, const cuda::Device& device) {
   const double tiles = double{1} * problem.batch * problem.heads * ceil_div(problem.queries, query_tile) *
                        ceil_div(problem.keys, key_tile);
-  return problem.bias && problem.bias.has_aligned_rows() && problem.keys > 2 * key_tile &&
-         tiles >= 8 * device.multiprocessors;
+  return problem.bias && problem.keys > 2 * key_tile && tiles >= 16 * device.multiprocessors;
 }
 
 // How far along the other axis a tile of `rows` reaches, on average.
@@ -85,10 +84,12 @@ Schedule make_schedule(const Workload& work) {
   const int64_t groups = work.uneven ? std::max<int64_t>(kSectionBytes / work.shared_bytes, 1) : 1;
   const int streams = static_cast<int>(work.streams);
   const int section = static_cast<int>(std::min(work.streams, groups * work.together));
+  // The longest item takes about twice the mean, so two rounds of items keep the other blocks busy beside it.
+  const int at_the_end = clamp(work.uneven ? ceil_div(2 * work.slots, work.tiles) : 1, section, streams);
   return {.tiles = work.tiles,
           .streams = streams,
           .section = section,
-          .first_section = (streams - 1) % section + 1,
+          .last_section = at_the_end + (streams - at_the_end) % section,
           .blocks = static_cast<int>(std::min<int64_t>(items, work.slots)),
           .dynamic = work.uneven && items > work.slots};
 }
@@ -157,25 +158,35 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
   return plan;
 }
 
-// Empty where only the portable family can compute the gradient.
-std::optional<BiasGrad> classify_bias_grad(const BackwardParams& params, bool deterministic) {
+int choose_backward_variant(const Problem& problem) {
+  return cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
+    if (!can_run(variant.scores, problem)) return {};
+    if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
+    return double{1} * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
+           cost_of_score(variant.scores, 3 * variant.head_dim + 2 * variant.value_dim);
+  });
+}
+
+BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
   const Problem& problem = params.problem;
   const ScoreView& grad = params.grad_bias;
   if (!grad) return BiasGrad::none;
-  if ((!grad.query_stride && problem.queries > 1) || (!grad.key_stride && problem.keys > 1)) return {};
+  if ((!grad.query_stride && problem.queries > 1) || (!grad.key_stride && problem.keys > 1)) return BiasGrad::left;
   if ((!grad.batch_stride && problem.batch > 1) || (!grad.head_stride && problem.heads > 1)) {
-    return deterministic ? std::nullopt : std::optional(BiasGrad::reduced);
+    return deterministic ? BiasGrad::left : BiasGrad::reduced;
   }
-  return problem.dtype == DType::f32 || grad.has_aligned_rows() ? std::optional(BiasGrad::stored) : std::nullopt;
+  return problem.dtype == DType::f32 || grad.has_aligned_rows() ? BiasGrad::stored : BiasGrad::left;
 }
 
 }  // namespace
 
-std::optional<HopperForward> plan_hopper_forward(const Problem& problem, const cuda::Device& device) {
+std::optional<HopperForward> plan_hopper_forward(const ForwardParams& params, const cuda::Device& device) {
+  const Problem& problem = params.problem;
   const int variant = choose_forward_variant(problem);
-  const bool fp32_decoding =
-      problem.dtype == DType::f32 && int64_t{problem.queries} * problem.group() < kFewestFp32Rows;
-  if (variant < 0 || fp32_decoding) return {};
+  if (variant < 0) return {};
+  // The families round fp32 scores differently. Weights that differ from those behind the output would keep a row of
+  // dS from summing to 0, and dQ would pick up whatever the keys have in common.
+  if (problem.dtype == DType::f32 && params.logsumexp && choose_backward_variant(problem) < 0) return {};
   return plan_forward(problem, device, variant, false);
 }
 
@@ -186,19 +197,13 @@ HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& dev
 std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
                                                    bool deterministic) {
   const Problem& problem = params.problem;
-  const std::optional<BiasGrad> bias_grad = classify_bias_grad(params, deterministic);
-  const int index = cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
-    if (!can_run(variant.scores, problem)) return {};
-    if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
-    return double{1} * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
-           cost_of_score(variant.scores, 3 * variant.head_dim + 2 * variant.value_dim);
-  });
-  if (index < 0 || !bias_grad) return {};
+  const int index = choose_backward_variant(problem);
+  if (index < 0) return {};
 
   const BackwardVariant& variant = kBackwardVariants[index];
   const int tiles = ceil_div(problem.keys, variant.key_tile),
             query_tiles = ceil_div(problem.queries, variant.query_tile);
-  HopperBackward plan{.variant = index, .bias_grad = *bias_grad};
+  HopperBackward plan{.variant = index, .bias_grad = classify_bias_grad(params, deterministic)};
   // Skipped tiles of a stored bias gradient have to be cleared, which costs what skipping them saves.
   plan.summarize_bias = plan.bias_grad != BiasGrad::stored &&
                         worth_summarizing_bias(problem, variant.query_tile, variant.key_tile, device);

@@ -26,6 +26,7 @@ enum class BiasGrad {
   none,
   stored,   // Every score has its own element.
   reduced,  // Samples or heads share elements, so blocks add to an fp32 buffer.
+  left,     // To the portable family's kernel for it, which sums over anything, and in a fixed order.
 };
 
 struct HopperBackward {
@@ -45,7 +46,7 @@ struct HopperBackward {
 };
 
 // Both are empty for a call that is the portable family's.
-std::optional<HopperForward> plan_hopper_forward(const Problem& problem, const cuda::Device& device);
+std::optional<HopperForward> plan_hopper_forward(const ForwardParams& params, const cuda::Device& device);
 std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
                                                    bool deterministic);
 

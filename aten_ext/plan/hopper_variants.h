@@ -11,7 +11,7 @@ namespace sdpa_memeff::plan {
 enum class Scores {
   plain,   // 16-bit inputs, a positive scale and no bias.
   biased,  // 16-bit inputs, any scale, and room in shared memory for bias tiles.
-  fp32,    // Inputs in three pieces, any scale, and a bias read straight from global memory.
+  fp32,    // Inputs in pieces, any scale, and a bias.
 };
 
 struct ForwardVariant {
@@ -21,8 +21,9 @@ struct ForwardVariant {
   int warpgroups = 2;        // Each takes 64 queries.
   int key_tile = 128;        // At most 128.
   int query_stages = 2;      // A second stage lets the next item's Q arrive early.
-  int stages = 2;            // Of K and of the bias.
+  int stages = 2;            // Of K. In fp32, of quick pieces.
   int value_stages = stages;
+  int bias_stages = stages;
   bool overlap = false;  // There are registers for a tile's weights while the previous tile's are still being read.
   // Q and K pass through in chunks of head_dim channels, so any head dim fits; V follows through K's buffers.
   bool streamed = false;
@@ -55,12 +56,12 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 80, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
-    {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 3},
-    {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3},
-    {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 3},
-    {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64, .query_stages = 1, .stages = 3},
-    {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .stages = 1},
-    {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 3, .stages = 3, .streamed = true, .speed = 0.8f},
+    {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
+    {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3, .bias_stages = 2},
+    {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
+    {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
+    {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .bias_stages = 1},
+    {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 4, .stages = 4, .bias_stages = 1, .streamed = true, .speed = 0.8f},
 };
 // clang-format on
 

@@ -11,10 +11,10 @@ namespace sdpa_memeff::plan {
 struct Schedule {
   Divisor tiles;  // In each stream.
   int streams;
-  Divisor section;        // Streams in a section.
-  Divisor first_section;  // It takes the remainder, because the last needs many items to even out the finish.
-  int blocks;             // To launch.
-  bool dynamic;           // Items are uneven, so blocks draw them from a counter instead of taking every blocks-th.
+  Divisor section;       // Streams in a section.
+  Divisor last_section;  // At least as large, with enough items to even out the finish.
+  int blocks;            // To launch.
+  bool dynamic;          // Items are uneven, so blocks draw them from a counter instead of taking every blocks-th.
 
   struct Place {
     int stream;
@@ -25,9 +25,9 @@ struct Schedule {
 
   SDPA_HOST_DEVICE Place place(int item) const {
     const int stream = tiles.quotient(item);
-    const bool in_first = stream < first_section;
-    const int first = in_first ? 0 : stream - section.remainder(stream - first_section);
-    const Divisor size = in_first ? first_section : section;
+    const bool in_last = stream >= streams - last_section;
+    const int first = in_last ? streams - last_section : stream - section.remainder(stream);
+    const Divisor size = in_last ? last_section : section;
     const int within = item - first * tiles;
     return {first + size.remainder(within), size.quotient(within)};
   }

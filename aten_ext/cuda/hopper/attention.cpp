@@ -27,39 +27,57 @@ constexpr auto backward_launchers(std::index_sequence<kVariants...>) {
 constexpr auto kLaunchForward = forward_launchers(std::make_index_sequence<std::size(plan::kForwardVariants)>());
 constexpr auto kLaunchBackward = backward_launchers(std::make_index_sequence<std::size(plan::kBackwardVariants)>());
 
+// To TMA, an fp32 number that is still whole is two 16-bit columns.
+prepare::Rows as_halves(prepare::Rows tensor) {
+  const RowView& view = tensor.view;
+  tensor.view = {view.data, 2 * view.batch_stride, 2 * view.head_stride, 2 * view.row_stride};
+  tensor.channels *= 2;
+  return tensor;
+}
+
 // The 16-bit tensors that the tensor cores read: the inputs themselves, or their pieces in fp32.
 class Operands {
  public:
-  Operands(const Problem& problem, const RowView& grad_out, bool needs_query_pieces, const cuda::Context& context)
-      : problem_(problem) {
-    const Packing& packing = problem.packing;
-    const int batch = packing ? 1 : problem.batch;
-    const int queries = packing ? packing.query_rows : problem.queries;
-    const int keys = packing ? packing.key_rows : problem.keys;
-    whole_query_ = {problem.query, batch, problem.heads, queries, problem.head_dim};
-    tensors_ = {{{problem.key, batch, problem.key_heads, keys, problem.head_dim},
-                 {problem.value, batch, problem.key_heads, keys, problem.value_dim},
-                 whole_query_,
-                 {grad_out, batch, problem.heads, queries, problem.value_dim}}};
-    if (problem.dtype != DType::f32) return;
-    prepare::split_into_pieces(std::span(tensors_).first(grad_out ? 4 : needs_query_pieces ? 3 : 2), context);
+  static Operands for_forward(const ForwardParams& params, const plan::ForwardVariant& variant,
+                              const cuda::Context& context) {
+    const Problem& problem = params.problem;
+    Operands operands(problem, {});
+    if (problem.dtype != DType::f32) return operands;
+    auto& [key, value, query, _] = operands.tensors_;
+    // A backward pass needs exact pieces for the range of its gradients, and must find the very scores that made the
+    // output: otherwise a row of dS no longer sums to 0. With TF32, exact pieces are no slower.
+    if (params.logsumexp || context.settings.allow_tf32) {
+      prepare::split_exactly(std::span(operands.tensors_).first(variant.splits_queries() ? 2 : 3), context);
+    } else {
+      operands.piece_count_ =
+          prepare::split_quickly_if_accurate({query, key, value, problem.scale, variant.splits_queries()}, context);
+    }
+    return operands;
   }
+
+  static Operands for_backward(const BackwardParams& params, const cuda::Context& context) {
+    Operands operands(params.problem, params.grad_out);
+    if (params.problem.dtype == DType::f32) prepare::split_exactly(operands.tensors_, context);
+    return operands;
+  }
+
+  const int* piece_count() const { return piece_count_; }
 
   TensorMap key(Box box) const { return map(tensors_[0], problem_.keys, pieces(), box); }
   TensorMap value(Box box) const { return map(tensors_[1], problem_.keys, pieces(), box); }
   TensorMap query(Box box) const { return map(tensors_[2], problem_.queries, pieces(), box); }
   TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, pieces(), box); }
 
-  // An fp32 Q as it is, seen as twice as many 16-bit columns.
-  TensorMap whole_query(Box box) const {
-    prepare::Rows halves = whole_query_;
-    const RowView& view = whole_query_.view;
-    halves.view = {view.data, 2 * view.batch_stride, 2 * view.head_stride, 2 * view.row_stride};
-    halves.channels *= 2;
-    return map(halves, problem_.queries, 1, box);
-  }
+  TensorMap whole_query(Box box) const { return map(as_halves(whole_query_), problem_.queries, 1, box); }
 
  private:
+  Operands(const Problem& problem, const RowView& grad_out)
+      : problem_(problem),
+        whole_query_(prepare::like_queries(problem, problem.query, problem.head_dim)),
+        tensors_{prepare::like_keys(problem, problem.key, problem.head_dim),
+                 prepare::like_keys(problem, problem.value, problem.value_dim), whole_query_,
+                 prepare::like_queries(problem, grad_out, problem.value_dim)} {}
+
   int pieces() const { return problem_.dtype == DType::f32 ? 3 : 1; }
 
   TensorMap map(const prepare::Rows& tensor, int longest, int pieces, Box box) const {
@@ -76,15 +94,17 @@ class Operands {
   const Problem& problem_;
   prepare::Rows whole_query_;
   std::array<prepare::Rows, 4> tensors_;
+  const int* piece_count_ = nullptr;
 };
 
 TensorMap map_scores(const ScoreView& view, const Problem& problem, Box box) {
-  return make_tensor_map({view.data, view.batch_stride, view.head_stride, view.query_stride},
-                         {.batch = problem.batch,
-                          .heads = problem.heads,
-                          .rows = view.query_stride ? problem.queries : 1,
-                          .columns = problem.keys},
-                         box);
+  prepare::Rows scores{{view.data, view.batch_stride, view.head_stride, view.query_stride},
+                       problem.batch,
+                       problem.heads,
+                       view.query_stride ? problem.queries : 1,
+                       problem.keys};
+  if (view.dtype == DType::f32) scores = as_halves(scores);
+  return make_tensor_map(scores.view, {scores.batch, scores.heads, scores.rows, scores.channels}, box);
 }
 
 struct InputsRequest {
@@ -102,8 +122,9 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
       .key = operands.key({request.shape.keys}),
       .value = operands.value({request.shape.keys}),
       .next_item = request.counter_to_clear,
-      .coarse = context.settings.allow_tf32};
-  if (problem.bias && problem.dtype != DType::f32) {
+      .coarse = context.settings.allow_tf32,
+      .pieces = operands.piece_count()};
+  if (problem.bias) {
     inputs.bias = map_scores(problem.bias, problem, {problem.bias.query_stride ? request.shape.queries : 1});
   }
   int* counter = request.counter_to_clear;
@@ -172,7 +193,7 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
 }  // namespace
 
 void forward(const ForwardParams& params, const plan::HopperForward& plan, const cuda::Context& context) {
-  const Operands operands(params.problem, {}, !plan::kForwardVariants[plan.variant].splits_queries(), context);
+  const Operands operands = Operands::for_forward(params, plan::kForwardVariants[plan.variant], context);
   ForwardArgs args = prepare_forward(params, plan, operands, context);
   if (plan.key_splits > 1) args.partial = prepare::allocate_partial_outputs(params.problem, plan.key_splits, context);
   kLaunchForward[plan.variant](args, context);
@@ -184,7 +205,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
   const plan::BackwardVariant& variant = plan::kBackwardVariants[plan.variant];
   BackwardArgs args{.params = params, .plan = plan};
   int* counter = prepare_sums(args, context);
-  const Operands operands(problem, params.grad_out, /*needs_query_pieces=*/true, context);
+  const Operands operands = Operands::for_backward(params, context);
   if (problem.bias) recover_residuals(problem, operands, args.stats, context);
 
   args.inputs = prepare_inputs(problem, operands,

@@ -182,9 +182,7 @@ class BackwardConsumer {
   SDPA_DEVICE Bits find_visible(const BackwardItem& item, const Visit& visit) const {
     Bits visible;
     if (visit.flags & Visit::kMasked) {
-      const tile::TileSummary& mask = args_.inputs.mask_tiles;
-      const uint32_t* bits = mask.bits + mask.index(item.batch, visit.head, visit.tile, item.key_tile) *
-                                             tile::TileShape{Block::kQueryTile, Block::kKeyTile, true}.words();
+      const uint32_t* bits = args_.inputs.mask_tiles.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         visible.keep_summary(half, bits, first_key() + tile::lane_row() + 8 * half);
@@ -348,7 +346,7 @@ class BackwardConsumer {
   const BackwardArgs& args_;
   Block& block_;
   const int warp_;
-  const Products<kType, /*kMirrored=*/true> products_;
+  const Products<kType, Block::kPieces, /*kMirrored=*/true> products_;
   BackwardCounts counts_;
 };
 

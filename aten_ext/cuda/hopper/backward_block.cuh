@@ -18,6 +18,7 @@ struct BackwardBlock {
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr int kQueryTile = kConfig.query_tile;
   static constexpr int kKeyTile = kConfig.key_tile;
+  static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile, /*transposed=*/true}.words();
   static constexpr int kPieces = tile::pieces_of(kType);
   static constexpr bool kStagesBias = kScores == plan::Scores::biased;
   static constexpr bool kBulkDq = kConfig.bulk_dq;

@@ -52,7 +52,9 @@ class BackwardProducer {
     };
     for_each_visit(args_, item, inspect, [&](int head, int tile, int flags) {
       if (left == 1) queue_.request();
-      load_queries(item, {flags, tile, head});
+      Visit visit{flags, tile, head};
+      find_mask_tile<Block::kMaskWords>(visit, args_.inputs.mask_tiles, item.batch, head, tile, item.key_tile);
+      load_queries(item, visit);
       load_grads(item, head, tile);
       // After the first queries, since the keys' buffer is the last that the previous item gives up.
       if (left-- == item.visits) load_keys(item);

@@ -22,10 +22,15 @@ class ForwardConsumer {
   static constexpr int kKeyTile = Block::kKeyTile;
 
   using Scores = tile::Accumulator<kKeyTile>;
-  using Weights = tile::Operand<kType, kKeyTile>;
+  using Weights = tile::Operand<kType, kKeyTile, Block::kPieces>;
   using Output = tile::Accumulator<Block::kValueDim>;
+  using Term = tile::Accumulator<smaller(Block::kValueDim, 64)>;  // In fp32, part of one tile's share of the output.
   using Softmax = tile::OnlineSoftmax<kType>;
   using Visible = tile::ScoreBits<kKeyTile>;
+
+  // What an input and a weight have been multiplied by when they reach the tensor cores.
+  static constexpr float kInputScale = Block::kQuick ? tile::kQuickInputScale : 1.f;
+  static constexpr float kWeightScale = Block::kQuick ? tile::kQuickWeightScale : 1.f;
 
  public:
   SDPA_DEVICE ForwardConsumer(const ForwardArgs& args, Block& block, int warp)
@@ -44,10 +49,11 @@ class ForwardConsumer {
       } else if constexpr (Block::kStreamed) {
         attend_streamed(item, visits, softmax, output);
       } else if constexpr (kType == DType::f32) {
-        attend_in_sequence(item, visits, softmax, output);
+        attend_in_pieces(item, visits, softmax, output);
       } else {
         attend_overlapped(item, visits, softmax, output);
       }
+      if constexpr (Block::kQuick) output.scale(1.f / (kWeightScale * kInputScale));
       const tile::RowTotal totals[2] = {softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())};
       ForwardResults<Block>(args_, place()).store(item, totals, output);
       __syncwarp();
@@ -97,21 +103,35 @@ class ForwardConsumer {
     finish_values(output);
   }
 
-  // fp32 has no registers for two tiles, and its products are long enough to cover the other warpgroup's softmax.
-  SDPA_DEVICE void attend_in_sequence(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
-    output.clear();
+  // The same order for fp32, which adds to the output outside the tensor cores (see Products::add).
+  SDPA_DEVICE void attend_in_pieces(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
+    Scores scores;
+    Weights weights;
+    Term term;
     auto queries = receive_queries();
+    Visit visit = take_turn_on_scores(queries, scores);
+    turns_.pass();
+    weigh<0>(item, visit, softmax, scores);
+    weights.assign(scores);
+    output.clear();
+
 #pragma unroll 1
-    for (int left = visits; left > 0; --left) {
-      Scores scores;
-      const Visit visit = take_turn_on_scores(queries, scores);
+    for (int left = visits - 1; left > 0; --left) {
+      visit = take_turn_on_scores(queries, scores);
+      start_term(weights, 0, term);
       turns_.pass();
-      finish_scores<0>(item, visit, scores);
-      if (!Block::kSplitsQueries && left == 1) block_.query_ring.release(counts_.queries++);
-      Weights weights = weigh(item, visit, scores, softmax, output);
-      add_values(weights, output);
-      finish_values(output);
+      output.scale_rows(softmax.correction);
+      weigh<1>(item, visit, softmax, scores);
+      add_terms(weights, term, output);
+      weights.assign(scores);
     }
+
+    if constexpr (!Block::kSplitsQueries) block_.query_ring.release(counts_.queries++);
+    turns_.take();
+    start_term(weights, 0, term);
+    turns_.pass();
+    output.scale_rows(softmax.correction);
+    add_terms(weights, term, output);
   }
 
   // For fp32 heads too wide for shared memory. Each chunk of channels is a product of its own.
@@ -133,18 +153,19 @@ class ForwardConsumer {
         products_.template add<kChunk>(scores, rows_of(queries, warp_ / 4 * 64), rows_of(block_.keys[stage]));
         block_.query_ring.release(counts_.queries++);
       }
-      finish_scores<0>(item, visit, scores);
-      Weights weights = weigh(item, visit, scores, softmax, output);
+      weigh<0>(item, visit, softmax, scores);
+      output.scale_rows(softmax.correction);
+      Weights weights;
+      weights.assign(scores);
 #pragma unroll
       for (int channel = 0; channel < Block::kValueDim; channel += kChunk) {
         if (channel >= value_channels) break;
-        tile::Accumulator<kChunk> term;
+        Term term;
         products_.template start<kKeyTile>(term, weights,
                                            columns_of(block_.keys[block_.key_ring.wait_full(counts_.keys)]));
         finish<0>(term);
         block_.key_ring.release(counts_.keys++);
-#pragma unroll
-        for (int i = 0; i < term.kCount; ++i) output[channel / 2 + i] += term[i];
+        output.add(term, channel);
       }
     }
   }
@@ -159,9 +180,9 @@ class ForwardConsumer {
 #pragma unroll
       for (int i = 0; i < whole.kCount; i += 2) {
         const float2 pair = staged.floats(place().row(tile::half_of(i)), tile::lane_column() + tile::column_of(i));
-        whole[i] = pair.x, whole[i + 1] = pair.y;
+        whole[i] = pair.x * kInputScale, whole[i + 1] = pair.y * kInputScale;
       }
-      tile::Operand<kType, Block::kHeadDim> pieces;
+      tile::Operand<kType, Block::kHeadDim, Block::kPieces> pieces;
       pieces.assign(whole);
       block_.query_ring.release(counts_.queries++);
       return pieces;
@@ -190,6 +211,23 @@ class ForwardConsumer {
     block_.value_ring.release(counts_.values++);
   }
 
+  SDPA_DEVICE void start_term(Weights& weights, int channel, Term& term) {
+    const int stage = block_.value_ring.wait_full(counts_.values);
+    products_.template start<kKeyTile>(term, weights, columns_of(block_.values[stage], channel));
+  }
+
+  // The first term has been started.
+  SDPA_DEVICE void add_terms(Weights& weights, Term& term, Output& output) {
+    constexpr int kStep = 2 * Term::kCount;
+#pragma unroll
+    for (int channel = 0; channel < Block::kValueDim; channel += kStep) {
+      if (channel > 0) start_term(weights, channel, term);
+      finish<0>(term);
+      if (channel + kStep == Block::kValueDim) block_.value_ring.release(counts_.values++);
+      output.add(term, channel);
+    }
+  }
+
   // A copy that ptxas cannot see through. It would give both the same registers, and then serialise the products.
   SDPA_DEVICE void hand_over(const Weights& from, Weights& to) const {
 #pragma unroll
@@ -202,34 +240,30 @@ class ForwardConsumer {
     const bool hides = has_any(visit.flags, Visit::kEdge | Visit::kMasked),
                biased = has_any(visit.flags, Visit::kBiased);
     Visible visible;
-    Scores bias{};
+
     if (hides) visible = find_visible(item, visit);
-    if (kType == DType::f32 && biased) load_bias(item, visit, bias);
 
     finish<kLater>(scores);
     block_.key_ring.release(counts_.keys++);
 
-    if constexpr (kType == DType::f32) {
-      tile::add_bias(scores, problem().scale, bias);
-    } else if constexpr (Block::kStagesBias) {
+    if constexpr (Block::kStagesBias) {
+      const float scale = problem().scale * (1.f / (kInputScale * kInputScale));
       if (biased) {
-        add_staged_bias(scores);
+        add_staged_bias(scores, scale);
       } else {
-        scores.scale(problem().scale);
+        scores.scale(scale);
       }
     }
     if (hides) visible.select(scores, -INFINITY);
   }
 
-  // The softmax step of fp32.
-  SDPA_DEVICE Weights weigh(const ForwardItem& item, const Visit& visit, Scores& scores, Softmax& softmax,
-                            Output& output) const {
+  // For fp32: waits for the scores and turns them into weights, ready to be split.
+  template <int kLater>
+  SDPA_DEVICE void weigh(const ForwardItem& item, const Visit& visit, Softmax& softmax, Scores& scores) {
+    finish_scores<kLater>(item, visit, scores);
     softmax.step(scores, softmax_scale());
     drop(item, visit, scores);
-    output.scale_rows(softmax.correction);
-    Weights weights;
-    weights.assign(scores);
-    return weights;
+    if constexpr (Block::kQuick) scores.scale(kWeightScale);
   }
 
   template <class Strip>
@@ -252,54 +286,53 @@ class ForwardConsumer {
       }
     }
     if (visit.flags & Visit::kMasked) {
-      const tile::TileSummary& mask = args_.inputs.mask_tiles;
-      const uint32_t* bits = mask.bits + mask.index(item.batch, item.head, item.query_tile, visit.tile) *
-                                             tile::TileShape{Block::kQueryTile, kKeyTile}.words();
+      const uint32_t* bits = args_.inputs.mask_tiles.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
 #pragma unroll
       for (int half = 0; half < 2; ++half) visible.keep_summary(half, bits, place().query_in_tile(place().row(half)));
     }
     return visible;
   }
 
-  SDPA_DEVICE void add_staged_bias(Scores& scores) {
+  SDPA_DEVICE void add_staged_bias(Scores& scores, float scale) {
     const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
-    const int row = problem().bias.query_stride ? place().query_in_tile(16 * warp_ + tile::lane_index() % 16) : 0;
+    const auto staged_row = [&](int row) { return problem().bias.query_stride ? place().query_in_tile(row) : 0; };
+    if constexpr (kType == DType::f32) {
+      const int rows[2] = {staged_row(place().row(0)), staged_row(place().row(1))};
 #pragma unroll
-    for (int block = 0; block < kKeyTile / 16; ++block) {
-      uint32_t pairs[4];
-      ptx::load_matrices(pairs, staged.address(row, 16 * block + tile::lane_index() / 16 * 8));
-      tile::add_bias_block<kType>(scores, problem().scale, block, pairs);
+      for (int i = 0; i < scores.kCount; i += 2) {
+        const float2 bias = staged.floats(rows[tile::half_of(i)], tile::lane_column() + tile::column_of(i));
+        scores[i] = fmaf(scores[i], scale, bias.x), scores[i + 1] = fmaf(scores[i + 1], scale, bias.y);
+      }
+    } else {
+      const int row = staged_row(16 * warp_ + tile::lane_index() % 16);
+#pragma unroll
+      for (int block = 0; block < kKeyTile / 16; ++block) {
+        uint32_t pairs[4];
+        ptx::load_matrices(pairs, staged.address(row, 16 * block + tile::lane_index() / 16 * 8));
+        tile::add_bias_block<kType>(scores, scale, block, pairs);
+      }
     }
     block_.bias_ring.release(counts_.biases++);
-  }
-
-  SDPA_DEVICE void load_bias(const ForwardItem& item, const Visit& visit, Scores& to) const {
-    const ScoreView& bias = problem().bias;
-    const int first_key = visit.tile * kKeyTile;
-    const auto row = [&](int half) {
-      const int query = smaller(place().query(item, half), item.sequence.queries - 1);
-      return static_cast<const float*>(bias.data) + bias.offset(item.batch, item.head, query, first_key);
-    };
-    tile::load_bias(to, {row(0), row(1)}, bias.key_stride, item.sequence.keys - first_key);
   }
 
   const ForwardArgs& args_;
   Block& block_;
   const int warp_;
   const Turns<Block::kWarpgroups> turns_;
-  const Products<kType> products_;
+  const Products<kType, Block::kPieces> products_;
   const int opaque_zero_ = args_.plan.variant >> 31;
   ForwardCounts counts_;
 };
 
 template <class Block>
-__global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
-    forward_kernel(const __grid_constant__ ForwardArgs args) {
+SDPA_DEVICE void run_forward_block(const ForwardArgs& args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
   if (args.plan.heads_per_item > 1) block.clear_queries();
   start_block(block, args);
-  // Three consumers leave the producer 32 registers; two leave it 40, or 24 if they hold a 256-wide output.
-  constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32 : Block::kValueDim == 256 ? 24 : 40;
+  // Three consumers leave the producer 32 registers; two leave it 40, or 24 if they hold 256 channels of V at once.
+  constexpr int kProducerRegisters = Block::kWarpgroups == 3                        ? 32
+                                     : Block::kValueDim == 256 && !Block::kStreamed ? 24
+                                                                                    : 40;
   Block::Threads::template run<kProducerRegisters>(
       [&](int warp) {
         if (warp == 0) ForwardProducer<Block>(args, block).run();
@@ -307,13 +340,26 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
       [&](int warp) { ForwardConsumer<Block>(args, block, warp).run(); });
 }
 
+template <class Block>
+__global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
+    forward_kernel(const __grid_constant__ ForwardArgs args) {
+  if constexpr (Block::kType == DType::f32) {
+    ptx::wait_for_previous_kernel();
+    if (args.inputs.pieces && uniform(*args.inputs.pieces) == tile::kQuickPieces) {
+      return run_forward_block<typename Block::Quick>(args);
+    }
+  }
+  run_forward_block<Block>(args);
+}
+
 template <int kVariant>
 void launch_forward(const ForwardArgs& args, const cuda::Context& context) {
   with_input_type<plan::kForwardVariants[kVariant].scores>(args.params.problem.dtype, [&]<DType kType> {
     using Block = ForwardBlock<kVariant, kType>;
-    static_assert((sizeof(Block) + 1024) * Block::kBlocks <= 228 * 1024, "the variant exceeds shared memory");
-    cuda::launch_early<forward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)},
-                                              args, context);
+    constexpr int kBytes = larger(sizeof(Block), sizeof(typename Block::Quick));
+    static_assert((kBytes + 1024) * Block::kBlocks <= 228 * 1024, "the variant exceeds shared memory");
+    cuda::launch_early<forward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, kBytes}, args,
+                                              context);
   });
 }
 

@@ -6,7 +6,7 @@
 
 namespace sdpa_memeff::hopper {
 
-template <int kVariant, DType kDType>
+template <int kVariant, DType kDType, int kPieceCount = tile::pieces_of(kDType)>
 struct ForwardBlock {
   static constexpr plan::ForwardVariant kConfig = plan::kForwardVariants[kVariant];
   static constexpr DType kType = kDType;
@@ -16,38 +16,50 @@ struct ForwardBlock {
   static constexpr int kWarpgroups = kConfig.warpgroups;
   static constexpr int kQueryTile = kConfig.query_tile();
   static constexpr int kKeyTile = kConfig.key_tile;
-  static constexpr int kStages = kConfig.stages;
+
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr bool kOverlap = kConfig.overlap;
   static constexpr bool kStreamed = kConfig.streamed;
   static constexpr bool kSplitsQueries = kConfig.splits_queries();
-  static constexpr int kPieces = tile::pieces_of(kType);
-  static constexpr bool kStagesBias = kScores == plan::Scores::biased;
+  static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile}.words();
+  static constexpr int kPieces = kPieceCount;
+  static constexpr bool kQuick = kPieces == tile::kQuickPieces;
+  static constexpr bool kStagesBias = kScores != plan::Scores::plain;
 
+  // Exact pieces make do with the memory that the variant gives to quick ones.
+  static constexpr int that_fit(int stages) {
+    return kPieces == tile::kExactPieces ? larger(stages * 2 / 3, 1) : stages;
+  }
+  static constexpr int kQueryStages = that_fit(kConfig.query_stages);
+  static constexpr int kKeyStages = that_fit(kConfig.stages);
+  static constexpr int kValueStages = that_fit(kConfig.value_stages);
+
+  using Quick = ForwardBlock<kVariant, kType, kType == DType::f32 ? tile::kQuickPieces : 1>;
   using Threads = Roles<kWarpgroups>;
   // To TMA, an fp32 number that is still whole is two 16-bit columns.
   using QueryTile = SharedTile<kQueryTile, kSplitsQueries ? 2 * kHeadDim : kHeadDim, kSplitsQueries ? 1 : kPieces>;
   using KeyTile = SharedTile<kKeyTile, kHeadDim, kPieces>;
   using ValueTile = SharedTile<kKeyTile, kValueDim, kPieces>;
-  using BiasTile = SharedTile<kQueryTile, kKeyTile>;
+  using BiasTile = SharedTile<kQueryTile, kKeyTile * size_of(kType) / 2>;
 
-  QueryTile queries[kConfig.query_stages];
-  KeyTile keys[kStages];
-  ValueTile values[kStreamed ? 0 : kConfig.value_stages];
-  BiasTile biases[kStagesBias ? kStages : 0];
+  QueryTile queries[kQueryStages];
+  KeyTile keys[kKeyStages];
+  ValueTile values[kStreamed ? 0 : kValueStages];
+  BiasTile biases[kStagesBias ? kConfig.bias_stages : 0];
 
-  Visit visits[kStages];  // Travel with the keys.
+  Visit visits[kKeyStages];  // Travel with the keys.
   Mailbox<ForwardItem, 3> items;
-  Ring<kConfig.query_stages> query_ring;
-  Ring<kStages> key_ring;
-  Ring<kConfig.value_stages> value_ring;
-  Ring<kStages> bias_ring;
+  Ring<kQueryStages> query_ring;
+  Ring<kKeyStages> key_ring;
+  Ring<kValueStages> value_ring;
+  Ring<kConfig.bias_stages> bias_ring;
 
   // Where heads share a tile, TMA never writes its last rows. Whatever was left there would take part in the warp's
   // votes on when to raise the maximum, and blocks that share a row's value slices must agree on that.
   SDPA_DEVICE void clear_queries() {
+    constexpr int kBytes = sizeof(queries);
 #pragma unroll 1
-    for (size_t chunk = threadIdx.x; chunk < sizeof(queries) / sizeof(uint4); chunk += Threads::kThreads) {
+    for (int chunk = threadIdx.x; chunk < kBytes / 16; chunk += Threads::kThreads) {
       reinterpret_cast<uint4*>(queries)[chunk] = make_uint4(0, 0, 0, 0);
     }
     ptx::fence_async_shared();

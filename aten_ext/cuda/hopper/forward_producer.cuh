@@ -43,23 +43,23 @@ class ForwardProducer {
     block_.items.send(counts_.items++, item);
     if (item.visits == 0) return queue_.request();
 
-    // Loads go in the order of use. With 16-bit inputs, that is each tile's keys before the previous tile's values.
-    constexpr bool kValuesLag = Block::kType != DType::f32;
+    // Loads go in the order of use, which is each tile's keys before the previous tile's values.
     if constexpr (!Block::kStreamed) load_queries(item);
     int left = item.visits, previous = -1;
     tiles.for_each_visit(inspect, [&](int tile, int flags) {
       if (--left == 0) queue_.request();
-      const Visit visit{.flags = flags | tiles.edge_flag(tile, Block::kKeyTile), .tile = tile};
+      Visit visit{.flags = flags | tiles.edge_flag(tile, Block::kKeyTile), .tile = tile};
+      find_mask_tile<Block::kMaskWords>(visit, args_.inputs.mask_tiles, item.batch, item.head, item.query_tile, tile);
       if constexpr (Block::kStreamed) {
         stream_chunks(item, visit);
       } else {
         load_keys(item, visit, args_.inputs.key);
-        if (!kValuesLag || previous >= 0) load_values(item, kValuesLag ? previous : tile);
+        if (previous >= 0) load_values(item, previous);
         if (flags & Visit::kBiased) load_bias(item, tile);
         previous = tile;
       }
     });
-    if constexpr (kValuesLag) load_values(item, previous);
+    if constexpr (!Block::kStreamed) load_values(item, previous);
   }
 
   SDPA_DEVICE void stream_chunks(const ForwardItem& item, const Visit& visit) {
@@ -68,6 +68,7 @@ class ForwardProducer {
       load_queries(item, channel);
       load_keys(item, visit, args_.inputs.key, channel);
     }
+    if (visit.flags & Visit::kBiased) load_bias(item, visit.tile);
     const int first = item.slice * Block::kValueDim, end = smaller(first + Block::kValueDim, problem().value_dim);
 #pragma unroll 1
     for (int channel = first; channel < end; channel += Block::kHeadDim)
@@ -109,7 +110,7 @@ class ForwardProducer {
       block_.biases[stage].load(
           map,
           {map.origin(item.batch), item.head, one_row ? 0 : item.query_tile * Block::kQueryTile,
-           tile * Block::kKeyTile},
+           tile * Block::kKeyTile * size_of(Block::kType) / 2},
           block_.bias_ring.expect(stage, Block::BiasTile::load_bytes(one_row ? 1 : Block::kQueryTile)));
     }
   }

@@ -42,10 +42,10 @@ SDPA_DEVICE void pin(tile::Accumulator<kColumns>& accumulator) {
   for (int i = 0; i < accumulator.kCount; ++i) ptx::pin(accumulator[i]);
 }
 
-template <DType kType, int kColumns>
-SDPA_DEVICE void pin(tile::Operand<kType, kColumns>& operand) {
+template <DType kType, int kColumns, int kPieces>
+SDPA_DEVICE void pin(tile::Operand<kType, kColumns, kPieces>& operand) {
 #pragma unroll
-  for (int i = 0; i < operand.kPieces * kColumns / 4; ++i) {
+  for (int i = 0; i < kPieces * kColumns / 4; ++i) {
     ptx::pin(operand.blocks[i / (kColumns / 4)][i % (kColumns / 4) / 4][i % 4]);
   }
 }
@@ -64,9 +64,9 @@ SDPA_DEVICE void finish(Accumulators&... results) {
 }
 
 // kMirrored takes the terms of fp32 in the order that makes K Q^T round exactly like Q K^T.
-template <DType kType, bool kMirrored = false>
+template <DType kType, int kPieces, bool kMirrored = false>
 struct Products {
-  bool coarse;  // fp32 may leave out the terms below 2^-16, which is still finer than TF32.
+  bool coarse;  // Exact pieces may leave out the terms below 2^-16, which is still finer than TF32.
 
   // Starts result = a b, summed over kDepth elements.
   template <int kDepth, int kColumns, class A, class B>
@@ -94,12 +94,12 @@ struct Products {
   }
 
  private:
-  static constexpr DType kPieceType = tile::piece_type(kType);
+  static constexpr DType kPieceType = tile::piece_type(kType, kPieces);
 
   template <int kDepth, int kColumns, class A, class B>
   SDPA_DEVICE void issue(tile::Accumulator<kColumns>& result, const A& a, const B& b, bool accumulate) const {
-    if constexpr (kType != DType::f32) {
-      issue_terms<kDepth, 0>(result, a, b, accumulate);
+    if constexpr (kPieces != tile::kExactPieces) {
+      issue_terms<kDepth, kPieces - 1>(result, a, b, accumulate);
     } else if (coarse) {
       issue_terms<kDepth, 1>(result, a, b, accumulate);
     } else {
@@ -135,7 +135,7 @@ struct Products {
   }
 
   template <int kColumns, int kDepth, Major kMajorB, class TileB>
-  SDPA_DEVICE static void multiply(tile::Accumulator<kColumns>& result, const tile::Operand<kType, kDepth>& a,
+  SDPA_DEVICE static void multiply(tile::Accumulator<kColumns>& result, const tile::Operand<kType, kDepth, kPieces>& a,
                                    int a_piece, int step, const SharedOperand<kMajorB, TileB>& b, int b_piece,
                                    bool accumulate) {
     ptx::wgmma<kPieceType, kMajorB>(result.values, a.blocks[a_piece][step], b.descriptor(b_piece, step), accumulate);

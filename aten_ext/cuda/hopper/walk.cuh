@@ -3,6 +3,7 @@
 
 #include "cuda/hopper/args.h"
 #include "cuda/hopper/pipeline.cuh"
+#include "cuda/ptx/global.cuh"
 
 namespace sdpa_memeff::hopper {
 
@@ -17,6 +18,7 @@ struct alignas(16) Visit {
   int flags;
   int tile;  // Along the axis that the item walks.
   int head;
+  int mask_tile;  // With kMasked: its index in the summary.
 };
 
 // By a vote, which shows the compiler that the warp stays together.
@@ -44,12 +46,26 @@ SDPA_DEVICE int content_flags(const Inputs& inputs, const Problem& problem, int 
   using tile::TileState;
   const auto state = [&](const tile::TileSummary& summary, const ScoreView& view) {
     if (!summary) return view ? TileState::partial : TileState::full;
-    return summary.states[summary.index(batch, head, query_tile, key_tile)];
+    return summary.state(batch, head, query_tile, key_tile);
   };
   const TileState mask = state(inputs.mask_tiles, problem.mask), bias = state(inputs.bias_tiles, problem.bias);
   if (mask == TileState::empty || bias == TileState::empty) return 0;
   return Visit::kVisible | (mask == TileState::partial ? Visit::kMasked : 0) |
          (bias == TileState::partial ? Visit::kBiased : 0);
+}
+
+// Completes a visit to a masked tile, whose bits are kWords long. They start for the L1 cache now, because a consumer
+// has nothing to do while it waits for them.
+template <int kWords>
+SDPA_DEVICE void find_mask_tile(Visit& visit, const tile::TileSummary& mask, int batch, int head, int query_tile,
+                                int key_tile) {
+  if (!has_any(visit.flags, Visit::kMasked)) return;
+  visit.mask_tile = static_cast<int>(mask.index(batch, head, query_tile, key_tile));
+  constexpr int kSectorWords = 8;
+  const uint32_t* bits = mask.bits + int64_t{visit.mask_tile} * kWords + tile::lane_index() * kSectorWords;
+  static_assert(kWords % (32 * kSectorWords) == 0, "each lane takes as many sectors");
+#pragma unroll
+  for (int word = 0; word < kWords; word += 32 * kSectorWords) ptx::prefetch(bits + word);
 }
 
 // The tiles of this size that a range touches.

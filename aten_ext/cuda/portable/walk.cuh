@@ -29,7 +29,7 @@ SDPA_DEVICE Range tiles_in(Range range) {
 // Without a summary, every tile may have something to apply.
 SDPA_DEVICE tile::TileState state_of(const tile::TileSummary& summary, int batch, int head, int query_tile,
                                      int key_tile) {
-  return summary ? summary.states[summary.index(batch, head, query_tile, key_tile)] : tile::TileState::partial;
+  return summary ? summary.state(batch, head, query_tile, key_tile) : tile::TileState::partial;
 }
 
 template <class Index>

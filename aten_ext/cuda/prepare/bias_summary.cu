@@ -1,5 +1,6 @@
 // Finds the tiles of a bias that are all zeros, all -inf, or so far below the rest of their rows that they weigh
 // nothing.
+#include "cuda/prepare/score_bound.cuh"
 #include "cuda/prepare/summary.h"
 #include "cuda/prepare/tile_grid.cuh"
 
@@ -8,10 +9,13 @@ namespace {
 
 using tile::TileState;
 
-// An entry at or below kFaint weighs exactly 0 in a row that also sees an anchor, an entry above kAnchor, unless scores
-// come near 1e30 themselves. A row without an anchor, such as one of finfo.min throughout, needs all its entries.
+// In a row that sees an anchor, an entry above kAnchor, an entry at or below kFaint weighs exactly 0 unless scores come
+// near 1e30 themselves, and so does one at or below kLow while they stay within kScoreBound. A row without an anchor,
+// such as one of finfo.min throughout, needs all its entries.
+constexpr float kAnchor = -1024.f;
+constexpr float kLow = -8192.f;
 constexpr float kFaint = -1e30f;
-constexpr float kAnchor = -1e20f;
+static_assert(kLow - kAnchor + 2 * kScoreBound < -104.f, "exp() must round to 0, even among fp32's subnormals");
 
 constexpr int kMostRows = 192;
 constexpr int kAnchorWords = kMostRows / 32;  // For each tile: which of its rows have an anchor in it.
@@ -20,14 +24,13 @@ struct BiasArgs {
   TileGrid grid;
   tile::TileSummary summary;
   Sequence sequence;
-  bool skips_faint;  // The band alone decides whether an anchor is seen.
+  LowTiles* low;  // Absent unless the band alone decides whether an anchor is seen.
   int* counter;
 };
 
 struct Seen {
   bool nonzero = false;
-  bool unhidden = false;  // Anything but -inf.
-  bool strong = false;    // Anything above kFaint, or NaN.
+  float highest = -INFINITY;  // A NaN counts as +inf.
 };
 
 SDPA_DEVICE bool sees(const BiasArgs& args, const TileGrid::Tile& tile, int row, Range columns) {
@@ -39,15 +42,14 @@ SDPA_DEVICE bool sees(const BiasArgs& args, const TileGrid::Tile& tile, int row,
 template <int kCount>
 SDPA_DEVICE void inspect(const BiasArgs& args, const TileGrid::Tile& tile, int row, int column,
                          const float (&entries)[kCount], Seen& seen, unsigned char* anchored) {
-  bool anchor = false;
+  float highest = -INFINITY;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     seen.nonzero |= entries[i] != 0.f;
-    seen.unhidden |= entries[i] != -INFINITY;
-    seen.strong |= !(entries[i] <= kFaint);
-    anchor |= entries[i] > kAnchor;
+    highest = fmaxf(highest, fminf(entries[i], INFINITY));
   }
-  if (anchor && sees(args, tile, row, {column, column + kCount})) anchored[row] = 1;
+  seen.highest = fmaxf(seen.highest, highest);
+  if (highest > kAnchor && sees(args, tile, row, {column, column + kCount})) anchored[row] = 1;
 }
 
 template <DType kType>
@@ -55,6 +57,7 @@ __global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_c
   using Chunk = tile::Chunk<kType>;
   begin_pass();
   clear_once(args.counter);
+  if (args.low && thread_in_grid() == 0) *args.low = {};
   unsigned char* anchored = ptx::dynamic_shared_memory();
   const ScoreView& view = args.grid.view;
   const TileGrid::Tile tile = args.grid.tile(blockIdx.x);
@@ -68,8 +71,8 @@ __global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_c
 
   // In an ordinary bias the first entry settles the matter, and the rest of the tile need not be read.
   const float first = tile::load_element<kType>(corner);
-  const bool settled = first != 0.f && first > kAnchor;
-  seen = {settled, settled, settled};
+  const bool settled = first != 0.f && first > kLow;
+  if (settled) seen = {true, first};
   for (int row = threadIdx.x; row < kMostRows; row += kThreads) anchored[row] = row >= rows;
   __syncthreads();
 
@@ -87,36 +90,35 @@ __global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_c
     }
   }
 
-  const bool nonzero = __syncthreads_or(seen.nonzero), unhidden = __syncthreads_or(seen.unhidden);
-  const bool faint = !__syncthreads_or(seen.strong) && args.skips_faint;
-  if (threadIdx.x == 0) {
-    args.summary.states[blockIdx.x] = !unhidden  ? TileState::empty
-                                      : !nonzero ? TileState::full
-                                      : faint    ? TileState::faint
-                                                 : TileState::partial;
-  }
-  if (!args.skips_faint) return;
+  const auto all_at_most = [&](float limit) { return !__syncthreads_or(seen.highest > limit); };
+  const TileState state = !__syncthreads_or(seen.nonzero)             ? TileState::full
+                          : !all_at_most(args.low ? kLow : -INFINITY) ? TileState::partial
+                          : !all_at_most(kFaint)                      ? TileState::low
+                          : !all_at_most(-INFINITY)                   ? TileState::faint
+                                                                      : TileState::empty;
+  if (threadIdx.x == 0) args.summary.states[blockIdx.x] = state;
+  if (!args.low) return;
   for (int row = threadIdx.x; row < kMostRows; row += kThreads) {
     const uint32_t word = __ballot_sync(tile::kAllLanes, anchored[row]);
     if (row % 32 == 0) args.summary.bits[int64_t{blockIdx.x} * kAnchorWords + row / 32] = word;
   }
 }
 
-// A warp takes a row of tiles.
+// Keeps faint and low tiles only where all their rows have anchors. A warp takes a row of tiles.
 template <DType kType>
-__global__ void __launch_bounds__(kThreads) settle_faint_kernel(const __grid_constant__ BiasArgs args) {
+__global__ void __launch_bounds__(kThreads) find_anchors_kernel(const __grid_constant__ BiasArgs args) {
   begin_pass();
   if (warp_in_grid() >= args.grid.strips()) return;
   const int64_t first = warp_in_grid() * args.grid.key_tiles, end = first + args.grid.key_tiles;
 
   uint32_t anchored[kAnchorWords] = {};
-  bool faint = false;
+  bool needed = false;
   for (int64_t index = first + tile::lane_index(); index < end; index += 32) {
-    faint |= args.summary.states[index] == TileState::faint;
+    needed |= args.summary.states[index] == TileState::faint || args.summary.states[index] == TileState::low;
 #pragma unroll
     for (int word = 0; word < kAnchorWords; ++word) anchored[word] |= args.summary.bits[index * kAnchorWords + word];
   }
-  if (!__any_sync(tile::kAllLanes, faint)) return;
+  if (!__any_sync(tile::kAllLanes, needed)) return;
 
   uint32_t adrift = 0;  // Bit w: row 32 * w + lane has no anchor yet.
 #pragma unroll
@@ -136,11 +138,16 @@ __global__ void __launch_bounds__(kThreads) settle_faint_kernel(const __grid_con
     }
   }
 
-  const TileState verdict = __any_sync(tile::kAllLanes, adrift) ? TileState::partial : TileState::empty;
+  const bool all_anchored = !__any_sync(tile::kAllLanes, adrift);
+  int low_tiles = 0;
   for (int64_t index = first + tile::lane_index(); index < end; index += 32) {
     TileState& state = args.summary.states[index];
-    if (state == TileState::faint) state = verdict;
+    if (state == TileState::faint) state = all_anchored ? TileState::empty : TileState::partial;
+    if (state == TileState::low && !all_anchored) state = TileState::partial;
+    low_tiles += state == TileState::low;
   }
+  low_tiles = __reduce_add_sync(tile::kAllLanes, low_tiles);
+  if (low_tiles && tile::lane_index() == 0) atomicAdd(&args.low->count, low_tiles);
 }
 
 }  // namespace
@@ -150,15 +157,15 @@ tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, 
   const ScoreView& bias = problem.bias;
   const TileGrid grid = TileGrid::over(bias, problem, shape);
   const bool rows_differ_by_band = problem.band.bounded() && !bias.query_stride;
-  const bool skips_faint = bias.dtype != DType::f16 && !problem.mask && !problem.packing && !rows_differ_by_band;
+  const bool finds_anchors = !problem.mask && !problem.packing && !rows_differ_by_band;
   const BiasArgs args{grid, grid.allocate_summary(kAnchorWords, context),
-                      find_sequence({}, problem.band, problem.queries, problem.keys, 0), skips_faint, counter};
+                      find_sequence({}, problem.band, problem.queries, problem.keys, 0),
+                      finds_anchors ? context.scratch<LowTiles>(1) : nullptr, counter};
   tile::with_dtype(bias.dtype, [&]<DType kType> {
     cuda::launch_early<summarize_bias_kernel<kType>>({grid.tiles(), kThreads, kMostRows}, args, context);
-    if constexpr (kType != DType::f16) {  // Which has no number as low as kFaint.
-      if (skips_faint) cuda::launch_early<settle_faint_kernel<kType>>(for_warps(grid.strips()), args, context);
-    }
+    if (finds_anchors) cuda::launch_early<find_anchors_kernel<kType>>(for_warps(grid.strips()), args, context);
   });
+  if (finds_anchors) visit_low_tiles_unless_bounded(problem, grid, args.summary, args.low, context);
   return args.summary;
 }
 

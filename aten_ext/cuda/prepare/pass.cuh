@@ -20,8 +20,25 @@ SDPA_DEVICE void begin_pass() {
 SDPA_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 SDPA_DEVICE int64_t warp_in_grid() { return int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; }
 
+// For a pass beside an attention kernel, which goes forwards: each then starts on what the other left in the L2 cache.
+SDPA_DEVICE int64_t block_from_the_end() { return gridDim.x - 1 - blockIdx.x; }
+
 inline cuda::Launch for_threads(int64_t threads) { return {ceil_div<int64_t>(threads, kThreads), kThreads}; }
 inline cuda::Launch for_warps(int64_t warps) { return for_threads(32 * warps); }
+
+// This lane's part of the dot product of two rows that its quad shares.
+template <DType kType>
+SDPA_DEVICE float quad_share_of_dot(const tile::Element<kType>* a, const tile::Element<kType>* b, int channels) {
+  using Chunk = tile::Chunk<kType>;
+  float sum = 0.f;
+#pragma unroll 4
+  for (int channel = threadIdx.x % 4 * Chunk::kCount; channel < channels; channel += 4 * Chunk::kCount) {
+    const Chunk x = Chunk::load(a + channel), y = Chunk::load(b + channel);
+#pragma unroll
+    for (int i = 0; i < Chunk::kCount; ++i) sum = fmaf(x.values[i], y.values[i], sum);
+  }
+  return sum;
+}
 
 // Takes a flat index apart, fastest axis first.
 struct Digits {

@@ -4,60 +4,183 @@
 namespace sdpa_memeff::prepare {
 namespace {
 
-constexpr int kMostTensors = 4;
-constexpr int kPieces = tile::pieces_of(DType::f32);
+using tile::kExactPieces;
+using tile::kQuickPieces;
 
-struct SplitArgs {
-  Rows from[kMostTensors];
-  RowView to[kMostTensors];
-  int64_t first_block[kMostTensors + 1];
+constexpr int kMostTensors = 4;
+constexpr int kPatch = 8;  // A thread takes this many channels, a 16-byte store for each piece, of this many rows.
+
+// The sizes of number for which quick pieces are as good as fp32.
+struct Window {
+  float ceiling;  // For every number.
+  float floor;    // For the largest of each row and of each channel in a patch, unless that is 0.
 };
 
-// A thread takes 8 channels, so that each piece is a 16-byte store.
-__global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__ SplitArgs args) {
-  begin_pass();
-  int index = 0;
-  while (blockIdx.x >= args.first_block[index + 1]) ++index;
-  const Rows& from = args.from[index];
-  Digits digits = digits_of(thread_in_grid() - args.first_block[index] * kThreads);
-  const int channel = 8 * digits.take(ceil_div(from.channels, 8));
-  const int row = digits.take(from.rows), head = digits.take(from.heads);
-  const int64_t batch = digits.rest;
-  if (batch >= from.batch) return;
+struct Job {
+  Rows from;
+  RowView to;  // Absent for a tensor that is only inspected.
+  Window window;
+};
 
-  using Chunk = tile::Chunk<DType::f32>;
-  const float* source = from.view.row<float>(batch, head, row) + channel;
-  Chunk chunks[2] = {Chunk::load(source), channel + 4 < from.channels ? Chunk::load(source + 4) : Chunk{}};
+struct SplitArgs {
+  Job jobs[kMostTensors];
+  int count = 0;
+  int64_t first_block[kMostTensors + 1];
+  bool* misfits;  // For each block of the quick split, padded to 16 with false: a number was outside its window.
+  int* pieces;
+
+  SDPA_HOST_DEVICE int64_t blocks() const { return first_block[count]; }
+};
+
+// Its rows are spread over the whole sequence, so that a run of equal tokens cannot make a channel look small.
+class Patch {
+ public:
+  SDPA_DEVICE Patch(const SplitArgs& args, int64_t block) {
+    int index = 0;
+    while (block >= args.first_block[index + 1]) ++index;
+    job_ = &args.jobs[index];
+    const Rows& from = job_->from;
+    row_step_ = ceil_div(from.rows, kPatch);
+    Digits digits = digits_of((block - args.first_block[index]) * kThreads + threadIdx.x);
+    channel_ = kPatch * digits.take(ceil_div(from.channels, kPatch));
+    first_row_ = digits.take(row_step_), head_ = digits.take(from.heads), batch_ = digits.rest;
+    if (batch_ >= from.batch) first_row_ = from.rows;
+
+    using Chunk = tile::Chunk<DType::f32>;
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    uint32_t pairs[4];
+    for (int n = 0; n < kPatch; ++n) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      pairs[i] = tile::take_piece(chunks[i / 2].values[i % 2 * 2], chunks[i / 2].values[i % 2 * 2 + 1]);
-    uint16_t* target = args.to[index].row<uint16_t>(batch, int64_t{piece} * from.heads + head, row) + channel;
-    *reinterpret_cast<uint4*>(target) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+      for (int at = 0; at < kPatch; at += Chunk::kCount) {
+        const bool exists = row(n) < from.rows && channel_ + at < from.channels;
+        const Chunk chunk = exists ? Chunk::load(from.view.row<float>(batch_, head_, row(n)) + channel_ + at) : Chunk{};
+#pragma unroll
+        for (int i = 0; i < Chunk::kCount; ++i) values_[n][at + i] = chunk.values[i];
+      }
+    }
   }
+
+  // A NaN counts for nothing, since it stays one in either kind of piece.
+  SDPA_DEVICE bool fits() const {
+    const Window& window = job_->window;
+    const auto allowed = [&](float size) { return size == 0.f || (size >= window.floor && size <= window.ceiling); };
+    bool fits = true;
+#pragma unroll
+    for (int n = 0; n < kPatch; ++n) {
+      float of_row = 0.f, of_channel = 0.f;
+#pragma unroll
+      for (int i = 0; i < kPatch; ++i) {
+        of_row = fmaxf(of_row, fabsf(values_[n][i]));
+        of_channel = fmaxf(of_channel, fabsf(values_[i][n]));
+      }
+      fits &= allowed(of_row) & allowed(of_channel);
+    }
+    return fits;
+  }
+
+  template <int kPieces>
+  SDPA_DEVICE void store() const {
+    if (!job_->to) return;
+#pragma unroll
+    for (int n = 0; n < kPatch; ++n) {
+      if (row(n) >= job_->from.rows) break;
+      float rest[kPatch];
+#pragma unroll
+      for (int i = 0; i < kPatch; ++i) rest[i] = values_[n][i] * (kPieces == kQuickPieces ? tile::kQuickInputScale : 1);
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        uint32_t pairs[kPatch / 2];
+#pragma unroll
+        for (int i = 0; i < kPatch; i += 2) pairs[i / 2] = tile::take_piece<DType::f32, kPieces>(rest[i], rest[i + 1]);
+        uint16_t* to = job_->to.row<uint16_t>(batch_, int64_t{piece} * job_->from.heads + head_, row(n)) + channel_;
+        *reinterpret_cast<uint4*>(to) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+      }
+    }
+  }
+
+ private:
+  SDPA_DEVICE int row(int n) const { return first_row_ + n * row_step_; }
+
+  const Job* job_;
+  int64_t batch_;
+  int head_, first_row_, row_step_, channel_;
+  float values_[kPatch][kPatch];
+};
+
+__global__ void __launch_bounds__(kThreads) quick_split_kernel(const __grid_constant__ SplitArgs args) {
+  begin_pass();
+  const Patch patch(args, blockIdx.x);
+  patch.store<kQuickPieces>();
+  const bool misfit = __syncthreads_or(!patch.fits());
+  if (threadIdx.x == 0) args.misfits[blockIdx.x] = misfit;
+  if (blockIdx.x == 0 && threadIdx.x < 16) args.misfits[args.blocks() + threadIdx.x] = false;
+}
+
+SDPA_DEVICE bool any_misfit(const SplitArgs& args) {
+  uint32_t found = 0;
+  for (int64_t chunk = threadIdx.x; 16 * chunk < args.blocks(); chunk += kThreads) {
+    const uint4 flags = reinterpret_cast<const uint4*>(args.misfits)[chunk];
+    found |= flags.x | flags.y | flags.z | flags.w;
+  }
+  return __syncthreads_or(found != 0);
+}
+
+// After a quick split, this usually ends at once.
+__global__ void __launch_bounds__(kThreads) exact_split_kernel(const __grid_constant__ SplitArgs args) {
+  begin_pass();
+  if (args.misfits) {
+    const bool needed = any_misfit(args);
+    if (thread_in_grid() == 0) *args.pieces = needed ? kExactPieces : kQuickPieces;
+    if (!needed) return;
+  }
+  for (int64_t block = blockIdx.x; block < args.blocks(); block += gridDim.x) Patch(args, block).store<kExactPieces>();
+}
+
+void add_job(SplitArgs& args, Rows& tensor, bool stays, Window window, const cuda::Context& context) {
+  Job& job = args.jobs[args.count] = {.from = tensor, .window = window};
+  Rows& from = job.from;
+  if (!from.view.batch_stride) from.batch = 1;
+  if (!from.view.head_stride) from.heads = 1;
+  const int64_t row_size = round_up(from.channels, kPatch), head_size = from.rows * row_size;
+  const int64_t patches = int64_t{from.batch} * from.heads * ceil_div(from.rows, kPatch) * (row_size / kPatch);
+  args.first_block[args.count + 1] = args.blocks() + for_threads(patches).blocks;
+  ++args.count;
+  if (stays) return;
+
+  const int64_t sample_size = kExactPieces * (from.heads * head_size);
+  job.to = {context.scratch<uint16_t>(from.batch * sample_size), from.batch > 1 ? sample_size : 0, head_size, row_size};
+  tensor = from;
+  tensor.view = job.to;
 }
 
 }  // namespace
 
-void split_into_pieces(std::span<Rows> tensors, const cuda::Context& context) {
+void split_exactly(std::span<Rows> tensors, const cuda::Context& context) {
   SplitArgs args{};
-  int count = 0;
-  for (Rows& tensor : tensors) {
-    if (!tensor.view.batch_stride) tensor.batch = 1;
-    if (!tensor.view.head_stride) tensor.heads = 1;
-    const int64_t row_size = round_up(tensor.channels, 8), head_size = tensor.rows * row_size;
-    const int64_t sample_size = kPieces * (tensor.heads * head_size);
-    args.from[count] = tensor;
-    tensor.view = {context.scratch<uint16_t>(tensor.batch * sample_size), tensor.batch > 1 ? sample_size : 0, head_size,
-                   row_size};
-    args.to[count] = tensor.view;
-    args.first_block[count + 1] =
-        args.first_block[count] + for_threads(tensor.batch * sample_size / kPieces / 8).blocks;
-    ++count;
-  }
-  cuda::launch_early<split_kernel>({args.first_block[count], kThreads}, args, context);
+  for (Rows& tensor : tensors) add_job(args, tensor, /*stays=*/false, {}, context);
+  cuda::launch_early<exact_split_kernel>({args.blocks(), kThreads}, args, context);
+}
+
+const int* split_quickly_if_accurate(const ForwardRows& tensors, const cuda::Context& context) {
+  constexpr float kCeiling = 65504.f / tile::kQuickInputScale;
+  // Only the absolute error of a score matters. So Q and K may be as small as they like, as long as the other one and
+  // the scale do not blow their error of 2^-32 up past 2^-23.
+  const float gain = fabsf(tensors.scale) * sqrtf(tensors.query.channels);
+  const Window factors{.ceiling = kCeiling / fmaxf(gain, 1.f), .floor = 0.f};
+  const Window values{.ceiling = kCeiling, .floor = 0x1p-10f};
+
+  SplitArgs args{};
+  add_job(args, tensors.value, /*stays=*/false, values, context);
+  add_job(args, tensors.key, /*stays=*/false, factors, context);
+  add_job(args, tensors.query, tensors.query_stays, factors, context);
+  const int64_t flag_words = ceil_div<int64_t>(args.blocks() + 16, sizeof(int));
+  int* memory = context.scratch<int>(flag_words + 1);
+  args.misfits = reinterpret_cast<bool*>(memory);
+  args.pieces = memory + flag_words;
+
+  cuda::launch_early<quick_split_kernel>({args.blocks(), kThreads}, args, context);
+  const int64_t resident = 4 * context.device.multiprocessors;
+  cuda::launch_early<exact_split_kernel>({smaller(args.blocks(), resident), kThreads}, args, context);
+  return args.pieces;
 }
 
 }  // namespace sdpa_memeff::prepare

@@ -1,23 +1,27 @@
-// Splits fp32 tensors into the three bf16 pieces that the tensor cores multiply.
+// Splits fp32 tensors into the pieces that the tensor cores multiply (tile/pieces.cuh).
 #pragma once
 
 #include <span>
 
-#include "core/views.h"
 #include "cuda/context.h"
+#include "cuda/prepare/rows.h"
 
 namespace sdpa_memeff::prepare {
 
-struct Rows {
-  RowView view;
-  int batch;
-  int heads;
-  int rows;
-  int channels;
+// Replaces each of up to four tensors with its exact pieces. Piece p of head h is head p * heads + h of the new view. A
+// broadcast axis is split once, and comes back with size 1.
+void split_exactly(std::span<Rows> tensors, const cuda::Context& context);
+
+struct ForwardRows {
+  Rows& query;
+  Rows& key;
+  Rows& value;
+  float scale;       // Of the scores.
+  bool query_stays;  // The kernel splits it.
 };
 
-// Replaces each of up to four tensors with its pieces, in one launch. Piece p of head h is head p * heads + h of the
-// new view. A broadcast axis is split once, and comes back with size 1.
-void split_into_pieces(std::span<Rows> tensors, const cuda::Context& context);
+// The same with quick pieces, unless they would cost these numbers accuracy. Only the GPU learns which it is: the
+// result points to the number of pieces.
+const int* split_quickly_if_accurate(const ForwardRows& tensors, const cuda::Context& context);
 
 }  // namespace sdpa_memeff::prepare

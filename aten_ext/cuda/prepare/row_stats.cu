@@ -10,20 +10,8 @@ struct RowStatsArgs {
   BackwardParams params;
   RowStatsRequest request;
   RowStats stats;
+  int64_t chunks_to_clear;  // In each block.
 };
-
-template <DType kType>
-SDPA_DEVICE float partial_dot(const tile::Element<kType>* a, const tile::Element<kType>* b, int channels) {
-  using Chunk = tile::Chunk<kType>;
-  float sum = 0.f;
-#pragma unroll 4
-  for (int channel = threadIdx.x % 4 * Chunk::kCount; channel < channels; channel += 4 * Chunk::kCount) {
-    const Chunk x = Chunk::load(a + channel), y = Chunk::load(b + channel);
-#pragma unroll
-    for (int i = 0; i < Chunk::kCount; ++i) sum = fmaf(x.values[i], y.values[i], sum);
-  }
-  return sum;
-}
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_constant__ RowStatsArgs args) {
@@ -32,12 +20,13 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   const Problem& problem = params.problem;
   const RowStats& stats = args.stats;
 
-  const int64_t zeroed_chunks = args.request.zeroed_bytes / sizeof(uint4);
-  for (int64_t chunk = thread_in_grid(); chunk < zeroed_chunks; chunk += int64_t{gridDim.x} * kThreads) {
+  const int64_t first_chunk = block_from_the_end() * args.chunks_to_clear;
+  const int64_t end = smaller<int64_t>(first_chunk + args.chunks_to_clear, args.request.zeroed_bytes / sizeof(uint4));
+  for (int64_t chunk = first_chunk + threadIdx.x; chunk < end; chunk += kThreads) {
     static_cast<uint4*>(stats.zeroed)[chunk] = make_uint4(0, 0, 0, 0);
   }
 
-  Digits digits = digits_of(blockIdx.x);
+  Digits digits = digits_of(block_from_the_end());
   const int query = digits.take(stats.delta.length / kRowsPerBlock) * kRowsPerBlock + threadIdx.x / 4;
   const int head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
   if (batch >= problem.batch) return;
@@ -49,8 +38,8 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
     using Element = tile::Element<kType>;
     const int row = sequence.query_start + query;
     logsumexp = params.logsumexp.row(batch_head)[query];
-    delta = partial_dot<kType>(params.out.row<Element>(batch, head, row),
-                               params.grad_out.row<Element>(batch, head, row), problem.value_dim);
+    delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
+                                     params.grad_out.row<Element>(batch, head, row), problem.value_dim);
     if (stats.any_large && fabsf(logsumexp) > kLargeLogsumexp) *stats.any_large = 1;
   }
   delta = tile::quad_sum(delta);
@@ -74,15 +63,18 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
   RowStats stats{.logsumexp = {planes, length}, .delta = {planes + rows, length}, .zeroed = memory};
   if (problem.bias) {
     stats.residual = {planes + 2 * rows, length};
+
     stats.any_large = reinterpret_cast<int*>(planes + 3 * rows);
     cuda::clear(stats.any_large, sizeof(int), context);
   }
 
   const int64_t blocks_to_clear =
       smaller<int64_t>(zeroed_floats / (32 * kThreads), 16 * context.device.multiprocessors);
+  const int64_t blocks = larger(rows / kRowsPerBlock, blocks_to_clear);
+  const int64_t chunks_to_clear = round_up<int64_t>(ceil_div(zeroed_floats / 4, blocks), 32);
   tile::with_dtype(problem.dtype, [&]<DType kType> {
-    cuda::launch_early<row_stats_kernel<kType>>({larger(rows / kRowsPerBlock, blocks_to_clear), kThreads},
-                                                RowStatsArgs{params, request, stats}, context);
+    cuda::launch_early<row_stats_kernel<kType>>({blocks, kThreads},
+                                                RowStatsArgs{params, request, stats, chunks_to_clear}, context);
   });
   return stats;
 }

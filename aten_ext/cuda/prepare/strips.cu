@@ -21,7 +21,7 @@ struct StripPart {
 SDPA_HOST_DEVICE int parts_per_strip(const Strips& sum) { return ceil_div(sum.groups * 8, kColumns); }
 
 SDPA_DEVICE StripPart my_part(const Strips& sum, int rows) {
-  Digits digits = digits_of(warp_in_grid());
+  Digits digits = digits_of(block_from_the_end() * kWarps + threadIdx.x / 32);
   const int first_column = digits.take(parts_per_strip(sum)) * kColumns,
             first_row = digits.take(ceil_div(rows, 16)) * 16;
   return {static_cast<int64_t>(digits.rest), first_row, first_column};

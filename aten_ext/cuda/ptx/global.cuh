@@ -22,6 +22,9 @@ SDPA_DEVICE void reduce_add(float* to, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
 }
 
+// Asks for the sector at this address to be brought to the L1 cache.
+SDPA_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // A kernel launched with programmatic serialisation may start before the previous one has ended, and must call this
 // before it touches global memory. Both do nothing before sm90.
 SDPA_DEVICE void wait_for_previous_kernel() {

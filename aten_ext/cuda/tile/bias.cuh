@@ -25,22 +25,6 @@ SDPA_DEVICE void add_bias(Accumulator<kColumns>& scores, float scale, const Elem
                                      [&](int i, float bias) { scores[i] = fmaf(scores[i], scale, bias); });
 }
 
-// The same in two steps, so that the loads can be under way before the scores exist.
-template <int kColumns>
-SDPA_DEVICE void load_bias(Accumulator<kColumns>& bias, const float* const (&rows)[2], int64_t column_stride,
-                           int columns) {
-  const auto addresses = reinterpret_cast<uintptr_t>(rows[0]) | reinterpret_cast<uintptr_t>(rows[1]);
-  if (__all_sync(kAllLanes, (column_stride == 1) & (columns >= kColumns) & (addresses % sizeof(float2) == 0))) {
-#pragma unroll
-    for (int i = 0; i < bias.kCount; i += 2) {
-      const float2 pair = __ldg(reinterpret_cast<const float2*>(rows[half_of(i)] + lane_column() + column_of(i)));
-      bias[i] = pair.x, bias[i + 1] = pair.y;
-    }
-  } else {
-    for_each_bias<DType::f32, kColumns>(rows, column_stride, columns, [&](int i, float value) { bias[i] = value; });
-  }
-}
-
 template <int kColumns>
 SDPA_DEVICE void add_bias(Accumulator<kColumns>& scores, float scale, const Accumulator<kColumns>& bias) {
 #pragma unroll

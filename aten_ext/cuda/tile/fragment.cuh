@@ -1,7 +1,7 @@
 // A warp's 16-row strip of a matrix, held in registers the way both mma.sync and wgmma lay it out.
 #pragma once
 
-#include "cuda/ptx/math.cuh"
+#include "cuda/tile/pieces.cuh"
 
 namespace sdpa_memeff::tile {
 
@@ -54,41 +54,25 @@ struct Accumulator {
     for (int i = 0; i < kCount; ++i) values[i] *= factors[half_of(i)];
   }
 
-  SDPA_DEVICE void add(const Accumulator& other) {
+  template <int kOtherColumns>
+  SDPA_DEVICE void add(const Accumulator<kOtherColumns>& other, int first_column = 0) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] += other[i];
+    for (int i = 0; i < other.kCount; ++i) values[first_column / 2 + i] += other[i];
   }
 };
 
-// The tensor cores take an fp32 number as three bf16 pieces, largest first, whose sum is exactly that number.
-SDPA_HOST_DEVICE constexpr int pieces_of(DType dtype) { return dtype == DType::f32 ? 3 : 1; }
-SDPA_HOST_DEVICE constexpr DType piece_type(DType dtype) { return dtype == DType::f32 ? DType::bf16 : dtype; }
-
-// Takes the next piece off two numbers. It truncates, because rounding could overflow next to FLT_MAX.
-SDPA_DEVICE uint32_t take_piece(float& low, float& high) {
-  const uint32_t pair = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-  low -= __uint_as_float(__float_as_uint(low) & 0xffff0000);
-  high -= __uint_as_float(__float_as_uint(high) & 0xffff0000);
-  return pair;
-}
-
 // A strip as the left operand of a product: four registers for each piece of each 16x16 block.
-template <DType kType, int kColumns>
+template <DType kType, int kColumns, int kPieces = pieces_of(kType)>
 struct Operand {
-  static constexpr int kPieces = pieces_of(kType);
-
   uint32_t blocks[kPieces][kColumns / 16][4];
 
   SDPA_DEVICE void assign(const Accumulator<kColumns>& from) {
 #pragma unroll
     for (int pair = 0; pair < kColumns / 4; ++pair) {
       float low = from[2 * pair], high = from[2 * pair + 1];
-      if constexpr (kPieces == 1) {
-        blocks[0][pair / 4][pair % 4] = ptx::pack<kType>(low, high);
-      } else {
 #pragma unroll
-        for (int piece = 0; piece < kPieces; ++piece) blocks[piece][pair / 4][pair % 4] = take_piece(low, high);
-      }
+      for (int piece = 0; piece < kPieces; ++piece)
+        blocks[piece][pair / 4][pair % 4] = take_piece<kType, kPieces>(low, high);
     }
   }
 };

@@ -10,6 +10,7 @@ enum class TileState : uint8_t {
   full,     // All true, or a bias of zeros: nothing to apply.
   partial,  // Apply the tile's bits, or load its bias.
   faint,    // A bias near finfo.min throughout. The summary settles this as empty or partial before a kernel sees it.
+  low,      // A bias near -1e4 or below throughout. One that is still so when a kernel sees it counts as empty.
 };
 
 // Tile sizes are multiples of 16, with at most 192 queries and 128 keys; transposed, at most 128 of each.
@@ -18,7 +19,7 @@ struct TileShape {
   int keys;
   bool transposed = false;  // The kernel's accumulators have keys for rows.
 
-  SDPA_HOST_DEVICE int words() const { return (transposed ? keys : queries) * 4; }
+  SDPA_HOST_DEVICE constexpr int words() const { return (transposed ? keys : queries) * 4; }
 };
 
 struct TileSummary {
@@ -33,6 +34,11 @@ struct TileSummary {
 
   SDPA_HOST_DEVICE int64_t index(int batch, int head, int query_tile, int key_tile) const {
     return batch * batch_stride + head * head_stride + int64_t{query_tile} * query_stride + key_tile * key_stride;
+  }
+  // Empty, full or partial.
+  SDPA_HOST_DEVICE TileState state(int batch, int head, int query_tile, int key_tile) const {
+    const TileState stored = states[index(batch, head, query_tile, key_tile)];
+    return stored == TileState::low ? TileState::empty : stored;
   }
   SDPA_HOST_DEVICE explicit operator bool() const { return states != nullptr; }
 };

@@ -35,7 +35,9 @@ class Call {
   void start_over();  // Poisons the results and the scratch memory again.
 
   const Problem& problem() const { return params_.problem; }
-  cuda::Description describe() const { return cuda::describe(problem(), context_.device, context_.settings); }
+  cuda::Description describe() const {
+    return cuda::describe({problem(), params_.out, params_.logsumexp}, context_.device, context_.settings);
+  }
   bool scratch_margins_intact() const;
 
   std::map<std::string, Tensor> inputs;   // q, k, v, mask, bias, do, dlse

@@ -10,6 +10,8 @@ void release(int* flag, int value);
 
 void reduce_add(float* to, float a, float b, float c, float d);
 
+inline void prefetch(const void*) {}
+
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
 
