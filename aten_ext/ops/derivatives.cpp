@@ -1,5 +1,5 @@
 // PyTorch's derivative formulas for the efficient ops serve the common case at the least host time. The calls that they
-// refuse or get wrong go to sdpa_memeff::derive_<op>, which python/sdpa_memeff/_derivatives.py defines.
+// refuse or get wrong go to sdpa_memeff::derive_<op>, which python/sdpa_memeff/_autograd.py defines.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/grad_mode.h>
 

@@ -39,14 +39,24 @@ Call make_call(const Tensor& query, const Tensor& key, const Tensor& value, cons
           .scale = scale};
 }
 
+// A fake kernel cannot know whether a graph will be captured, so the seed and the offset are always on the query's
+// device. Putting a number there takes a launch, which a call without dropout is spared: it returns them empty.
+Tensor returned_state(const Tensor& state, const Call& call) {
+  const Backend& backend = backend_for(call.query.device());
+  if (call.dropout_p == 0) return backend.empty({0}, {1}, at::kLong);
+  if (state.device() == call.query.device()) return state;
+  return backend.empty({}, {}, at::kLong).fill_(*state.const_data_ptr<int64_t>());
+}
+
 template <class MakeCall>
 struct PrivateOps;
 
 template <class... Arguments>
 struct PrivateOps<Call(Arguments...)> {
   static FourTensors forward(Arguments... arguments) {
-    const Attended result = run_forward(make_call(arguments...), /*keep_logsumexp=*/true);
-    return {result.out, result.logsumexp, result.random.seed, result.random.offset};
+    const Call call = make_call(arguments...);
+    const auto [out, logsumexp, random] = run_forward(call, /*keep_logsumexp=*/true);
+    return {out, logsumexp, returned_state(random.seed, call), returned_state(random.offset, call)};
   }
 
   static FourTensors backward(const Tensor& grad_out, const OptionalTensor& grad_logsumexp, const Tensor& out,

@@ -90,6 +90,13 @@ def _attention_backward(*arguments: Any) -> Any:
 # --- PyTorch's ops, in terms of the private ones. aten_ext/ops/derivatives.cpp decides which calls come here.
 
 
+def _forward_results(call: Call, keep_logsumexp: bool) -> tuple[Tensor, ...]:
+    """PyTorch's ops have no gradient through the logsumexp, and return a 0-dim seed and offset even without dropout."""
+    out, logsumexp, *random = _attention(*call)
+    random = [state if call.dropout_p else state.new_zeros(()) for state in random]
+    return out, logsumexp.detach()[..., : None if keep_logsumexp else 0], *random
+
+
 def _top_level(
     query: Tensor,
     key: Tensor,
@@ -102,8 +109,7 @@ def _top_level(
 ) -> tuple[Tensor, ...]:
     after = 0 if is_causal else None
     call = Call.of_efficient_op(query, key, value, mask, after=after, dropout_p=dropout_p, scale=scale)
-    out, logsumexp, seed, offset = _attention(*call)
-    return out, logsumexp.detach()[..., : None if keep_logsumexp else 0], seed, offset
+    return _forward_results(call, keep_logsumexp)
 
 
 def _top_level_backward(*arguments: Any, scale: float | None = None) -> Any:
@@ -145,9 +151,8 @@ def _low_level(
 ) -> tuple[Any, ...]:
     dropout_p, mask_type, *keep_logsumexp = arguments[8:]
     call = _low_level_call(arguments[:8], mask_type, window_size, key_counts=seqlen_k, dropout_p=dropout_p, scale=scale)
-    out, logsumexp, seed, offset = _attention(*call)
-    logsumexp = logsumexp.detach()[..., : None if any(keep_logsumexp) else 0]
-    return out.transpose(1, 2), logsumexp, seed, offset, *call.scores_shape[2:]
+    out, *rest = _forward_results(call, any(keep_logsumexp))
+    return out.transpose(1, 2), *rest, *call.scores_shape[2:]
 
 
 def _low_level_backward(*arguments: Any, **options: Any) -> tuple[Any, ...]:

@@ -37,8 +37,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, ...]:
     call = Call(*arguments)
     batch, heads, queries, _ = call.scores_shape
     logsumexp = call.query.new_empty(batch, heads, round_up(queries, LOGSUMEXP_PADDING), dtype=torch.float32)
-    # As with PyTorch's op, the real seed and offset are on the CPU except during graph capture.
-    seed, offset = (call.query.new_empty((), dtype=torch.int64) for _ in range(2))
+    seed, offset = (call.query.new_empty(() if call.dropout_p else (0,), dtype=torch.int64) for _ in range(2))
     return _empty_rows(call.query, call.value.size(3)), logsumexp, seed, offset
 
 

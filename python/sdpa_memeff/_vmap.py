@@ -95,12 +95,12 @@ def _joined(call: _Mapped, where: Signature, op: Any) -> tuple[Any, Any]:
         if place in where.scores:
             shape = (1, 1, 1, 1, *call.sample_shape(place))[-4:]
             return call.stacked(place).reshape(call.samples, *shape).expand(-1, batch, -1, -1, -1).flatten(0, 1)
-        if not call.sample_shape(place):  # The seed and the offset, which mean nothing without dropout.
+        if len(call.sample_shape(place)) < 2:  # The seed and the offset, which mean nothing without dropout.
             return argument[0] if call.is_mapped[place] else argument
         return call.stacked(place).flatten(0, 1)
 
     results = list(op(*(join(place, argument) for place, argument in enumerate(call.arguments))))
-    dims = [None if result is None or result.dim() == 0 else 0 for result in results]
+    dims = [None if result is None or result.dim() < 2 else 0 for result in results]
     results = [r if dim is None else r.unflatten(0, (call.samples, batch)) for r, dim in zip(results, dims)]
     if where.needed is not None and results[3] is not None:
         results[3] = results[3].reshape(call.samples, *call.sample_shape(where.scores[-1]))

@@ -124,6 +124,12 @@ class TestAttention(TestCase):
         with our_kernels(backward=True):
             torch.library.opcheck(op.default, args)
 
+    @on_our_kernels
+    def test_fake_random_state_is_like_the_real_one_with_dropout(self, device):
+        tensors = Inputs(device).qkv(1, 2, 70, 96, 32, FP32)
+        op = torch.ops.sdpa_memeff.attention.default
+        torch.library.opcheck(op, tuple(tensors), {"dropout_p": 0.5}, test_utils="test_faketensor")
+
 
 instantiate_device_type_tests(TestAttention, globals(), only_for=("cpu", "cuda"))
 

@@ -100,6 +100,14 @@ def test_the_private_op_compiles_with_a_gradient_through_its_logsumexp(make, dev
     check(*tensors, grads="kvm", run=compiled, reference=reference)
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_inductor_carries_the_private_ops_random_state_to_backward(make, dropout_p):
+    q, k, v = (tensor.abs().requires_grad_() for tensor in make.qkv(2, 2, 24, 24, 8, FP32))
+    out = torch.compile(sdpa_memeff.attention, fullgraph=True)(q, k, v, dropout_p=dropout_p)
+    out.sum().backward()
+    assert_close((v.grad * v).sum(), out.sum().double())
+
+
 @pytest.mark.parametrize("window", [None, 5])
 def test_the_low_level_op_compiles_with_a_scale(make, device, window):
     def low_level(q, k, v, _, scale):
@@ -229,10 +237,17 @@ def test_every_thread_sees_the_cache_tag_and_the_users_own_is_kept():
 
 
 @pytest.mark.gpu
-def test_reduce_overhead_draws_fresh_dropout_that_backward_replays(make):
+@pytest.mark.parametrize(("direct", "dropout_p"), [(False, 0.5), (True, 0.5), (True, 0.0)])
+def test_reduce_overhead_draws_fresh_dropout_that_backward_replays(make, direct, dropout_p):
     q, k, v = (tensor.abs().requires_grad_() for tensor in make.qkv(2, 2, 64, 72, 16, FP32))
     mask = make.coin(64, 72)
-    step = torch.compile(lambda *tensors: sdpa(*tensors, mask, 0.5).sum(), mode="reduce-overhead", fullgraph=True)
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def step(*tensors):
+        if direct:
+            return sdpa_memeff.attention(*tensors, mask=mask, dropout_p=dropout_p).sum()
+        return sdpa(*tensors, mask, dropout_p).sum()
+
     counters.clear()
     totals = []
     for _ in range(5):  # Warm-up, capture and replays.
@@ -241,4 +256,4 @@ def test_reduce_overhead_draws_fresh_dropout_that_backward_replays(make):
         (grad_v,) = torch.autograd.grad(total, v)
         assert_close((grad_v * v).sum(), total.double())
         totals.append(total.item())
-    assert len(set(totals)) == 5 and not counters["inductor"]["cudagraph_skips"]
+    assert len(set(totals)) == (5 if dropout_p else 1) and not counters["inductor"]["cudagraph_skips"]
