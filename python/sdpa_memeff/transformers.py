@@ -19,7 +19,13 @@ except ImportError as error:
 
 __all__: list[str] = []
 
-_UNSUPPORTED = {"softcap": "soft-capped scores", "s_aux": "attention sinks"}
+# Arguments that change the result and are not also expressed in the mask.
+_UNSUPPORTED = {
+    "softcap": "soft-capped scores",
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "block_indices": "blocks of keys chosen by index",
+}
 
 
 def _forward(
@@ -52,5 +58,13 @@ def _forward(
     return out.transpose(1, 2).contiguous(), None
 
 
+def _mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    """Gemma 4 drops queries before its layers that share K and V, after which only a mask says where they stand. It
+    refrains from that without a mask only for an implementation whose name is exactly "sdpa"."""
+    if getattr(kwargs.get("config"), "num_kv_shared_layers", 0):
+        kwargs["allow_is_causal_skip"] = False
+    return sdpa_mask(*args, **kwargs)
+
+
 AttentionInterface.register("sdpa_memeff", _forward)
-AttentionMaskInterface.register("sdpa_memeff", sdpa_mask)
+AttentionMaskInterface.register("sdpa_memeff", _mask)

@@ -141,10 +141,22 @@ def test_our_implementation_copies_no_heads_and_sums_no_bias(device):
         assert expected in str(recording)
 
 
-def test_soft_capping_is_refused_rather_than_dropped():
+def test_queries_that_the_model_drops_leave_the_others_their_keys(device):
+    sizes = SIZES | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 16, "global_head_dim": 16, "intermediate_size": 64, "vocab_size_per_layer_input": 99}
+    config = hf.Gemma4TextConfig(layer_types=["sliding_attention", "full_attention"] * 2, **sizes)
+    model, inputs = hf.Gemma4ForCausalLM(config).to(device).eval(), make_inputs("prompt", device, length=21)
+    with through_math(model):
+        expected = {"logits": model(**inputs, logits_to_keep=4).logits}
+    with through("sdpa_memeff", model):
+        assert_same({"logits": model(**inputs, logits_to_keep=4).logits}, expected)
+
+
+@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks", "block_indices"])
+def test_what_we_cannot_apply_is_refused_rather_than_dropped(name):
     q = torch.zeros(1, 2, 4, 8)
-    with pytest.raises(NotImplementedError, match="soft-capped scores"):
-        hf.AttentionInterface()["sdpa_memeff"](torch.nn.Identity(), q, q, q, None, softcap=50.0)
+    with pytest.raises(NotImplementedError, match="this model uses"):
+        hf.AttentionInterface()["sdpa_memeff"](torch.nn.Identity(), q, q, q, None, **{name: torch.ones(())})
 
 
 @pytest.mark.pretrained
