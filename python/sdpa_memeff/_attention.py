@@ -115,9 +115,31 @@ def sdpa_with_structured_mask(
     if must_materialize(query):
         dense = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
         return F.scaled_dot_product_attention(query, key, value, dense, dropout_p, scale=scale, enable_gqa=enable_gqa)
-    if not enable_gqa and min(query.dim(), key.dim()) > 2 and key.size(-3) != 1 and key.size(-3) != query.size(-3):
-        raise ValueError(f"query has {query.size(-3)} heads and key has {key.size(-3)}, which needs enable_gqa=True")
-    return attention(query, key, value, mask=attn_mask, dropout_p=dropout_p, scale=scale)
+    return attention(*_broadcast_heads(query, key, value, enable_gqa), mask=attn_mask, dropout_p=dropout_p, scale=scale)
+
+
+def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """SDPA broadcasts more than `attention` does: over missing dimensions, and over the heads of each input."""
+    dims = max(query.dim(), key.dim(), value.dim())
+    if dims <= 2 or min(query.dim(), key.dim(), value.dim()) < 2:
+        return query, key, value
+    query, key, value = (t if t.dim() == dims else t[(None,) * (dims - t.dim())] for t in (query, key, value))
+    heads = query.size(-3)
+    for name, own in (("key", key.size(-3)), ("value", value.size(-3))):
+        if not enable_gqa and own != 1 and own != heads:
+            if heads != 1:
+                raise ValueError(f"query has {heads} heads and {name} has {own}, which needs enable_gqa=True")
+            heads = own
+
+    def with_all_heads(tensor: Tensor) -> Tensor:
+        own = tensor.size(-3)
+        if own == 1 and heads != 1:
+            return tensor.expand(*tensor.shape[:-3], heads, -1, -1)
+        return tensor.repeat_interleave(heads // own, -3) if 0 < own < heads and heads % own == 0 else tensor
+
+    if key.size(-3) != value.size(-3):
+        key, value = with_all_heads(key), with_all_heads(value)
+    return with_all_heads(query), key, value
 
 
 def must_materialize(query: Tensor) -> bool:

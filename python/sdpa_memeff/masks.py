@@ -116,7 +116,7 @@ def causal(*, bottom_right: bool = False) -> StructuredMask:
 
 
 def sliding_window(before: int, after: int = 0, *, bottom_right: bool = False) -> StructuredMask:
-    """Each query sees the key on its diagonal, `before` keys ahead of that one and `after` keys behind it."""
+    """Each query sees the key on its diagonal, the `before` keys before that one and the `after` keys after it."""
     before, after = min(_count("before", before), _UNBOUNDED), min(_count("after", after), _UNBOUNDED)
     return StructuredMask(before, after, bottom_right)
 

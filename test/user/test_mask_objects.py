@@ -69,6 +69,26 @@ def test_takes_any_leading_dimensions(make, name, leading, key_leading):
 
 @pytest.mark.one_family
 @pytest.mark.parametrize("name", ["window", "causal_blocks"])
+@pytest.mark.parametrize(
+    ("query", "key", "value", "enable_gqa"),
+    [
+        ((2, 3), (3,), (), False),
+        ((2, 1), (2, 3), (2, 3), False),
+        ((2, 3), (2, 1), (2, 3), False),
+        ((1, 6), (1, 2), (1, 3), True),
+    ],
+)
+def test_inputs_broadcast_as_they_do_beside_a_tensor(make, name, query, key, value, enable_gqa):
+    mask, dense = CASES[name]
+    q = make.randn(*query, dense.size(0), 16, dtype=FP32)
+    k, v = (make.randn(*leading, dense.size(1), 16, dtype=FP32) for leading in (key, value))
+    with our_kernels():
+        out = sdpa(q, k, v, mask, enable_gqa=enable_gqa)
+    assert_close(out, sdpa(q.double(), k.double(), v.double(), dense.to(make.device), enable_gqa=enable_gqa))
+
+
+@pytest.mark.one_family
+@pytest.mark.parametrize("name", ["window", "causal_blocks"])
 @pytest.mark.parametrize("leading", [(0, 2), (0, 2, 2), (2, 0)])
 def test_empty_batch_gives_an_empty_result(device, name, leading):
     q = torch.zeros(*leading, 200, 8, device=device)
