@@ -152,13 +152,21 @@ def must_materialize(query: Tensor) -> bool:
 def separate(mask: Mask, is_causal: bool) -> tuple[StructuredMask, Tensor | None]:
     """What hides keys by their position, and what hides them by a tensor."""
     if not isinstance(mask, StructuredMask):
+        _refuse_causal_bias(mask)
         return StructuredMask(None, 0 if is_causal else None), mask
     if is_causal:
         raise ValueError("is_causal must be False beside a mask object, which says itself whether it is causal")
     return mask, None
 
 
+def _refuse_causal_bias(mask: object) -> None:
+    """PyTorch's mask object passes for a float tensor, of uninitialised memory. Its module is slow to import."""
+    if type(mask).__name__ == "CausalBias":
+        raise TypeError("PyTorch's CausalBias goes only to scaled_dot_product_attention; use sdpa_memeff.masks.causal")
+
+
 def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: Tensor | None, dims: int) -> None:
+    _refuse_causal_bias(bias)
     if mask is not None and not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"mask must be a bool tensor or a mask object, not {found}; additive values go in bias")

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_upper_left
 
-from sdpa_memeff import attention, masks
+from sdpa_memeff import attention, explain, masks
 from support import BF16, FP32, assert_close, band, check, textbook
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*align")
@@ -123,3 +124,10 @@ Q = torch.zeros(2, 4, 6, 8)
 def test_bad_input_names_its_cause(inputs, options, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         attention(*inputs, **options)
+
+
+def test_pytorchs_mask_object_is_not_read_as_a_tensor():
+    with pytest.raises(TypeError, match="masks.causal"):
+        attention(Q, Q, Q, bias=causal_upper_left(6, 6))
+    with pytest.raises(TypeError, match="masks.causal"):
+        explain(Q, Q, Q, causal_upper_left(6, 6))
