@@ -80,7 +80,7 @@ Tensor dropout_uniforms(const Tensor& like, const Tensor& seed, const Tensor& of
   return uniforms;
 }
 
-// A bias of too many dimensions is left for the attention op to refuse.
+// A bias of more dimensions than the attention op takes is left as it is.
 Tensor align_bias(const Tensor& bias) { return bias.dim() <= 4 && has_kernels_for(bias) ? align(bias) : bias; }
 
 }  // namespace
@@ -99,7 +99,9 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
       "dropout_uniforms(Tensor like, Tensor seed, Tensor offset, SymInt[] shape, SymInt first_query) -> Tensor");
   library.def("launches() -> (int, int)", [] { return std::tuple(forward_launches.load(), backward_launches.load()); });
   library.def("align_bias(Tensor(a) bias) -> Tensor(a)", TORCH_FN(align_bias));
-  library.impl("align_bias", torch::dispatch(c10::DispatchKey::FuncTorchBatchedDecomposition, TORCH_FN(align_bias)));
+  for (const auto key : {c10::DispatchKey::FuncTorchBatchedDecomposition, c10::DispatchKey::Functionalize}) {
+    library.impl("align_bias", torch::dispatch(key, TORCH_FN(align_bias)));
+  }
 
   // CUDA is registered in every build, so that a build without its kernels can say how to get them.
   for (const c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {

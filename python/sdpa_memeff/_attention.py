@@ -83,11 +83,9 @@ def attention(
     structure, dense_mask = separate(mask, is_causal)
     _check_mask_and_bias(structure, dense_mask, bias, query.dim())
     structure._check_lengths(query.size(-2), key.size(-2))
-    if bias is not None:
-        bias = torch.ops.sdpa_memeff.align_bias(bias)
 
     options = {"dropout_p": dropout_p, "scale": scale}
-    results = _attend([query, key, value, dense_mask, bias], structure, options, return_logsumexp)
+    results = _attend([query, key, value, dense_mask, _aligned(bias)], structure, options, return_logsumexp)
     if not return_logsumexp:
         return results[0]
     # The op follows PyTorch in giving such a row 0, with which it would count in a merge.
@@ -180,6 +178,11 @@ def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: T
             raise ValueError(f"{name} has {tensor.dim()} dimensions, but query has only {dims}")
 
 
+def _aligned(bias: Tensor | None) -> Tensor | None:
+    """A bias of more than four dimensions waits until it has been taken apart."""
+    return None if bias is None else torch.ops.sdpa_memeff.align_bias(bias)
+
+
 def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, Any], want_lse: bool) -> list[Tensor]:
     """Brings [query, key, value, mask, bias] to the op's four dimensions. Returns [out] or [out, logsumexp]."""
     query, key, value, mask, bias = tensors
@@ -194,7 +197,8 @@ def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, An
         folded = [t.flatten(0, 1) for t in (query, key, value)]
         return [r.unflatten(0, query.shape[:2]) for r in _attend([*folded, None, None], structure, options, want_lse)]
     if dims > 4:  # Folding two batch dimensions would write out a mask or a bias that only one of them shares.
-        samples = zip(*(_unbind(t, query.size(0), dims) for t in (query, key, value, mask, bias)))
+        biases = _unbind(bias, query.size(0), dims, align=True)
+        samples = zip(*(_unbind(t, query.size(0), dims) for t in (query, key, value, mask)), biases)
         return [torch.stack(parts) for parts in zip(*(_attend([*s], structure, options, want_lse) for s in samples))]
 
     options = {**options, "before": structure._before, "after": structure._after}
@@ -205,12 +209,13 @@ def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, An
     return [out, logsumexp[..., : query.size(2)]] if want_lse else [out]
 
 
-def _unbind(tensor: Tensor | None, count: int, dims: int) -> list[Any]:
+def _unbind(tensor: Tensor | None, count: int, dims: int, align: bool = False) -> list[Any]:
     if tensor is None or tensor.dim() < dims:
         return [tensor] * count
     if tensor.size(0) != 1 and tensor.size(0) != count:
         raise ValueError(f"a mask or bias of shape {list(tensor.shape)} does not broadcast to a batch of {count}")
-    return [tensor[0]] * count if tensor.size(0) == 1 else list(tensor.unbind())
+    parts = [_aligned(part) if align else part for part in tensor.unbind()]
+    return parts * count if tensor.size(0) == 1 else parts
 
 
 def _attend_packed(

@@ -27,6 +27,19 @@ def test_triangle_attention_keeps_mask_and_bias_apart(make, dtype, batch):
     assert (residues, heads, residues, residues) not in saved
 
 
+@pytest.mark.one_family
+@pytest.mark.parametrize("leading", [(), (1, 1, 1), (2, 1, 2)])
+def test_a_bias_of_any_rank_reaches_the_kernels_aligned(make, leading):
+    q = make.randn(2, 3, 2, 21, 8)
+    bias = make.randn(*leading, 21, 21).contiguous().requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        attention(q, q, q, bias=bias)
+    assert {t.stride(-2) for t in saved if t.shape[-2:] == (21, 21)} == {24}
+    functional = torch.func.functionalize(lambda bias: attention(q, q, q, bias=bias))
+    assert_close(functional(bias.detach()), textbook(q.double(), q.double(), q.double(), bias.detach().double()))
+
+
 def test_a_bias_goes_with_causal_and_with_a_window(make):
     inputs = *make.qkv(2, 4, 150, 150, 32, FP32, key_heads=2), make.randn(4, 1, 150, dtype=FP32)
     for options, before in (({"is_causal": True}, None), ({"mask": masks.sliding_window(20)}, 20)):
