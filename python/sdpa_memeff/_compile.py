@@ -108,11 +108,23 @@ def separate_caches() -> Iterator[None]:
             config.cache_key_tag = config.cache_key_tag.replace(suffix, "")
 
 
-def _autocast(device: str, key: torch._C.DispatchKey, *arguments: Any) -> tuple[Tensor, ...]:
-    """Casts as SDPA does, except that a float32 bias keeps its precision and is not copied."""
-    call, dtype = Call(*arguments), torch.get_autocast_dtype(device)
-    query, key_, value = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in call[:3])
-    bias = call.bias.to(dtype) if call.bias is not None and call.bias.element_size() == 2 else call.bias
+def autocast(argument: Any) -> Any:
+    """What autocast, if it is on, makes of one of SDPA's arguments."""
+    if not isinstance(argument, Tensor) or not argument.is_floating_point() or argument.dtype == torch.float64:
+        return argument
+    device = argument.device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return argument.to(torch.get_autocast_dtype(device)) if is_on else argument
+
+
+def autocast_bias(bias: Any) -> Any:
+    """Unlike SDPA's mask, a float32 bias keeps its precision and is not copied."""
+    return autocast(bias) if isinstance(bias, Tensor) and bias.element_size() == 2 else bias
+
+
+def _autocast(key: torch._C.DispatchKey, *arguments: Any) -> tuple[Tensor, ...]:
+    call = Call(*arguments)
+    (query, key_, value), bias = map(autocast, call[:3]), autocast_bias(call.bias)
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
         return ops.attention(*call._replace(query=query, key=key_, value=value, bias=bias))
 
@@ -124,5 +136,5 @@ def register(library: torch.library.Library) -> None:
         ("dropout_uniforms", _dropout_uniforms),
     ):
         torch.library.register_fake(f"sdpa_memeff::{name}", fake, lib=library)
-    for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
-        library.impl("attention", functools.partial(_autocast, device, getattr(torch._C.DispatchKey, key)), key)
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        library.impl("attention", functools.partial(_autocast, getattr(torch._C.DispatchKey, key)), key)

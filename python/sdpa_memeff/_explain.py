@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend
 
 from sdpa_memeff import _library, _ops
 from sdpa_memeff._attention import Mask, must_materialize, separate
+from sdpa_memeff._compile import autocast
 from sdpa_memeff._switch import enabled
 from sdpa_memeff.masks import StructuredMask
 
@@ -61,6 +62,8 @@ def explain(
     """
     _library.require()
     structure, dense = separate(attn_mask, is_causal)
+    query, key, value, dense = map(autocast, (query, key, value, dense))
+    attn_mask = attn_mask if dense is None else dense
     if isinstance(attn_mask, StructuredMask) and must_materialize(query):
         attn_mask = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
     if isinstance(attn_mask, StructuredMask):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sdpa_memeff import _attention, _library, _ops
 from sdpa_memeff._attention import Mask
+from sdpa_memeff._compile import autocast, autocast_bias
 from sdpa_memeff._explain import DIRECT, OURS, stock_backend
 
 MAX_ROWS = 40  # Generation makes a new shape for every token.
@@ -142,8 +143,9 @@ def _on_sdpa(*observed: Any) -> None:
     _publish(arguments, OURS if ours else "PyTorch" if arguments.traced else stock_backend(*call), reason)
 
 
-def _on_attention(*call: Any) -> None:
-    _publish(Arguments(*call), OURS, DIRECT)
+def _on_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, bias: Tensor | None, *options: Any) -> None:
+    query, key, value = map(autocast, (query, key, value))  # The shim sees a call after autocast; this is before it.
+    _publish(Arguments(query, key, value, mask, autocast_bias(bias), *options), OURS, DIRECT)
 
 
 def _publish(arguments: Arguments, backend: str, reason: str) -> None:

@@ -64,6 +64,16 @@ def test_explain_lists_copies_and_raises_what_the_call_would():
         explain(Q, Q, Q, masks.causal(), is_causal=True)
 
 
+@pytest.mark.one_family
+@pytest.mark.usefixtures("efficient")
+def test_explain_and_record_see_a_call_as_autocast_leaves_it(make):
+    q, k, v = make.qkv(1, 2, 64, 64, 12, FP32)  # Rows of 12 channels are aligned in fp32 only.
+    with torch.autocast(make.device, torch.bfloat16), record() as recording:
+        assert "query is padded to head dim 16" in explain(q, k.bfloat16(), v).copies
+        sdpa_memeff.attention(q, k.bfloat16(), v)
+    assert [call.description for call in recording.calls] == [f"{make.device} bf16 q 1x2x64x12, kv 1x2x64x12"]
+
+
 @pytest.mark.usefixtures("enabled")
 def test_recording_counts_by_shape_across_threads_and_nests():
     with record() as outer:
