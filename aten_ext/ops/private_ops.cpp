@@ -39,14 +39,24 @@ Call make_call(const Tensor& query, const Tensor& key, const Tensor& value, cons
           .scale = scale};
 }
 
+// A fake kernel cannot know whether a graph will be captured, so the seed and the offset are always on the query's
+// device. Putting a number there takes a launch, which a call without dropout is spared: it returns them empty.
+Tensor returned_state(const Tensor& state, const Call& call) {
+  const Backend& backend = backend_for(call.query.device());
+  if (call.dropout_p == 0) return backend.empty({0}, {1}, at::kLong);
+  if (state.device() == call.query.device()) return state;
+  return backend.empty({}, {}, at::kLong).fill_(*state.const_data_ptr<int64_t>());
+}
+
 template <class MakeCall>
 struct PrivateOps;
 
 template <class... Arguments>
 struct PrivateOps<Call(Arguments...)> {
   static FourTensors forward(Arguments... arguments) {
-    const Attended result = run_forward(make_call(arguments...), /*keep_logsumexp=*/true);
-    return {result.out, result.logsumexp, result.random.seed, result.random.offset};
+    const Call call = make_call(arguments...);
+    const auto [out, logsumexp, random] = run_forward(call, /*keep_logsumexp=*/true);
+    return {out, logsumexp, returned_state(random.seed, call), returned_state(random.offset, call)};
   }
 
   static FourTensors backward(const Tensor& grad_out, const OptionalTensor& grad_logsumexp, const Tensor& out,
@@ -70,7 +80,7 @@ Tensor dropout_uniforms(const Tensor& like, const Tensor& seed, const Tensor& of
   return uniforms;
 }
 
-// A bias of too many dimensions is left for the attention op to refuse.
+// A bias of more dimensions than the attention op takes is left as it is.
 Tensor align_bias(const Tensor& bias) { return bias.dim() <= 4 && has_kernels_for(bias) ? align(bias) : bias; }
 
 }  // namespace
@@ -89,7 +99,9 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
       "dropout_uniforms(Tensor like, Tensor seed, Tensor offset, SymInt[] shape, SymInt first_query) -> Tensor");
   library.def("launches() -> (int, int)", [] { return std::tuple(forward_launches.load(), backward_launches.load()); });
   library.def("align_bias(Tensor(a) bias) -> Tensor(a)", TORCH_FN(align_bias));
-  library.impl("align_bias", torch::dispatch(c10::DispatchKey::FuncTorchBatchedDecomposition, TORCH_FN(align_bias)));
+  for (const auto key : {c10::DispatchKey::FuncTorchBatchedDecomposition, c10::DispatchKey::Functionalize}) {
+    library.impl("align_bias", torch::dispatch(key, TORCH_FN(align_bias)));
+  }
 
   // CUDA is registered in every build, so that a build without its kernels can say how to get them.
   for (const c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {

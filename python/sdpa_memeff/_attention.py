@@ -83,11 +83,9 @@ def attention(
     structure, dense_mask = separate(mask, is_causal)
     _check_mask_and_bias(structure, dense_mask, bias, query.dim())
     structure._check_lengths(query.size(-2), key.size(-2))
-    if bias is not None:
-        bias = torch.ops.sdpa_memeff.align_bias(bias)
 
     options = {"dropout_p": dropout_p, "scale": scale}
-    results = _attend([query, key, value, dense_mask, bias], structure, options, return_logsumexp)
+    results = _attend([query, key, value, dense_mask, _aligned(bias)], structure, options, return_logsumexp)
     if not return_logsumexp:
         return results[0]
     # The op follows PyTorch in giving such a row 0, with which it would count in a merge.
@@ -115,9 +113,31 @@ def sdpa_with_structured_mask(
     if must_materialize(query):
         dense = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
         return F.scaled_dot_product_attention(query, key, value, dense, dropout_p, scale=scale, enable_gqa=enable_gqa)
-    if not enable_gqa and min(query.dim(), key.dim()) > 2 and key.size(-3) != 1 and key.size(-3) != query.size(-3):
-        raise ValueError(f"query has {query.size(-3)} heads and key has {key.size(-3)}, which needs enable_gqa=True")
-    return attention(query, key, value, mask=attn_mask, dropout_p=dropout_p, scale=scale)
+    return attention(*_broadcast_heads(query, key, value, enable_gqa), mask=attn_mask, dropout_p=dropout_p, scale=scale)
+
+
+def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """SDPA broadcasts more than `attention` does: over missing dimensions, and over the heads of each input."""
+    dims = max(query.dim(), key.dim(), value.dim())
+    if dims <= 2 or min(query.dim(), key.dim(), value.dim()) < 2:
+        return query, key, value
+    query, key, value = (t if t.dim() == dims else t[(None,) * (dims - t.dim())] for t in (query, key, value))
+    heads = query.size(-3)
+    for name, own in (("key", key.size(-3)), ("value", value.size(-3))):
+        if not enable_gqa and own != 1 and own != heads:
+            if heads != 1:
+                raise ValueError(f"query has {heads} heads and {name} has {own}, which needs enable_gqa=True")
+            heads = own
+
+    def with_all_heads(tensor: Tensor) -> Tensor:
+        own = tensor.size(-3)
+        if own == 1 and heads != 1:
+            return tensor.expand(*tensor.shape[:-3], heads, -1, -1)
+        return tensor.repeat_interleave(heads // own, -3) if 0 < own < heads and heads % own == 0 else tensor
+
+    if key.size(-3) != value.size(-3):
+        key, value = with_all_heads(key), with_all_heads(value)
+    return with_all_heads(query), key, value
 
 
 def must_materialize(query: Tensor) -> bool:
@@ -130,13 +150,21 @@ def must_materialize(query: Tensor) -> bool:
 def separate(mask: Mask, is_causal: bool) -> tuple[StructuredMask, Tensor | None]:
     """What hides keys by their position, and what hides them by a tensor."""
     if not isinstance(mask, StructuredMask):
+        _refuse_causal_bias(mask)
         return StructuredMask(None, 0 if is_causal else None), mask
     if is_causal:
         raise ValueError("is_causal must be False beside a mask object, which says itself whether it is causal")
     return mask, None
 
 
+def _refuse_causal_bias(mask: object) -> None:
+    """PyTorch's mask object passes for a float tensor, of uninitialised memory. Its module is slow to import."""
+    if type(mask).__name__ == "CausalBias":
+        raise TypeError("PyTorch's CausalBias goes only to scaled_dot_product_attention; use sdpa_memeff.masks.causal")
+
+
 def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: Tensor | None, dims: int) -> None:
+    _refuse_causal_bias(bias)
     if mask is not None and not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"mask must be a bool tensor or a mask object, not {found}; additive values go in bias")
@@ -148,6 +176,11 @@ def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: T
     for name, tensor in (("mask", mask), ("bias", bias)):
         if tensor is not None and tensor.dim() > dims:
             raise ValueError(f"{name} has {tensor.dim()} dimensions, but query has only {dims}")
+
+
+def _aligned(bias: Tensor | None) -> Tensor | None:
+    """A bias of more than four dimensions waits until it has been taken apart."""
+    return None if bias is None else torch.ops.sdpa_memeff.align_bias(bias)
 
 
 def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, Any], want_lse: bool) -> list[Tensor]:
@@ -164,7 +197,8 @@ def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, An
         folded = [t.flatten(0, 1) for t in (query, key, value)]
         return [r.unflatten(0, query.shape[:2]) for r in _attend([*folded, None, None], structure, options, want_lse)]
     if dims > 4:  # Folding two batch dimensions would write out a mask or a bias that only one of them shares.
-        samples = zip(*(_unbind(t, query.size(0), dims) for t in (query, key, value, mask, bias)))
+        biases = _unbind(bias, query.size(0), dims, align=True)
+        samples = zip(*(_unbind(t, query.size(0), dims) for t in (query, key, value, mask)), biases)
         return [torch.stack(parts) for parts in zip(*(_attend([*s], structure, options, want_lse) for s in samples))]
 
     options = {**options, "before": structure._before, "after": structure._after}
@@ -175,12 +209,13 @@ def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, An
     return [out, logsumexp[..., : query.size(2)]] if want_lse else [out]
 
 
-def _unbind(tensor: Tensor | None, count: int, dims: int) -> list[Any]:
+def _unbind(tensor: Tensor | None, count: int, dims: int, align: bool = False) -> list[Any]:
     if tensor is None or tensor.dim() < dims:
         return [tensor] * count
     if tensor.size(0) != 1 and tensor.size(0) != count:
         raise ValueError(f"a mask or bias of shape {list(tensor.shape)} does not broadcast to a batch of {count}")
-    return [tensor[0]] * count if tensor.size(0) == 1 else list(tensor.unbind())
+    parts = [_aligned(part) if align else part for part in tensor.unbind()]
+    return parts * count if tensor.size(0) == 1 else parts
 
 
 def _attend_packed(

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_upper_left
 
-from sdpa_memeff import attention, masks
+from sdpa_memeff import attention, explain, masks
 from support import BF16, FP32, assert_close, band, check, textbook
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*align")
@@ -24,6 +25,19 @@ def test_triangle_attention_keeps_mask_and_bias_apart(make, dtype, batch):
 
     check(q, k, v, bias, grads="qkvm", run=run, reference=lambda *inputs: textbook(*inputs, visible=mask))
     assert (residues, heads, residues, residues) not in saved
+
+
+@pytest.mark.one_family
+@pytest.mark.parametrize("leading", [(), (1, 1, 1), (2, 1, 2)])
+def test_a_bias_of_any_rank_reaches_the_kernels_aligned(make, leading):
+    q = make.randn(2, 3, 2, 21, 8)
+    bias = make.randn(*leading, 21, 21).contiguous().requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        attention(q, q, q, bias=bias)
+    assert {t.stride(-2) for t in saved if t.shape[-2:] == (21, 21)} == {24}
+    functional = torch.func.functionalize(lambda bias: attention(q, q, q, bias=bias))
+    assert_close(functional(bias.detach()), textbook(q.double(), q.double(), q.double(), bias.detach().double()))
 
 
 def test_a_bias_goes_with_causal_and_with_a_window(make):
@@ -123,3 +137,10 @@ Q = torch.zeros(2, 4, 6, 8)
 def test_bad_input_names_its_cause(inputs, options, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         attention(*inputs, **options)
+
+
+def test_pytorchs_mask_object_is_not_read_as_a_tensor():
+    with pytest.raises(TypeError, match="masks.causal"):
+        attention(Q, Q, Q, bias=causal_upper_left(6, 6))
+    with pytest.raises(TypeError, match="masks.causal"):
+        explain(Q, Q, Q, causal_upper_left(6, 6))
