@@ -35,7 +35,7 @@ void forward(const ForwardParams& params, const Context& context) {
   if (portable::has_few_keys(params.problem)) return portable::forward_with_few_keys(params, context);
   if constexpr (kHasHopper) {
     if (uses_hopper(context.device, context.settings)) {
-      const auto plan = plan::plan_hopper_forward(params, context.device);
+      const auto plan = plan::plan_hopper_forward(params.problem, static_cast<bool>(params.logsumexp), context.device);
       if (plan) return hopper::forward(params, *plan, context);
     }
   }
@@ -58,10 +58,10 @@ void backward(const BackwardParams& params, const Context& context) {
   portable::backward(left, context);
 }
 
-Description describe(const ForwardParams& params, const Device& device, const Settings& settings) {
-  const Problem& problem = params.problem;
+Description describe(const Problem& problem, bool keeps_logsumexp, const Device& device, const Settings& settings) {
   if (portable::has_few_keys(problem)) return {"portable", 16, round_up(problem.keys, 16), 1};
-  const auto plan = uses_hopper(device, settings) ? plan::plan_hopper_forward(params, device) : std::nullopt;
+  const auto plan =
+      uses_hopper(device, settings) ? plan::plan_hopper_forward(problem, keeps_logsumexp, device) : std::nullopt;
   if (!plan) return portable::describe(problem, device, settings);
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
   return {"hopper", variant.query_tile(), variant.key_tile, plan->key_splits};

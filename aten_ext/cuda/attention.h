@@ -27,7 +27,7 @@ struct Description {
   int key_tile;
   int key_splits;
 };
-Description describe(const ForwardParams& params, const Device& device, const Settings& settings);
+Description describe(const Problem& problem, bool keeps_logsumexp, const Device& device, const Settings& settings);
 
 // For graph capture: copies the generator's state on the device, as *seed and (*offset + increment) | kOffsetMark.
 void save_generator_state(const int64_t* seed, const int64_t* offset, uint64_t increment, int64_t* saved_seed,
@@ -38,7 +38,7 @@ void fill_dropout_uniforms(float* uniforms, int64_t batch_heads, Range queries, 
                            void* stream);
 
 // Copies a [batch, heads, queries, keys] bias of any strides to one with dense keys, at memory speed also when the
-// source's innermost dimension is heads.
+// source's innermost dimension is heads. Each row of `to` is padded to a multiple of 8 keys, and zeros go there.
 void copy_scores(const ScoreView& from, const ScoreView& to, int batch, int heads, int queries, int keys, void* stream);
 
 }  // namespace sdpa_memeff::cuda

@@ -37,7 +37,7 @@ class Backend {
   virtual void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys, const Dropout&) const = 0;
   // Both are 4-D and of one shape, and `to` has dense keys.
   virtual void copy_scores(const at::Tensor& from, const at::Tensor& to) const = 0;
-  virtual cuda::Description describe(const Problem& problem) const = 0;
+  virtual cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const = 0;
 
   // Whether PyTorch's flash or cuDNN backend is switched on and accepts the call.
   virtual bool stock_accepts(at::SDPBackend backend, const UserCall& call) const = 0;

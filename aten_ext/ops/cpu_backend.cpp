@@ -43,7 +43,7 @@ class CpuBackend final : public Backend {
     cpu::fill_dropout_uniforms(uniforms, batch_heads, queries, keys, dropout);
   }
   void copy_scores(const at::Tensor& from, const at::Tensor& to) const override { to.copy_(from); }
-  cuda::Description describe(const Problem&) const override { return {"cpu", cpu::kQueryTile, cpu::kKeyTile, 1}; }
+  cuda::Description describe(const Problem&, bool) const override { return {"cpu", cpu::kQueryTile, cpu::kKeyTile, 1}; }
 
   // PyTorch exports only its whole CPU chooser, which warns and throws when nothing is left to choose.
   bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {

@@ -114,8 +114,8 @@ class CudaBackend final : public Backend {
     cuda::copy_scores(score_view(from), score_view(to), size(0), size(1), size(2), size(3), scope.stream());
   }
 
-  cuda::Description describe(const Problem& problem) const override {
-    return cuda::describe({problem}, device_, settings_for(problem.dtype));
+  cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const override {
+    return cuda::describe(problem, keeps_logsumexp, device_, settings_for(problem.dtype));
   }
 
   bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {

@@ -97,13 +97,13 @@ at::Tensor in_dtype_of(const at::Tensor& query, const at::Tensor& tensor) {
   return tensor.scalar_type() == query.scalar_type() ? tensor : tensor.to(query.scalar_type());
 }
 
-at::Tensor recompute_logsumexp(const Backend& backend, const Call& call, const Sizes& sizes, Problem problem,
-                               Staging& staging) {
-  const at::Tensor unused_out = empty_rows(backend, call.query, Staging::width(call.value));
-  const at::Tensor logsumexp = empty_logsumexp(backend, sizes, /*wanted=*/true);
-  problem.dropout = {};
-  backend.forward({.problem = problem, .out = staging.output(unused_out), .logsumexp = stat_view(logsumexp)});
-  return logsumexp;
+// The output too, because the gradients need the two to have been rounded together.
+Attended recompute(const Backend& backend, const Call& call, const Sizes& sizes, const Problem& problem,
+                   Staging& staging) {
+  Attended again{.out = empty_rows(backend, call.query, Staging::width(call.value)),
+                 .logsumexp = empty_logsumexp(backend, sizes, /*wanted=*/true)};
+  backend.forward({.problem = problem, .out = staging.output(again.out), .logsumexp = stat_view(again.logsumexp)});
+  return again;
 }
 
 }  // namespace
@@ -161,20 +161,21 @@ void run_backward(const Call& call, const Attended& saved, const at::Tensor& gra
     return;
   }
 
-  const at::Tensor out = in_dtype_of(call.query, saved.out), grad = in_dtype_of(call.query, grad_out);
+  const at::Tensor grad = in_dtype_of(call.query, grad_out);
   const at::Tensor grad_stats =
       grad_logsumexp.defined() ? checked_stats("grad_logsumexp", grad_logsumexp, sizes, call.query) : at::Tensor();
   Staging staging(backend, call.packed());
   const Problem problem = problem_of(call, sizes, dropout, staging);
-  const at::Tensor logsumexp = saved.logsumexp.defined() && saved.logsumexp.numel() > 0
-                                   ? checked_stats("logsumexp", saved.logsumexp, sizes, call.query)
-                                   : recompute_logsumexp(backend, call, sizes, problem, staging);
+  const Attended forward =
+      saved.logsumexp.defined() && saved.logsumexp.numel() > 0
+          ? Attended{in_dtype_of(call.query, saved.out), checked_stats("logsumexp", saved.logsumexp, sizes, call.query)}
+          : recompute(backend, call, sizes, problem, staging);
   if (call.packed() && gradients.bias.defined()) gradients.bias.zero_();
   backward_launches.fetch_add(1, std::memory_order_relaxed);
   backend.backward({.problem = problem,
-                    .out = staging.input(out),
+                    .out = staging.input(forward.out),
                     .grad_out = staging.input(grad),
-                    .logsumexp = stat_view(logsumexp),
+                    .logsumexp = stat_view(forward.logsumexp),
                     .grad_logsumexp = stat_view(grad_stats),
                     .grad_query = staging.output(gradients.query),
                     .grad_key = staging.output(gradients.key),
@@ -197,7 +198,7 @@ void fill_dropout_uniforms(const at::Tensor& uniforms, const RandomState& random
                      dropout_of(0.5, random));
 }
 
-cuda::Description describe_forward(const Call& call, std::vector<std::string>& copies) {
+cuda::Description describe_forward(const Call& call, bool keep_logsumexp, std::vector<std::string>& copies) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sizes sizes = check_call(call);
   if (!has_work(call, sizes)) return {"none", 0, 0, 0};
@@ -211,7 +212,7 @@ cuda::Description describe_forward(const Call& call, std::vector<std::string>& c
     }
   }
   const Dropout dropout = Dropout::with_probability(call.dropout_p);
-  return backend.describe(with_shared_heads_merged(problem_of(call, sizes, dropout, staging)));
+  return backend.describe(with_shared_heads_merged(problem_of(call, sizes, dropout, staging)), keep_logsumexp);
 }
 
 }  // namespace sdpa_memeff::ops

@@ -41,6 +41,6 @@ void run_backward(const Call& call, const Attended& saved, const at::Tensor& gra
 void fill_dropout_uniforms(const at::Tensor& uniforms, const RandomState& random, int64_t first_query);
 
 // What run_forward() would launch. Adds a phrase to `copies` for each input that it would copy first.
-cuda::Description describe_forward(const Call& call, std::vector<std::string>& copies);
+cuda::Description describe_forward(const Call& call, bool keep_logsumexp, std::vector<std::string>& copies);
 
 }  // namespace sdpa_memeff::ops

@@ -25,16 +25,19 @@ Decision decide(const UserCall& call) {
   return {choose(call), std::move(leading)};
 }
 
+bool may_need_gradients(const UserCall& call) {
+  return at::GradMode::is_enabled() &&
+         (call.query.requires_grad() || call.key.requires_grad() || call.value.requires_grad() ||
+          (call.mask.defined() && call.mask.requires_grad()));
+}
+
 at::Tensor attend(const UserCall& call, c10::SymIntArrayRef leading) {
   const Folding folded(call, leading);
   const at::Tensor &query = folded.query, &key = folded.key;
   std::optional<at::Tensor> mask;
   if (folded.mask.defined()) mask = prepare_mask(folded.mask, query, key);
-  const bool keep_logsumexp =
-      at::GradMode::is_enabled() &&
-      (query.requires_grad() || key.requires_grad() || folded.value.requires_grad() || (mask && mask->requires_grad()));
   return folded.unfold(std::get<0>(at::_scaled_dot_product_efficient_attention(
-      query, key, folded.value, mask, keep_logsumexp, call.dropout_p, call.is_causal, call.scale)));
+      query, key, folded.value, mask, may_need_gradients(call), call.dropout_p, call.is_causal, call.scale)));
 }
 
 at::Tensor shim(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -72,8 +75,9 @@ std::tuple<bool, std::string, std::vector<std::string>, std::string, int64_t, in
     mask = empty_aligned_like(unexpanded(mask));
     copies.push_back(c10::str("attn_mask is padded to aligned rows, at shape ", mask.sizes()));
   }
-  const cuda::Description kernel = describe_forward(
-      efficient_call(folded.query, folded.key, folded.value, mask, dropout_p, is_causal, scale), copies);
+  const cuda::Description kernel =
+      describe_forward(efficient_call(folded.query, folded.key, folded.value, mask, dropout_p, is_causal, scale),
+                       may_need_gradients(call), copies);
   return {true, route.reason, copies, kernel.family, kernel.query_tile, kernel.key_tile, kernel.key_splits};
 }
 

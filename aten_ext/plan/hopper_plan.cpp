@@ -1,6 +1,7 @@
 #include "plan/hopper_plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <limits>
 #include <stdexcept>
@@ -11,8 +12,8 @@ namespace {
 // The H100's L2 holds 50 MB, but keeps a copy in each half of the chip, and other tensors pass through it too.
 constexpr int64_t kSectionBytes = 12 << 20;
 
-// Costs are in units of one score times one channel. Softmax takes about as long as this many channels, and starting
-// and finishing an item as long as this many keys.
+// Costs are in units of one score times one channel. Softmax takes about as long as this many channels, and a further
+// item in a block as long as this many keys.
 constexpr double kSoftmaxChannels = 96;
 constexpr double kItemKeys = 128;
 
@@ -34,15 +35,19 @@ bool may_skip_tiles(const Problem& problem) { return problem.mask || problem.ban
 
 // The summary's launches pay only when there are tiles to skip and the call is long enough to hide them.
 bool worth_summarizing_bias(const Problem& problem, int query_tile, int key_tile, const cuda::Device& device) {
-  const double tiles = double{1} * problem.batch * problem.heads * ceil_div(problem.queries, query_tile) *
-                       ceil_div(problem.keys, key_tile);
-  return problem.bias && problem.keys > 2 * key_tile && tiles >= 16 * device.multiprocessors;
+  constexpr double kScoresPerMultiprocessor = 1 << 19;  // Some 80 microseconds of a 16-bit forward pass.
+  const double scores =
+      1. * problem.batch * problem.heads * round_up(problem.queries, query_tile) * round_up(problem.keys, key_tile);
+  const double work = scores * (problem.dtype == DType::f32 ? 3 : 1) * ceil_div(problem.head_dim, 64);
+  return problem.bias && problem.keys > 2 * key_tile && work >= kScoresPerMultiprocessor * device.multiprocessors;
 }
 
-// How far along the other axis a tile of `rows` reaches, on average.
-double band_length(const Band& band, int rows, int length) {
-  if (!band.bounded()) return length;
-  return std::min({double{1} * length, 0.5 * length + rows, double{1} * band.before + band.after + 2 * rows});
+// How many keys a tile of `rows` queries visits, on average. A mask is taken to be causal.
+int keys_visited(const Problem& problem, int rows) {
+  const Band& band = problem.band;
+  if (!band.bounded() && !problem.mask) return problem.keys;
+  return static_cast<int>(
+      std::min({1. * problem.keys, 0.5 * problem.keys + rows, 1. * band.before + band.after + 2 * rows}));
 }
 
 // Splits that finish soonest, when `items` of `tiles` tiles each cannot keep `slots` blocks busy for two rounds.
@@ -76,6 +81,7 @@ struct Workload {
   int64_t together;      // Neighbouring streams that read the same data.
   int64_t shared_bytes;  // What every tile of such a group reads.
   bool uneven;
+  int fewest_streams = 1;  // In a section.
 };
 
 Schedule make_schedule(const Workload& work) {
@@ -83,7 +89,8 @@ Schedule make_schedule(const Workload& work) {
   if (items > INT32_MAX / 2) throw std::runtime_error("sdpa_memeff: the call has more than 2^30 tiles of rows");
   const int64_t groups = work.uneven ? std::max<int64_t>(kSectionBytes / work.shared_bytes, 1) : 1;
   const int streams = static_cast<int>(work.streams);
-  const int section = static_cast<int>(std::min(work.streams, groups * work.together));
+  const int section =
+      static_cast<int>(std::min<int64_t>(work.streams, std::max<int64_t>(groups * work.together, work.fewest_streams)));
   // The longest item takes about twice the mean, so two rounds of items keep the other blocks busy beside it.
   const int at_the_end = clamp(work.uneven ? ceil_div(2 * work.slots, work.tiles) : 1, section, streams);
   return {.tiles = work.tiles,
@@ -118,17 +125,26 @@ int heads_per_item(const Problem& problem, int query_tile) {
   return same_for_all_heads && one_box ? largest_divisor(problem.group(), query_tile / problem.queries) : 1;
 }
 
-int choose_forward_variant(const Problem& problem) {
+// Fitted to measurements on an H100.
+double forward_cost(const Problem& problem, const ForwardVariant& variant, int multiprocessors) {
+  const int tile = variant.query_tile(), slots = multiprocessors * variant.blocks;
+  double items = 1. * problem.batch * problem.heads / heads_per_item(problem, tile) * ceil_div(problem.queries, tile);
+  if (items > slots && !may_skip_tiles(problem)) items = std::ceil(items / slots) * slots;  // Equal items go in rounds.
+  // Memory sets the time of a lone tile that is shorter than this.
+  const int rows = problem.queries <= tile ? larger(tile, 128) : tile;
+  // The warpgroups of one block start and finish an item together, while separate blocks cover for each other.
+  const int keys = round_up(keys_visited(problem, tile), variant.key_tile) + 96 + 56 * variant.warpgroups;
+  // Dropout keeps the schedulers busy with few warps, so more do not help.
+  const double speed = problem.dropout ? std::min(variant.speed, 1.1f) : variant.speed;
+  const int channels = round_up(problem.head_dim, variant.head_dim) + variant.value_dim;
+  return items * rows * keys * ceil_div(problem.value_dim, variant.value_dim) *
+         cost_of_score(variant.scores, channels) / speed;
+}
+
+int choose_forward_variant(const Problem& problem, const cuda::Device& device) {
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
-    const int head_dim = round_up(problem.head_dim, variant.head_dim);
-    if (!can_run(variant.scores, problem) || (head_dim > variant.head_dim && !variant.streamed)) return {};
-    // A mask may hide anything, and taller tiles would skip less of it, unless one holds all the queries.
-    if (problem.mask && variant.query_tile() > 128 && problem.queries > variant.query_tile()) return {};
-    const int tile = variant.query_tile();
-    const double rows = double{1} * round_up(problem.queries, tile) / heads_per_item(problem, tile);
-    const double keys = round_up(static_cast<int>(band_length(problem.band, tile, problem.keys)), variant.key_tile);
-    return rows * (keys + kItemKeys) * ceil_div(problem.value_dim, variant.value_dim) *
-           cost_of_score(variant.scores, head_dim + variant.value_dim) / variant.speed;
+    if (!can_run(variant.scores, problem) || (problem.head_dim > variant.head_dim && !variant.streamed)) return {};
+    return forward_cost(problem, variant, device.multiprocessors);
   });
 }
 
@@ -162,7 +178,8 @@ int choose_backward_variant(const Problem& problem) {
   return cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem)) return {};
     if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
-    return double{1} * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
+    const double speed = variant.key_tile == 64 ? 0.7 : 1;  // The wide form passes more through shared memory.
+    return 1 / speed * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
            cost_of_score(variant.scores, 3 * variant.head_dim + 2 * variant.value_dim);
   });
 }
@@ -180,18 +197,17 @@ BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
 
 }  // namespace
 
-std::optional<HopperForward> plan_hopper_forward(const ForwardParams& params, const cuda::Device& device) {
-  const Problem& problem = params.problem;
-  const int variant = choose_forward_variant(problem);
+std::optional<HopperForward> plan_hopper_forward(const Problem& problem, bool trains, const cuda::Device& device) {
+  const int variant = choose_forward_variant(problem, device);
   if (variant < 0) return {};
   // The families round fp32 scores differently. Weights that differ from those behind the output would keep a row of
   // dS from summing to 0, and dQ would pick up whatever the keys have in common.
-  if (problem.dtype == DType::f32 && params.logsumexp && choose_backward_variant(problem) < 0) return {};
+  if (problem.dtype == DType::f32 && trains && choose_backward_variant(problem) < 0) return {};
   return plan_forward(problem, device, variant, false);
 }
 
 HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& device) {
-  return plan_forward(problem, device, choose_forward_variant(problem), true);
+  return plan_forward(problem, device, choose_forward_variant(problem, device), true);
 }
 
 std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
@@ -224,12 +240,17 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +
                               int64_t{4} * problem.head_dim;
   const int64_t samples = samples_together(plan.order, tiles, slots);
+  // Passing a tile of an ordered dQ on takes more than a visit, so a stream's items should start at least so far apart.
+  constexpr double kVisitsApart = 1.5;
+  const int interleaved =
+      plan.ordered_dq ? static_cast<int>(std::ceil(kVisitsApart * slots * plan.splits() / visits)) : 1;
   plan.schedule = make_schedule({.tiles = tiles,
                                  .streams = streams * plan.splits(),
                                  .slots = slots,
                                  .together = samples * plan.splits(),
                                  .shared_bytes = samples * problem.queries * query_bytes,
-                                 .uneven = plan.skips_tiles});
+                                 .uneven = plan.skips_tiles,
+                                 .fewest_streams = interleaved});
   // A block may only wait for items that some running block has already drawn.
   plan.schedule.dynamic |= plan.ordered_dq;
   return plan;

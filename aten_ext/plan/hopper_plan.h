@@ -33,7 +33,7 @@ struct HopperBackward {
   int variant;           // In kBackwardVariants.
   Divisor head_splits;   // Of the query heads that share a key head.
   Divisor query_splits;  // Split s takes every query_splits-th query tile.
-  int heads_per_item;
+  Divisor heads_per_item;
   bool skips_tiles;  // Some tiles of scores may never be visited.
   bool direct_dq;    // One block sees all of a query's keys, so it writes dQ itself.
   bool ordered_dq;   // Blocks add to a tile of dQ from the last keys to the first, so the sum repeats bit for bit.
@@ -45,8 +45,8 @@ struct HopperBackward {
   SDPA_HOST_DEVICE int splits() const { return head_splits * query_splits; }
 };
 
-// Both are empty for a call that is the portable family's.
-std::optional<HopperForward> plan_hopper_forward(const ForwardParams& params, const cuda::Device& device);
+// Both are empty for a call that is the portable family's. A call `trains` if it saves its logsumexp.
+std::optional<HopperForward> plan_hopper_forward(const Problem& problem, bool trains, const cuda::Device& device);
 std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
                                                    bool deterministic);
 

@@ -46,7 +46,7 @@ ScoreView aligned_view(const Case& c, DType dtype, const ScoreLayout& layout) {
 }
 
 void print_hopper(const BackwardParams& params, const cuda::Device& device, bool deterministic) {
-  if (const auto plan = plan::plan_hopper_forward({params.problem}, device)) {
+  if (const auto plan = plan::plan_hopper_forward(params.problem, /*trains=*/false, device)) {
     const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
     print("hopper_forward",
           {{"head_dim", variant.head_dim},

@@ -23,6 +23,7 @@ def check_every_feature(make, dtype, head_dim, value_dim):
     tensors = make.qkv(2, heads, 150, 275, head_dim, dtype, value_dim=value_dim)
     check(*tensors, peer=pytorch_efficient)
     check(*tensors, is_causal=True, peer=pytorch_efficient)
+    check(*tensors, make.randn(2, 1, 150, 275, dtype=dtype), grads="", peer=pytorch_efficient)
     check(*tensors, make.coin(2, 1, 150, 275), peer=pytorch_efficient)
     check(*tensors, make.randn(1, heads, 150, 275, dtype=dtype), grads="qkvm", peer=pytorch_efficient)
 
@@ -55,13 +56,15 @@ def test_many_tiles_each_way(make, dtype, head_dim):
 
 @each_dtype
 @pytest.mark.parametrize("scale", [0.5, 2.0])
-def test_peaked_scores(make, dtype, scale):
-    check(*make.qkv(2, 4, 300, 400, 64, dtype), scale=scale, peer=pytorch_efficient)
+@pytest.mark.parametrize("grads", ["qkv", ""], ids=["training", "inference"])
+def test_peaked_scores(make, dtype, scale, grads):
+    check(*make.qkv(2, 4, 300, 400, 64, dtype), scale=scale, grads=grads, peer=pytorch_efficient)
 
 
 @each_dtype
-def test_all_negative_scores(make, dtype):
-    q, k, v = make.qkv(2, 4, 200, 300, 64, dtype)
+@pytest.mark.parametrize(("queries", "head_dim"), [(200, 64), (16, 64), (200, 256)])
+def test_all_negative_scores(make, dtype, queries, head_dim):
+    q, k, v = make.qkv(2, 4, queries, 300, head_dim, dtype)
     q[..., 0], k[..., 0] = 1, -960
     check(q, k, v, peer=pytorch_efficient)
 

@@ -136,6 +136,18 @@ def test_scores_still_count_in_a_row_of_minus_10000(make):
     check(*make.qkv(1, 2, 200, 300, 64), make.randn(200, 300).fill_(-1e4))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "fill"), [(FP16, -65504), (FP16, -1e4), (BF16, -1e9), (FP32, -1e4)], ids=str)
+def test_a_call_large_enough_to_skip_finite_tiles(make, dtype, fill):
+    q, k, v = make.qkv(2, 16, 1536, 1536, 64, dtype)
+    mask = make.additive(torch.ones(1536, 1536, dtype=torch.bool, device=make.device).tril(), dtype, fill)
+    check(q, k, v, mask)
+    # One pair in one head outweighs the mask.
+    q[1, 7, :, 0], k[1, 7, :, 0] = 0, 0
+    q[1, 7, 3, 0] = k[1, 7, 1500, 0] = 5 * (-fill) ** 0.5
+    assert_close(sdpa(q, k, v, mask)[1, 7, 3], v[1, 7, 1500].double())
+
+
 @pytest.mark.parametrize(("dtype", "fill", "size"), [(FP16, -1e4, 400), (BF16, -1e9, 2e5), (FP32, -1e9, 2e5)], ids=str)
 def test_finite_mask_loses_to_a_larger_score(make, dtype, fill, size):
     q, k, v = make.qkv(1, 1, 256, 640, 64, dtype)

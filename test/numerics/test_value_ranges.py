@@ -10,22 +10,28 @@ pytestmark = pytest.mark.usefixtures("efficient")
 wide_range = pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 
 
+def check_both_ways(*tensors, grads="qkv", **options):
+    """On Hopper, fp32 inference has kernels of its own, which must give way where their range ends."""
+    check(*tensors, grads=grads, **options)
+    check(*tensors, grads="", **options)
+
+
 def gradients(*tensors, **options):
     return differentiate(sdpa, tensors, "qkv", lambda outputs: [torch.randn_like(outputs[0])], **options)
 
 
 @wide_range
-@pytest.mark.parametrize("size", [1e-25, 1e-6, 1e6, 1e25])
+@pytest.mark.parametrize("size", [1e-25, 1e-6, 3e-4, 3e-3, 100, 300, 1e6, 1e25])
 def test_tiny_and_huge_values(make, dtype, size):
     q, k, v = make.qkv(1, 2, 200, 300, 64, dtype)
-    check(q, k, v.mul_(size))
+    check_both_ways(q, k, v.mul_(size))
 
 
 @wide_range
-@pytest.mark.parametrize("size", [1e-20, 1e-6, 1e6, 1e20])
+@pytest.mark.parametrize("size", [1e-20, 1e-6, 1e-2, 1e2, 1e6, 1e20])
 def test_tiny_queries_against_huge_keys_and_the_reverse(make, dtype, size):
     q, k, v = make.qkv(1, 2, 200, 300, 64, dtype)
-    check(q.mul_(size), k.div_(size), v)
+    check_both_ways(q.mul_(size), k.div_(size), v)
 
 
 @wide_range
@@ -34,7 +40,7 @@ def test_tiny_and_huge_output_gradients(make, dtype, size):
     check(*make.qkv(1, 2, 200, 300, 64, dtype), make.randn(200, 300, dtype=dtype), grads="qkvm", grad_std=size)
 
 
-@pytest.mark.parametrize("octaves", [8, 14, 30])
+@pytest.mark.parametrize("octaves", [4, 6, 8, 14, 30])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_float32_channels_of_very_different_size(make, head_dim, octaves):
     skew = 2 ** torch.linspace(-octaves, octaves, head_dim, device=make.device).round()
@@ -42,24 +48,41 @@ def test_float32_channels_of_very_different_size(make, head_dim, octaves):
     def run(q, k, v, _):  # Exact powers of two, undone again, so that every channel has the same say in the error.
         return sdpa(q * skew, k / skew, v * skew) / skew
 
-    check(*make.qkv(1, 2, 200, 300, head_dim, FP32), run=run)
+    check_both_ways(*make.qkv(1, 2, 200, 300, head_dim, FP32), run=run)
 
 
 def test_float32_heads_and_rows_of_very_different_size(make):
     heads = 2 ** torch.tensor([-40.0, 0.0, 40.0], device=make.device).view(3, 1, 1)
     rows = 2 ** torch.linspace(-20, 20, 300, device=make.device).round().view(300, 1)
-    check(*make.qkv(1, 3, 300, 300, 64, FP32), run=lambda q, k, v, _: sdpa(q * heads, k / heads, v * heads) / heads)
+    check_both_ways(
+        *make.qkv(1, 3, 300, 300, 64, FP32), run=lambda q, k, v, _: sdpa(q * heads, k / heads, v * heads) / heads
+    )
 
     def causal(attend):  # Each query's result is as large as its own row of V.
         return lambda q, k, v, _: attend(q, k, v * rows, is_causal=True) / rows
 
-    check(*make.qkv(1, 2, 300, 300, 64, FP32), run=causal(sdpa), reference=causal(textbook), grads="v")
+    check_both_ways(*make.qkv(1, 2, 300, 300, 64, FP32), run=causal(sdpa), reference=causal(textbook), grads="v")
+
+
+@pytest.mark.parametrize("small", ["row", "channel"])
+def test_float32_keeps_one_tiny_row_or_channel_of_the_values(make, small):
+    q, k, v = make.qkv(1, 2, 200, 300, 64, FP32)
+    where = (0, 1, 0) if small == "row" else (0, 1, ..., 37)  # Query 0 sees only row 0.
+    v[where] *= 1e-7
+    exact = textbook(q.double(), k.double(), v.double(), is_causal=True)
+    assert_close(sdpa(q, k, v, is_causal=True)[where], exact[where])
+
+
+@pytest.mark.parametrize("scale", [1e4, 1e8])
+def test_float32_tiny_queries_and_keys_under_a_huge_scale(make, scale):
+    q, k, v = make.qkv(1, 2, 200, 300, 64, FP32)
+    check_both_ways(q.div_(8 * scale), k, v, scale=scale)
 
 
 @pytest.mark.parametrize("mean", [0.0, 1.0])
 def test_float32_error_does_not_grow_with_64k_keys(make, mean):
     q, k, v = make.qkv(1, 1, 130, 65536, 64, FP32)
-    check(q, k, v.add_(mean), grads="v" if mean else "qkv")  # With a mean, a sum that truncates drifts.
+    check_both_ways(q, k, v.add_(mean), grads="v" if mean else "qkv")  # With a mean, a sum that truncates drifts.
 
 
 def test_float32_error_does_not_grow_with_64k_queries(make):
@@ -68,7 +91,7 @@ def test_float32_error_does_not_grow_with_64k_queries(make):
 
 @pytest.mark.gpu
 def test_float32_is_as_accurate_as_pytorch_at_8k_keys(make):
-    check(*make.qkv(1, 2, 512, 8192, 64, FP32), peer=pytorch_efficient)
+    check_both_ways(*make.qkv(1, 2, 512, 8192, 64, FP32), peer=pytorch_efficient)
 
 
 @pytest.mark.gpu

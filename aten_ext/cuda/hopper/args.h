@@ -41,7 +41,7 @@ struct BackwardArgs {
   prepare::RowStats stats;
   prepare::Strips grad_query_sum;  // Unscaled.
   prepare::Strips grad_bias_sum;   // A matrix [key, query] for each sample and head that the gradient has.
-  int* grad_query_turns;           // [batch, head, query tile, warpgroup]: the key tile that added last, plus 1.
+  int* grad_query_turns;           // [batch, head, query tile]: the key tile that added last, plus 1.
   prepare::PartialGrads partial;
 };
 

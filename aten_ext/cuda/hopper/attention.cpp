@@ -165,7 +165,7 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   const Problem& problem = params.problem;
   const plan::BackwardVariant& variant = plan::kBackwardVariants[args.plan.variant];
   const int64_t batch_heads = int64_t{problem.batch} * problem.heads;
-  constexpr size_t kCounterBytes = 256, kTurnBytes = 2 * sizeof(int);
+  constexpr size_t kCounterBytes = 256;
 
   args.grad_query_sum = prepare::grad_query_strips(problem);
   args.grad_bias_sum =
@@ -173,7 +173,7 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes() : 0;
   const size_t bias_bytes = args.plan.bias_grad == plan::BiasGrad::reduced ? args.grad_bias_sum.bytes() : 0;
   const size_t turn_bytes =
-      args.plan.ordered_dq ? kTurnBytes * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
+      args.plan.ordered_dq ? sizeof(int) * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
 
   args.stats = prepare::compute_row_stats(
       params,

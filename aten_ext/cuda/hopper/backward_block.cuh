@@ -62,7 +62,7 @@ struct BackwardBlock {
   Ring<kConfig.query_stages> query_ring;
   Ring<kConfig.grad_stages> grad_ring;
   Ring<kConfig.score_stages> score_ring;
-  ptx::MBarrier dq_allowed[2];  // For each warpgroup; see GradQueryWriter.
+  ptx::MBarrier dq_allowed[2];  // For even and for odd visits; see GradQueryWriter.
   ptx::MBarrier dq_written[2];
 
   // Which of the warps of backward_writers.cuh have work.
@@ -79,9 +79,9 @@ struct BackwardBlock {
     query_ring.init(1, Threads::kConsumerWarps);
     grad_ring.init(1, Threads::kConsumerWarps);
     score_ring.init(Threads::kConsumerWarps, Threads::kConsumerWarps + has_bias_writer(args));
-    for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
-      ptx::mbarrier_init(dq_allowed[warpgroup], 1);
-      ptx::mbarrier_init(dq_written[warpgroup], 4);
+    for (int writer = 0; writer < 2; ++writer) {
+      ptx::mbarrier_init(dq_allowed[writer], 1);
+      ptx::mbarrier_init(dq_written[writer], Threads::kConsumerWarps);
     }
   }
 

@@ -49,15 +49,26 @@ SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item
   return content_flags(args.inputs, args.params.problem, item.batch, head, query_tile, key_tile);
 }
 
+// An item's candidates are its heads within its query tiles, so that the key tiles of a stream read the same rows at
+// the same time, however many query tiles each has. Calls use(head, query tile) for the n-th.
+template <class Use>
+SDPA_DEVICE auto with_candidate(const BackwardArgs& args, const BackwardItem& item, int n, Use use) {
+  const plan::Divisor& heads = args.plan.heads_per_item;
+  return use(item.first_head + heads.remainder(n), item.query_tiles.tile(heads.quotient(n)));
+}
+
+SDPA_DEVICE int count_visits(const BackwardArgs& args, const BackwardItem& item) {
+  const auto inspect = [&](int head, int tile) { return content_flags(args, item, head, tile, item.key_tile); };
+  return count_visits(args.inputs, item.query_tiles.count * args.plan.heads_per_item,
+                      [&](int n) { return with_candidate(args, item, n, inspect); });
+}
+
 // Calls visit(head, query tile, what inspect(head, query tile) gave) for each visit of an item, in the whole warp.
 template <class Inspect, class Visitor>
 SDPA_DEVICE void for_each_visit(const BackwardArgs& args, const BackwardItem& item, Inspect inspect, Visitor visit) {
-#pragma unroll 1
-  for (int n = 0; n < args.plan.heads_per_item; ++n) {
-    const int head = item.first_head + n;
-    item.query_tiles.for_each_visit([&](int tile) { return inspect(head, tile); },
-                                    [&](int tile, int found) { visit(head, tile, found); });
-  }
+  for_each_visit(
+      item.query_tiles.count * args.plan.heads_per_item, [&](int n) { return with_candidate(args, item, n, inspect); },
+      [&](int n, int found) { with_candidate(args, item, n, [&](int head, int tile) { visit(head, tile, found); }); });
 }
 
 }  // namespace sdpa_memeff::hopper

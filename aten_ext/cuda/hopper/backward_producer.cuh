@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/hopper/backward_block.cuh"
+#include "cuda/prepare/row_stats.cuh"
 
 namespace sdpa_memeff::hopper {
 
@@ -13,12 +14,12 @@ class BackwardProducer {
       : args_(args),
         block_(block),
         queue_(args.plan.schedule, args.inputs.next_item),
-        has_residuals_(Block::kScores != plan::Scores::plain && args.stats.any_large && *args.stats.any_large) {}
+        has_residuals_(Block::kScores != plan::Scores::plain && prepare::any_large(args.stats)) {}
 
   SDPA_DEVICE void run() {
     for (plan::Schedule::Place place; queue_.take(place); ++counts_.items) {
       BackwardItem item = find_backward_item<Block::kQueryTile, Block::kKeyTile>(args_, place);
-      item.visits = count_visits(item);
+      item.visits = count_visits(args_, item);
       block_.items.send(counts_.items, item);
       __syncwarp();
       // Reading it back as needed spares registers, of which this warp has few.
@@ -29,17 +30,6 @@ class BackwardProducer {
 
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
-
-  SDPA_DEVICE int count_visits(const BackwardItem& item) const {
-    int visits = 0;
-#pragma unroll 1
-    for (int n = 0; n < args_.plan.heads_per_item; ++n) {
-      const int head = item.first_head + n;
-      visits += item.query_tiles.count_visits(
-          args_.inputs, [&](int tile) { return content_flags(args_, item, head, tile, item.key_tile); });
-    }
-    return visits;
-  }
 
   SDPA_DEVICE void produce(const BackwardItem& item) {
     int left = item.visits;

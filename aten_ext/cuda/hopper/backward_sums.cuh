@@ -24,7 +24,7 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
                                   int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
   if (args.grad_query_sum) {
     const bool has_writer = Block::has_dq_writers(args);
-    if (has_writer) ptx::mbarrier_wait(block.dq_allowed[warp / 4], count & 1);
+    if (has_writer) ptx::mbarrier_wait(block.dq_allowed[count % 2], count / 2 & 1);
     if constexpr (Block::kBulkDq) {
 #pragma unroll
       for (int i = 0; i < strip.kCount; i += 4) {
@@ -35,7 +35,7 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
       const auto [sum, groups] = GradQueryStrip::of<Block>(args, item, visit.head, visit.tile, warp);
       reduce_strip(sum, groups, strip);
     }
-    if (has_writer) warp_arrive(block.dq_written[warp / 4]);
+    if (has_writer) warp_arrive(block.dq_written[count % 2]);
   } else if (const RowView& to = args.params.grad_query) {
     const int first_channel = Block::dq_channel(warp / 4);
     const auto row = [&](int query) {

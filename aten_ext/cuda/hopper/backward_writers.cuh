@@ -35,20 +35,24 @@ struct GradQueryStrip {
   }
 };
 
-// Adds one warpgroup's part of each dQ tile to the sum. For a repeatable sum, it first waits until the later key
-// tiles have added theirs. Where the warpgroup adds from its registers, the waiting is all that is left to do.
+// Adds every second dQ tile to the sum; a twin takes the others, because the fences of a repeatable sum take about as
+// long as a visit. For such a sum, it first waits until the later key tiles have added theirs. Where the consumers add
+// from their registers, the waiting is all that is left to do.
 template <class Block>
 class GradQueryWriter {
  public:
-  SDPA_DEVICE GradQueryWriter(const BackwardArgs& args, Block& block, int warpgroup)
-      : args_(args), block_(block), warpgroup_(warpgroup) {}
+  SDPA_DEVICE GradQueryWriter(const BackwardArgs& args, Block& block, int parity)
+      : args_(args), block_(block), parity_(parity) {}
 
   SDPA_DEVICE void run() {
-    if (Block::kBulkDq) allow();
+    if (Block::kBulkDq && parity_ == 0) warp_arrive(block_.dq_allowed[0]);
     follow_items(block_, [&](const BackwardItem& item) {
       for_each_visit(
           args_, item, [&](int head, int tile) { return inspect(item, head, tile); },
-          [&](int head, int tile, int found) { write(item, head, tile, found - 1); });
+          [&](int head, int tile, int found) {
+            if (count_ % 2 == parity_) write(item, head, tile, found - 1);
+            ++count_;
+          });
     });
   }
 
@@ -69,48 +73,50 @@ class GradQueryWriter {
 
   SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, int turn) {
     const int64_t row = (item.batch * args_.params.problem.heads + head) * args_.stats.delta.length;
-    int* turns = args_.grad_query_turns + 2 * (row / Block::kQueryTile + tile) + warpgroup_;
-    if (turn && ptx::elect_one()) ptx::acquire_when_equal(turns, turn);
+    int* turns = args_.grad_query_turns + row / Block::kQueryTile + tile;
+    if (turn && ptx::elect_one()) ptx::acquire_when_equal(turns, turn), ptx::fence_async_global();
     if constexpr (Block::kBulkDq) {
       add_strips(item, head, tile);
       if (args_.plan.ordered_dq && ptx::elect_one()) {
-        // The additions are complete in the L2 cache, where the next ones happen too, so a fence would only cost time.
+        // The wait alone is not enough: on an H100, the next block's additions then overtake in a few calls of 1000.
         ptx::bulk_wait<0>();
-        *static_cast<volatile int*>(turns) = item.key_tile + 1;
+        ptx::fence_async_global();
+        ptx::release(turns, item.key_tile + 1);
       }
     } else {
-      allow();
+      warp_arrive(block_.dq_allowed[parity_]);
       wait_for_strips();
       if (ptx::elect_one()) ptx::release(turns, item.key_tile + 1);
     }
   }
 
   SDPA_DEVICE void add_strips(const BackwardItem& item, int head, int tile) {
-    const GradQueryStrip first = GradQueryStrip::of<Block>(args_, item, head, tile, 4 * warpgroup_);
-    const int rows = item.sequence.queries - tile * Block::kQueryTile - Block::dq_row(warpgroup_);
-    const int strips = first.groups > 0 ? ceil_div(rows, 16) : 0;
+    const GradQueryStrip first = GradQueryStrip::of<Block>(args_, item, head, tile, 0);
+    const int groups = args_.grad_query_sum.groups, rows = item.sequence.queries - tile * Block::kQueryTile;
     wait_for_strips();
     if (ptx::elect_one()) {
       ptx::fence_async_shared();  // Here, it also covers the stores that the barrier has shown us.
 #pragma unroll
-      for (int warp = 0; warp < 4; ++warp) {
-        const auto& strip = block_.dq_strips[4 * warpgroup_ + warp];
-        float* sum = first.sum + warp * args_.grad_query_sum.groups * prepare::Strips::kGroupFloats;
-        if (warp < strips) ptx::bulk_reduce_add(sum, ptx::shared_address(strip), first.groups * sizeof(strip[0]));
+      for (int warp = 0; warp < Block::Threads::kConsumerWarps; ++warp) {
+        const auto& from = block_.dq_strips[warp];
+        const int strip = Block::dq_row(warp / 4) / 16 + warp % 4, group = Block::dq_channel(warp / 4) / 8;
+        if (16 * strip >= rows || group >= groups) continue;
+        ptx::bulk_reduce_add(first.sum + (strip * groups + group) * prepare::Strips::kGroupFloats,
+                             ptx::shared_address(from),
+                             smaller(groups - group, Block::kDqChannels / 8) * sizeof(from[0]));
       }
       ptx::bulk_commit();
       ptx::bulk_wait_read<0>();
     }
-    allow();
+    warp_arrive(block_.dq_allowed[1 - parity_]);  // The next visit needs the same buffer.
   }
 
-  SDPA_DEVICE void wait_for_strips() { ptx::mbarrier_wait(block_.dq_written[warpgroup_], count_++ & 1); }
-  SDPA_DEVICE void allow() { warp_arrive(block_.dq_allowed[warpgroup_]); }
+  SDPA_DEVICE void wait_for_strips() { ptx::mbarrier_wait(block_.dq_written[parity_], count_ / 2 & 1); }
 
   const BackwardArgs& args_;
   Block& block_;
-  const int warpgroup_;
-  uint32_t count_ = 0;
+  const uint32_t parity_;
+  uint32_t count_ = 0;  // Of the block's visits.
 };
 
 // A 16-bit bias gradient that is not summed is just dS, which dQ needs in shared memory anyway.

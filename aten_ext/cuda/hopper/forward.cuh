@@ -24,7 +24,8 @@ class ForwardConsumer {
   using Scores = tile::Accumulator<kKeyTile>;
   using Weights = tile::Operand<kType, kKeyTile, Block::kPieces>;
   using Output = tile::Accumulator<Block::kValueDim>;
-  using Term = tile::Accumulator<smaller(Block::kValueDim, 64)>;  // In fp32, part of one tile's share of the output.
+  using Term = tile::Accumulator <
+               Block::kValueDim<128 ? Block::kValueDim : 64>;  // In fp32, part of one tile's share of the output.
   using Softmax = tile::OnlineSoftmax<kType>;
   using Visible = tile::ScoreBits<kKeyTile>;
 
@@ -48,8 +49,10 @@ class ForwardConsumer {
         output.clear();
       } else if constexpr (Block::kStreamed) {
         attend_streamed(item, visits, softmax, output);
-      } else if constexpr (kType == DType::f32) {
-        attend_in_pieces(item, visits, softmax, output);
+      } else if constexpr (!Block::kValuesLag) {
+        attend_in_sequence(item, visits, softmax, output);
+      } else if constexpr (Block::kQuick) {
+        attend_in_quick_pieces(item, visits, softmax, output);
       } else {
         attend_overlapped(item, visits, softmax, output);
       }
@@ -63,7 +66,7 @@ class ForwardConsumer {
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
 
-  // ---- The three schedules
+  // ---- The four schedules
 
   SDPA_DEVICE void attend_overlapped(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     Scores scores;
@@ -104,7 +107,7 @@ class ForwardConsumer {
   }
 
   // The same order for fp32, which adds to the output outside the tensor cores (see Products::add).
-  SDPA_DEVICE void attend_in_pieces(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
+  SDPA_DEVICE void attend_in_quick_pieces(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     Scores scores;
     Weights weights;
     Term term;
@@ -132,6 +135,25 @@ class ForwardConsumer {
     turns_.pass();
     output.scale_rows(softmax.correction);
     add_terms(weights, term, output);
+  }
+
+  // Exact pieces leave few stages, and their products are long enough to cover the other warpgroup's softmax.
+  SDPA_DEVICE void attend_in_sequence(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
+    output.clear();
+    auto queries = receive_queries();
+#pragma unroll 1
+    for (int left = visits; left > 0; --left) {
+      Scores scores;
+      const Visit visit = take_turn_on_scores(queries, scores);
+      turns_.pass();
+      weigh<0>(item, visit, softmax, scores);
+      if (!Block::kSplitsQueries && left == 1) block_.query_ring.release(counts_.queries++);
+      output.scale_rows(softmax.correction);
+      Weights weights;
+      weights.assign(scores);
+      add_values(weights, output);
+      finish_values(output);
+    }
   }
 
   // For fp32 heads too wide for shared memory. Each chunk of channels is a product of its own.

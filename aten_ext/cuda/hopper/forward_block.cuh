@@ -24,6 +24,8 @@ struct ForwardBlock {
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile}.words();
   static constexpr int kPieces = kPieceCount;
   static constexpr bool kQuick = kPieces == tile::kQuickPieces;
+  // A tile's scores start before the previous tile's weights meet their values.
+  static constexpr bool kValuesLag = kPieces != tile::kExactPieces && !kStreamed;
   static constexpr bool kStagesBias = kScores != plan::Scores::plain;
 
   // Exact pieces make do with the memory that the variant gives to quick ones.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/hopper/forward_block.cuh"
+#include "cuda/prepare/row_stats.cuh"
 
 namespace sdpa_memeff::hopper {
 
@@ -12,7 +13,7 @@ class ForwardProducer {
       : args_(args), block_(block), queue_(args.plan.schedule, args.inputs.next_item) {}
 
   SDPA_DEVICE void run() {
-    if (!replays() || *args_.replay.any_large) {
+    if (!replays() || prepare::any_large(args_.replay)) {
       for (plan::Schedule::Place place; queue_.take(place);) produce(find_forward_item(args_, place));
     }
     block_.items.send(counts_.items, {{.visits = -1}});
@@ -36,30 +37,32 @@ class ForwardProducer {
   SDPA_DEVICE void produce(ForwardItem item) {
     if (replays() && !has_large_logsumexp(item)) return queue_.request();
     const Candidates tiles = key_tiles(args_, item, Block::kQueryTile, Block::kKeyTile);
-    const auto inspect = [&](int tile) {
-      return content_flags(args_.inputs, problem(), item.batch, item.head, item.query_tile, tile);
+    const auto inspect = [&](int n) {
+      return content_flags(args_.inputs, problem(), item.batch, item.head, item.query_tile, tiles.tile(n));
     };
-    item.visits = tiles.count_visits(args_.inputs, inspect);
+    item.visits = count_visits(args_.inputs, tiles.count, inspect);
     block_.items.send(counts_.items++, item);
     if (item.visits == 0) return queue_.request();
 
-    // Loads go in the order of use, which is each tile's keys before the previous tile's values.
+    // Loads go in the order of use, which may be each tile's keys before the previous tile's values.
     if constexpr (!Block::kStreamed) load_queries(item);
     int left = item.visits, previous = -1;
-    tiles.for_each_visit(inspect, [&](int tile, int flags) {
+    for_each_visit(tiles.count, inspect, [&](int n, int flags) {
       if (--left == 0) queue_.request();
+      const int tile = tiles.tile(n);
       Visit visit{.flags = flags | tiles.edge_flag(tile, Block::kKeyTile), .tile = tile};
       find_mask_tile<Block::kMaskWords>(visit, args_.inputs.mask_tiles, item.batch, item.head, item.query_tile, tile);
       if constexpr (Block::kStreamed) {
         stream_chunks(item, visit);
       } else {
         load_keys(item, visit, args_.inputs.key);
-        if (previous >= 0) load_values(item, previous);
+        if (Block::kValuesLag && previous >= 0) load_values(item, previous);
         if (flags & Visit::kBiased) load_bias(item, tile);
+        if (!Block::kValuesLag) load_values(item, tile);
         previous = tile;
       }
     });
-    if constexpr (!Block::kStreamed) load_values(item, previous);
+    if constexpr (Block::kValuesLag) load_values(item, previous);
   }
 
   SDPA_DEVICE void stream_chunks(const ForwardItem& item, const Visit& visit) {

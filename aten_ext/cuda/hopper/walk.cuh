@@ -85,34 +85,34 @@ struct Candidates {
   SDPA_DEVICE int edge_flag(int tile, int size) const {
     return tile * size < inside.begin || (tile + 1) * size > inside.end ? Visit::kEdge : 0;
   }
-
-  // The lanes look at 32 tiles at a time. inspect(tile) is 0 for one to skip.
-  template <class Inspect>
-  SDPA_DEVICE int count_visits(const Inputs& inputs, Inspect inspect) const {
-    if (!inputs.mask_tiles && !inputs.bias_tiles) return count;
-    int visits = 0;
-#pragma unroll 1
-    for (int base = 0; base < count; base += 32) {
-      const int n = base + tile::lane_index();
-      visits += __popc(__ballot_sync(tile::kAllLanes, n < count && inspect(tile(n))));
-    }
-    return visits;
-  }
-
-  // Calls visit(tile, what inspect gave) in the whole warp, in order.
-  template <class Inspect, class Visitor>
-  SDPA_DEVICE void for_each_visit(Inspect inspect, Visitor visit) const {
-#pragma unroll 1
-    for (int base = 0; base < count; base += 32) {
-      const int n = base + tile::lane_index(), found = n < count ? inspect(tile(n)) : 0;
-#pragma unroll 1
-      for (uint32_t pending = __ballot_sync(tile::kAllLanes, found); pending; pending &= pending - 1) {
-        const int lane = __ffs(pending) - 1;
-        visit(tile(base + lane), __shfl_sync(tile::kAllLanes, found, lane));
-      }
-    }
-  }
 };
+
+// The lanes look at 32 of `count` candidates at a time. inspect(n) is 0 for one to skip.
+template <class Inspect>
+SDPA_DEVICE int count_visits(const Inputs& inputs, int count, Inspect inspect) {
+  if (!inputs.mask_tiles && !inputs.bias_tiles) return count;
+  int visits = 0;
+#pragma unroll 1
+  for (int base = 0; base < count; base += 32) {
+    const int n = base + tile::lane_index();
+    visits += __popc(__ballot_sync(tile::kAllLanes, n < count && inspect(n)));
+  }
+  return visits;
+}
+
+// Calls visit(n, what inspect gave) in the whole warp, in order.
+template <class Inspect, class Visitor>
+SDPA_DEVICE void for_each_visit(int count, Inspect inspect, Visitor visit) {
+#pragma unroll 1
+  for (int base = 0; base < count; base += 32) {
+    const int n = base + tile::lane_index(), found = n < count ? inspect(n) : 0;
+#pragma unroll 1
+    for (uint32_t pending = __ballot_sync(tile::kAllLanes, found); pending; pending &= pending - 1) {
+      const int lane = __ffs(pending) - 1;
+      visit(base + lane, __shfl_sync(tile::kAllLanes, found, lane));
+    }
+  }
+}
 
 // Every step-th tile of `tiles`, leaving out the first `skipped`.
 SDPA_DEVICE int count_every(Range tiles, int skipped, const plan::Divisor& step) {

@@ -1,6 +1,7 @@
 // The forward kernel. A block owns a tile of queries and one slice of their output, and walks over the keys.
 #include "cuda/portable/pipeline.cuh"
 #include "cuda/portable/query_block.cuh"
+#include "cuda/prepare/row_stats.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace sdpa_memeff::portable {
@@ -94,7 +95,7 @@ SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& bloc
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const __grid_constant__ ForwardArgs args) {
   ptx::wait_for_previous_kernel();
-  if (args.stats.residual && !*args.stats.any_large) return;
+  if (args.stats.residual && !prepare::any_large(args.stats)) return;
   const Problem& problem = args.scoring.problem;
   const Place place(args.grid);
   const QueryBlock<C> located = forward_block<C>(args, place);

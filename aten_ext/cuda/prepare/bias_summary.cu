@@ -28,6 +28,11 @@ struct BiasArgs {
   int* counter;
 };
 
+struct Shared {
+  uint32_t unsettled;
+  unsigned char anchored[kMostRows];
+};
+
 struct Seen {
   bool nonzero = false;
   float highest = -INFINITY;  // A NaN counts as +inf.
@@ -53,40 +58,50 @@ SDPA_DEVICE void inspect(const BiasArgs& args, const TileGrid::Tile& tile, int r
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_constant__ BiasArgs args) {
-  using Chunk = tile::Chunk<kType>;
-  begin_pass();
-  clear_once(args.counter);
-  if (args.low && thread_in_grid() == 0) *args.low = {};
-  unsigned char* anchored = ptx::dynamic_shared_memory();
-  const ScoreView& view = args.grid.view;
-  const TileGrid::Tile tile = args.grid.tile(blockIdx.x);
-  const auto* corner = static_cast<const tile::Element<kType>*>(view.data) + tile.offset;
-  const int rows = view.query_stride ? tile.rows : 1;
-  Seen seen;
-  const auto inspect_one = [&](int row, int column) {
-    const float entry[] = {tile::load_element<kType>(corner + row * view.query_stride + column)};
-    inspect(args, tile, row, column, entry, seen, anchored);
-  };
+SDPA_DEVICE const tile::Element<kType>* corner_of(const BiasArgs& args, const TileGrid::Tile& tile) {
+  return static_cast<const tile::Element<kType>*>(args.grid.view.data) + tile.offset;
+}
 
-  // In an ordinary bias the first entry settles the matter, and the rest of the tile need not be read.
-  const float first = tile::load_element<kType>(corner);
-  const bool settled = first != 0.f && first > kLow;
-  if (settled) seen = {true, first};
+// In an ordinary bias the first entry settles the matter, and the rest of the tile need not be read.
+template <DType kType>
+SDPA_DEVICE bool settle_unread(const BiasArgs& args, int64_t index) {
+  const TileGrid::Tile tile = args.grid.tile(index);
+  const float first = tile::load_element<kType>(corner_of<kType>(args, tile));
+  if (first == 0.f || !(first > kLow)) return false;
+  args.summary.states[index] = TileState::partial;
+  const int rows = args.grid.view.query_stride ? tile.rows : 1;
+#pragma unroll
+  for (int word = 0; word < kAnchorWords; ++word) {  // Only the rows that do not exist need no anchor.
+    args.summary.bits[index * kAnchorWords + word] =
+        static_cast<uint32_t>(~uint64_t{0} << clamp(rows - 32 * word, 0, 32));
+  }
+  return true;
+}
+
+// The whole block calls this.
+template <DType kType>
+SDPA_DEVICE void read_tile(const BiasArgs& args, int64_t index, unsigned char* anchored) {
+  using Chunk = tile::Chunk<kType>;
+  const ScoreView& view = args.grid.view;
+  const TileGrid::Tile tile = args.grid.tile(index);
+  const auto* corner = corner_of<kType>(args, tile);
+  const int rows = view.query_stride ? tile.rows : 1;
   for (int row = threadIdx.x; row < kMostRows; row += kThreads) anchored[row] = row >= rows;
   __syncthreads();
 
-  if (!settled) {
-    constexpr int kLanes = 16;
-    const int whole = tile.columns / Chunk::kCount * Chunk::kCount;
-    for (int column = threadIdx.x % kLanes * Chunk::kCount; column < whole; column += kLanes * Chunk::kCount) {
-#pragma unroll 4
-      for (int row = threadIdx.x / kLanes; row < rows; row += kThreads / kLanes) {
-        inspect(args, tile, row, column, Chunk::load(corner + row * view.query_stride + column).values, seen, anchored);
-      }
+  Seen seen;
+  constexpr int kLanes = 16;
+  const int whole = tile.columns / Chunk::kCount * Chunk::kCount;
+  for (int column = threadIdx.x % kLanes * Chunk::kCount; column < whole; column += kLanes * Chunk::kCount) {
+#pragma unroll 8
+    for (int row = threadIdx.x / kLanes; row < rows; row += kThreads / kLanes) {
+      inspect(args, tile, row, column, Chunk::load(corner + row * view.query_stride + column).values, seen, anchored);
     }
-    for (int row = threadIdx.x; row < rows; row += kThreads) {
-      for (int column = whole; column < tile.columns; ++column) inspect_one(row, column);
+  }
+  for (int row = threadIdx.x; row < rows; row += kThreads) {
+    for (int column = whole; column < tile.columns; ++column) {
+      const float entry[] = {tile::load_element<kType>(corner + row * view.query_stride + column)};
+      inspect(args, tile, row, column, entry, seen, anchored);
     }
   }
 
@@ -96,12 +111,29 @@ __global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_c
                           : !all_at_most(kFaint)                      ? TileState::low
                           : !all_at_most(-INFINITY)                   ? TileState::faint
                                                                       : TileState::empty;
-  if (threadIdx.x == 0) args.summary.states[blockIdx.x] = state;
-  if (!args.low) return;
+  if (threadIdx.x == 0) args.summary.states[index] = state;
   for (int row = threadIdx.x; row < kMostRows; row += kThreads) {
     const uint32_t word = __ballot_sync(tile::kAllLanes, anchored[row]);
-    if (row % 32 == 0) args.summary.bits[int64_t{blockIdx.x} * kAnchorWords + row / 32] = word;
+    if (row % 32 == 0) args.summary.bits[index * kAnchorWords + row / 32] = word;
   }
+}
+
+// A block has up to 32 tiles, spread over the bias. Its first warp tries to settle them unread, all at once.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) summarize_bias_kernel(const __grid_constant__ BiasArgs args) {
+  begin_pass();
+  clear_once(args.counter);
+  if (args.low && thread_in_grid() == 0) *args.low = {};
+  Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared_memory());
+  const auto index = [](int n) { return blockIdx.x + int64_t{n} * gridDim.x; };
+  if (threadIdx.x < 32) {
+    const bool unsettled = index(threadIdx.x) < args.grid.tiles() && !settle_unread<kType>(args, index(threadIdx.x));
+    const uint32_t lanes = __ballot_sync(tile::kAllLanes, unsettled);
+    if (threadIdx.x == 0) shared.unsettled = lanes;
+  }
+  __syncthreads();
+  for (uint32_t left = shared.unsettled; left; left &= left - 1)
+    read_tile<kType>(args, index(__ffs(left) - 1), shared.anchored);
 }
 
 // Keeps faint and low tiles only where all their rows have anchors. A warp takes a row of tiles.
@@ -129,7 +161,7 @@ __global__ void __launch_bounds__(kThreads) find_anchors_kernel(const __grid_con
   for (int64_t index = first; index < end && __any_sync(tile::kAllLanes, adrift); ++index) {
     if (args.summary.states[index] != TileState::partial) continue;
     const TileGrid::Tile tile = args.grid.tile(index);
-    const auto* corner = static_cast<const tile::Element<kType>*>(args.grid.view.data) + tile.offset;
+    const auto* corner = corner_of<kType>(args, tile);
 #pragma unroll
     for (int word = 0; word < kAnchorWords; ++word) {
       const int row = 32 * word + tile::lane_index();
@@ -161,8 +193,10 @@ tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, 
   const BiasArgs args{grid, grid.allocate_summary(kAnchorWords, context),
                       find_sequence({}, problem.band, problem.queries, problem.keys, 0),
                       finds_anchors ? context.scratch<LowTiles>(1) : nullptr, counter};
+  const int64_t blocks =
+      clamp<int64_t>(16 * context.device.multiprocessors, ceil_div<int64_t>(grid.tiles(), 32), grid.tiles());
   tile::with_dtype(bias.dtype, [&]<DType kType> {
-    cuda::launch_early<summarize_bias_kernel<kType>>({grid.tiles(), kThreads, kMostRows}, args, context);
+    cuda::launch_early<summarize_bias_kernel<kType>>({blocks, kThreads, sizeof(Shared)}, args, context);
     if (finds_anchors) cuda::launch_early<find_anchors_kernel<kType>>(for_warps(grid.strips()), args, context);
   });
   if (finds_anchors) visit_low_tiles_unless_bounded(problem, grid, args.summary, args.low, context);

@@ -69,43 +69,57 @@ struct Seen {
 
 // Some 64 KB must be in flight on each multiprocessor to reach memory speed, hence the batches of loads.
 template <class Reader>
-SDPA_DEVICE Seen read_rows(const ScoreView& view, const TileGrid::Tile& tile, int rows, PlainBits& plain) {
-  constexpr int kBatch = 4;
+SDPA_DEVICE void read_rows(const ScoreView& view, const TileGrid::Tile& tile, Range rows, PlainBits& plain,
+                           Seen& seen) {
+  constexpr int kBatch = std::is_same_v<Reader, BytewiseReader> ? 1 : 4;
   const int lanes = tile.columns > 4 * kChunk ? 8 : 4, step = kThreads / lanes;
   const int chunk = threadIdx.x & (lanes - 1), count = smaller(tile.columns - chunk * kChunk, kChunk);
   const auto* first = static_cast<const unsigned char*>(view.data) + tile.offset + chunk * kChunk * view.key_stride;
-  Seen seen;
-  if (count <= 0) return seen;
+  if (count <= 0) return;
   const uint32_t inside = (1u << count) - 1;
-  for (int row = threadIdx.x / lanes; row < rows; row += kBatch * step) {
+  for (int row = rows.begin + threadIdx.x / lanes; row < rows.end; row += kBatch * step) {
     Reader readers[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (row + i * step < rows) readers[i].load(first + (row + i * step) * view.query_stride, count, view.key_stride);
+      if (row + i * step < rows.end)
+        readers[i].load(first + (row + i * step) * view.query_stride, count, view.key_stride);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (row + i * step >= rows) break;
+      if (row + i * step >= rows.end) break;
       const uint32_t bits = readers[i].bits() & inside;
       plain.chunks[row + i * step][chunk] = bits;
       seen.visible |= bits != 0;
       seen.hidden |= bits != inside;
     }
   }
-  return seen;
 }
 
 SDPA_DEVICE Seen read_tile(const MaskArgs& args, const TileGrid::Tile& tile, int rows, PlainBits& plain) {
   const ScoreView& view = args.grid.view;
   const auto* begin = static_cast<const unsigned char*>(view.data);
-  const unsigned char *first = begin + tile.offset, *last_row = first + (rows - 1) * view.query_stride;
+  const unsigned char* first = begin + tile.offset;
   const bool aligned = (reinterpret_cast<uintptr_t>(first) | view.query_stride) % kChunk == 0;
-  // Whole aligned chunks must not reach outside the mask's own memory.
+
+  // Whole aligned chunks must not reach outside the mask's own memory, as they may in its first and last rows.
   const int reach = round_up(tile.columns, kChunk) + (aligned ? 0 : kChunk);
-  const bool contained = first - reinterpret_cast<uintptr_t>(first) % kChunk >= begin && last_row + reach <= args.end;
-  if (view.key_stride != 1 || !contained) return read_rows<BytewiseReader>(view, tile, rows, plain);
-  return aligned ? read_rows<AlignedReader>(view, tile, rows, plain)
-                 : read_rows<ShiftedReader>(view, tile, rows, plain);
+  const auto contained = [&](int row) {
+    const unsigned char* start = first + row * view.query_stride;
+    return start - reinterpret_cast<uintptr_t>(start) % kChunk >= begin && start + reach <= args.end;
+  };
+  Range fast{0, view.key_stride == 1 ? rows : 0};
+  while (fast.begin < fast.end && !contained(fast.begin)) ++fast.begin;
+  while (fast.begin < fast.end && !contained(fast.end - 1)) --fast.end;
+
+  Seen seen;
+  if (aligned) {
+    read_rows<AlignedReader>(view, tile, fast, plain, seen);
+  } else {
+    read_rows<ShiftedReader>(view, tile, fast, plain, seen);
+  }
+  if (fast.begin > 0) read_rows<BytewiseReader>(view, tile, {0, fast.begin}, plain, seen);
+  if (fast.end < rows) read_rows<BytewiseReader>(view, tile, {fast.end, rows}, plain, seen);
+  return seen;
 }
 
 // For each query, lane t of a quad wants keys 2t and 2t + 1 of every 8.

@@ -10,7 +10,7 @@ template <DType kType, class Weight>
 SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int splits, int channels, Weight weight) {
   using Part = tile::Chunk<DType::f32>;
   tile::Chunk<kType> sum{};
-#pragma unroll 4
+#pragma unroll 8
   for (int split = 0; split < splits; ++split) {
     const float factor = weight(split);
 #pragma unroll

@@ -13,12 +13,27 @@ struct RowStatsArgs {
   int64_t chunks_to_clear;  // In each block.
 };
 
+// A single flag for the whole call would take another launch to clear.
+SDPA_DEVICE void flag_share(const BackwardParams& params, bool& flag) {
+  const int64_t count = params.logsumexp.length * params.problem.batch * params.problem.heads;
+  bool large = false;
+#pragma unroll 8
+  for (int64_t index = thread_in_grid(); index < count; index += RowStats::kShares * kThreads) {
+    const float size = fabsf(params.logsumexp.data[index]);
+    large |= size > kLargeLogsumexp && size < INFINITY;  // Which is padding.
+  }
+  large = __syncthreads_or(large);
+  if (threadIdx.x == 0) flag = large;
+}
+
 template <DType kType>
 __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_constant__ RowStatsArgs args) {
   begin_pass();
   const BackwardParams& params = args.params;
   const Problem& problem = params.problem;
   const RowStats& stats = args.stats;
+
+  if (stats.large && blockIdx.x < RowStats::kShares) flag_share(params, stats.large[blockIdx.x]);
 
   const int64_t first_chunk = block_from_the_end() * args.chunks_to_clear;
   const int64_t end = smaller<int64_t>(first_chunk + args.chunks_to_clear, args.request.zeroed_bytes / sizeof(uint4));
@@ -40,7 +55,6 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
     logsumexp = params.logsumexp.row(batch_head)[query];
     delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
                                      params.grad_out.row<Element>(batch, head, row), problem.value_dim);
-    if (stats.any_large && fabsf(logsumexp) > kLargeLogsumexp) *stats.any_large = 1;
   }
   delta = tile::quad_sum(delta);
   if (threadIdx.x % 4 != 0) return;
@@ -58,19 +72,19 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
   const int64_t zeroed_floats = request.zeroed_bytes / sizeof(float);
 
   // One allocation, since each costs host time.
-  float* memory = context.scratch<float>(zeroed_floats + rows * (problem.bias ? 3 : 2) + 1);
+  float* memory = context.scratch<float>(zeroed_floats + 2 * rows + (problem.bias ? rows + RowStats::kShares / 4 : 0));
   float* planes = memory + zeroed_floats;
   RowStats stats{.logsumexp = {planes, length}, .delta = {planes + rows, length}, .zeroed = memory};
   if (problem.bias) {
     stats.residual = {planes + 2 * rows, length};
 
-    stats.any_large = reinterpret_cast<int*>(planes + 3 * rows);
-    cuda::clear(stats.any_large, sizeof(int), context);
+    stats.large = reinterpret_cast<bool*>(planes + 3 * rows);
   }
 
   const int64_t blocks_to_clear =
       smaller<int64_t>(zeroed_floats / (32 * kThreads), 16 * context.device.multiprocessors);
-  const int64_t blocks = larger(rows / kRowsPerBlock, blocks_to_clear);
+  const int64_t blocks =
+      larger<int64_t>(larger(rows / kRowsPerBlock, blocks_to_clear), problem.bias ? RowStats::kShares : 0);
   const int64_t chunks_to_clear = round_up<int64_t>(ceil_div(zeroed_floats / 4, blocks), 32);
   tile::with_dtype(problem.dtype, [&]<DType kType> {
     cuda::launch_early<row_stats_kernel<kType>>({blocks, kThreads},

@@ -13,12 +13,14 @@ struct RowStatsRequest {
 };
 
 struct RowStats {
+  static constexpr int kShares = 128;
+
   StatView logsumexp;  // +inf in the padding, which makes its probabilities 0.
   StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
-  // With a bias only. `residual` starts as zeros. If any row's logsumexp is past kLargeLogsumexp, *any_large is set,
-  // and the caller owes that row its RowTotal::residual.
+  // With a bias only. `residual` starts as zeros. The caller owes each row whose logsumexp is past kLargeLogsumexp its
+  // RowTotal::residual, and `large` tells for each of kShares shares of the rows whether it may hold such a row.
   StatView residual;
-  int* any_large = nullptr;
+  bool* large = nullptr;
   void* zeroed = nullptr;
 };
 

@@ -24,6 +24,7 @@ template <DType kType>
 SDPA_DEVICE bool has_long_row(const Rows& tensor, float scale) {
   const int64_t rows = int64_t{tensor.batch} * tensor.heads * tensor.rows;
   bool found = false;
+#pragma unroll 2
   for (int64_t first = 8 * warp_in_grid(); first < rows; first += int64_t{8} * kWarps * gridDim.x) {
     Digits digits = digits_of(smaller(first + tile::lane_row(), rows - 1));
     const int row = digits.take(tensor.rows), head = digits.take(tensor.heads);
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) bound_scores_kernel(const __grid_con
 void visit_low_tiles_unless_bounded(const Problem& problem, const TileGrid& grid, const tile::TileSummary& summary,
                                     LowTiles* low, const cuda::Context& context) {
   // Reading a row takes about as long as this many scores do in the backward pass, or in the forward one.
-  const double scores_per_row = grid.shape.transposed ? 32 : 80;
+  const double scores_per_row = grid.shape.transposed ? 40 : 100;
   const double query_rows = 1. * problem.batch * problem.heads * problem.queries;
   const double rows = query_rows + 1. * problem.batch * problem.key_heads * problem.keys;
   const double scores_per_tile = query_rows * problem.keys / grid.tiles();
@@ -65,7 +66,7 @@ void visit_low_tiles_unless_bounded(const Problem& problem, const TileGrid& grid
                        .low = low,
                        .worthwhile_tiles = rows * scores_per_row / scores_per_tile};
   tile::with_dtype(problem.dtype, [&]<DType kType> {
-    cuda::launch_early<bound_scores_kernel<kType>>({16 * context.device.multiprocessors, kThreads}, args, context);
+    cuda::launch_early<bound_scores_kernel<kType>>({8 * context.device.multiprocessors, kThreads}, args, context);
   });
 }
 

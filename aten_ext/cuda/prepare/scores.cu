@@ -17,6 +17,7 @@ struct CopyArgs {
   int keys;
   bool heads_inner;  // In the source.
   bool aligned;      // The target's rows are.
+  int width;         // Of the target's rows, with their padding.
 };
 
 template <class Element>
@@ -48,26 +49,34 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
     }
   }
   Element* target = static_cast<Element*>(args.to.data) + args.to.offset(batch, head, query, key);
-  if (args.aligned && key + kCount <= args.keys) {
+  if (args.aligned && key + kCount <= args.width) {
     *reinterpret_cast<decltype(chunk)*>(target) = chunk;
   } else {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (key + i < args.keys) target[i * args.to.key_stride] = chunk.values[i];
+      if (key + i < args.width) target[i] = chunk.values[i];
     }
   }
 }
 
 template <class Element>
-void launch_copy(const CopyArgs& args, void* stream) {
+void launch_copy_of(const CopyArgs& args, void* stream) {
   const int64_t rows = int64_t{args.batch} * args.heads * args.queries;
   cuda::launch<copy_kernel<Element>>(for_threads(rows * sectors_per_row<Element>(args) * kSectorChunks), args, stream);
+}
+
+void launch_copy(const CopyArgs& args, void* stream) {
+  if (args.to.dtype == DType::f32) return launch_copy_of<uint32_t>(args, stream);
+  if (args.to.dtype == DType::boolean) return launch_copy_of<uint8_t>(args, stream);
+  launch_copy_of<uint16_t>(args, stream);
 }
 
 }  // namespace
 
 void clear_scores(const ScoreView& to, const Problem& problem, const cuda::Context& context) {
-  cuda::copy_scores({}, to, problem.batch, problem.heads, problem.queries, problem.keys, context.stream);
+  launch_copy(
+      {{}, to, problem.batch, problem.heads, problem.queries, problem.keys, false, to.has_aligned_rows(), problem.keys},
+      context.stream);
 }
 
 }  // namespace sdpa_memeff::prepare
@@ -75,8 +84,7 @@ void clear_scores(const ScoreView& to, const Problem& problem, const cuda::Conte
 void sdpa_memeff::cuda::copy_scores(const ScoreView& from, const ScoreView& to, int batch, int heads, int queries,
                                     int keys, void* stream) {
   const bool heads_inner = from.head_stride != 0 && from.head_stride < from.key_stride;
-  const prepare::CopyArgs args{from, to, batch, heads, queries, keys, heads_inner, to.has_aligned_rows()};
-  if (to.dtype == DType::f32) return prepare::launch_copy<uint32_t>(args, stream);
-  if (to.dtype == DType::boolean) return prepare::launch_copy<uint8_t>(args, stream);
-  prepare::launch_copy<uint16_t>(args, stream);
+  // Filling the padding is faster, because a sector that is written only in part has to be read first.
+  prepare::launch_copy({from, to, batch, heads, queries, keys, heads_inner, to.has_aligned_rows(), round_up(keys, 8)},
+                       stream);
 }

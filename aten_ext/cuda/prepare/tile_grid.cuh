@@ -29,7 +29,7 @@ struct TileGrid {
   }
 
   SDPA_HOST_DEVICE int64_t strips() const { return int64_t{batch} * heads * query_tiles; }
-  int64_t tiles() const { return strips() * key_tiles; }
+  SDPA_HOST_DEVICE int64_t tiles() const { return strips() * key_tiles; }
 
   // With room for `words` 32-bit words for each tile.
   tile::TileSummary allocate_summary(int words, const cuda::Context& context) const {

@@ -36,9 +36,8 @@ struct ScoreBits {
 
  private:
   SDPA_DEVICE static uint32_t columns_before(int column, int first_column) {
-    const int limit = clamp(column, first_column, first_column + kColumns) - first_column;
-    const int count = limit / 8 * 2 + clamp(limit % 8 - lane_column(), 0, 2);
-    return count == 32 ? ~0u : (1u << count) - 1;
+    const uint32_t past_mine = larger(column - first_column - lane_column(), 0);
+    return __funnelshift_lc(~0u, 0, (past_mine + 7) / 8 + (past_mine + 6) / 8);  // So many ones, up to 32.
   }
 };
 

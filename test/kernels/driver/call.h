@@ -36,7 +36,7 @@ class Call {
 
   const Problem& problem() const { return params_.problem; }
   cuda::Description describe() const {
-    return cuda::describe({problem(), params_.out, params_.logsumexp}, context_.device, context_.settings);
+    return cuda::describe(problem(), case_.saves_logsumexp, context_.device, context_.settings);
   }
   bool scratch_margins_intact() const;
 

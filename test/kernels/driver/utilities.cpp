@@ -29,11 +29,11 @@ Verdict verify_utility(const Case& c, Call& call) {
   }
   if (c.mask.empty() && c.bias.empty()) throw std::runtime_error("op=copy needs a mask or a bias");
   const Tensor& from = call.inputs.at(c.mask.empty() ? "bias" : "mask");
-  const Tensor to(from.scores().dtype, from.sizes(), {.row_multiple = 8}, c.exact);
   const auto [batch, heads, queries, keys] = from.sizes();
+  const Tensor to(from.scores().dtype, {batch, heads, queries, round_up(keys, 8)}, {}, c.exact);
   cuda::copy_scores(from.scores(), to.scores(), batch, heads, queries, keys, nullptr);
   const Array original = from.read();
-  return expect_values(to, [&](Index i) { return original[i]; });
+  return expect_values(to, [&](Index i) { return i[3] < from.sizes()[3] ? original[i] : 0; });
 }
 
 }  // namespace sdpa_memeff::check

@@ -1,4 +1,5 @@
 // Tests of cuda/ptx/tma.cuh.
+#include "cuda/ptx/global.cuh"
 #include "instructions/tensor_map.cuh"
 
 namespace sdpa_memeff::check {
@@ -149,6 +150,30 @@ TEST(bulk_load_and_reduce) {
   const DeviceVector<float> from(tabulate<float>(264, [](int i) { return i; })), sums(std::vector<float>(260, 0.5f));
   run_block<load_and_add>(1, 1056, BulkArgs{from.data(), sums.data()});
   expect_each("sums", sums, [](int i) { return 0.5f + 3 * (i + 4); });
+}
+
+// Blocks take turns to add 2^24, 1, -2^24 and 1, which come to 1 in that order, and to 0 or 2 in most others.
+__global__ void add_in_turn(const __grid_constant__ BulkArgs args) {
+  int* turn = reinterpret_cast<int*>(args.sums + 4);
+  float* terms = shared<float>(0);
+  ptx::prefetch(args.from + blockIdx.x);
+  for (int i = 0; i < 4; ++i) terms[i] = args.from[blockIdx.x];
+  ptx::fence_async_shared();
+  ptx::acquire_when_equal(turn, blockIdx.x);
+  ptx::fence_async_global();
+  ptx::bulk_reduce_add(args.sums, ptx::shared_address(terms), 16);
+  ptx::bulk_commit();
+  ptx::bulk_wait<0>();
+  ptx::fence_async_global();
+  ptx::release(turn, blockIdx.x + 1);
+}
+
+TEST(bulk_reductions_keep_their_turns) {
+  const DeviceVector<float> from(std::vector<float>{0x1p24f, 1, -0x1p24f, 1}), sums(std::vector<float>(5));
+  cuda::launch<add_in_turn>({.blocks = 4, .threads = 1, .shared_bytes = 16}, BulkArgs{from.data(), sums.data()},
+                            nullptr);
+  const std::vector<float> found = sums.read();
+  expect_equal<float>("sums", {found.begin(), found.begin() + 4}, {1, 1, 1, 1});
 }
 
 }  // namespace

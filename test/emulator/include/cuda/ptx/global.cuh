@@ -7,6 +7,7 @@ namespace sdpa_memeff::ptx {
 
 void acquire_when_equal(const int* flag, int value);
 void release(int* flag, int value);
+inline void fence_async_global() {}
 
 void reduce_add(float* to, float a, float b, float c, float d);
 
