@@ -38,7 +38,7 @@ using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 }
 
 [[maybe_unused]] bool is_stock_forward(const Tensor& query) {
-  return query.is_cuda() && !(is_enabled() && has_kernels_for(query));
+  return query.is_cuda() && (StockKernelScope::is_on() || !(is_enabled() && has_kernels_for(query)));
 }
 
 // The dropout streams differ, so a backward pass goes to whoever ran its forward pass, whatever the switch says now.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 
 #include <optional>
 
@@ -19,6 +20,11 @@ struct UserCall {
   bool is_causal;
   std::optional<double> scale;
   bool enable_gqa;
+
+  bool may_need_gradients() const {
+    return at::GradMode::is_enabled() && (query.requires_grad() || key.requires_grad() || value.requires_grad() ||
+                                          (mask.defined() && mask.requires_grad()));
+  }
 };
 
 // What every op comes down to. Absent tensors are undefined.

@@ -121,6 +121,8 @@ class CudaBackend final : public Backend {
   bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {
     const sdp::sdp_params params{call.query,     call.key,       call.value,     if_defined(call.mask),
                                  call.dropout_p, call.is_causal, call.enable_gqa};
+    if (backend == at::SDPBackend::efficient_attention)
+      return sdp::can_use_mem_efficient_attention(params, /*debug=*/false);
     return backend == at::SDPBackend::flash_attention ? sdp::can_use_flash_attention(params, /*debug=*/false)
                                                       : sdp::can_use_cudnn_attention(params, /*debug=*/false);
   }

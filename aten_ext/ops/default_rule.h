@@ -1,22 +1,47 @@
-// The only rule in the routing that comes from measurements.
+// The only rules in the routing that come from measurements. They apply under PyTorch's default flags, to a CUDA call
+// that is well formed but of any rank.
 #pragma once
 
-#include <ATen/core/grad_mode.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
 #include "ops/call.h"
 
 namespace sdpa_memeff::ops {
 
-// Under PyTorch's default flags: whether we take a CUDA call even if flash or cuDNN would accept it. The call is well
-// formed, but of any rank, and its sizes may be symbolic: comparing one adds a guard to a compiled graph.
-inline bool is_faster_than_stock(const UserCall& call, int compute_capability) {
+// A symbolic length never is, because comparing one would add a guard to a compiled graph.
+inline bool is_known_within(const c10::SymInt& length, int64_t lowest, int64_t highest) {
+  const std::optional<int64_t> known = length.maybe_as_int();
+  return known && lowest <= *known && *known <= highest;
+}
+
+inline bool is_wider_than(const UserCall& call, int64_t channels) {
+  return call.query.sym_size(-1) > channels || call.value.sym_size(-1) > channels;
+}
+
+// Whether we take the call even if flash or cuDNN would accept it.
+inline bool beats_flash_and_cudnn(const UserCall& call, int compute_capability) {
   if (call.mask.defined() || call.query.scalar_type() == at::kFloat) return true;
   // The portable kernels are no match for flash attention on its own ground.
   if (compute_capability != 90) return false;
-  // Past 128 channels a backward block holds half as many keys, so it adds to dQ twice as often, and cuDNN is ahead.
-  const bool trains = at::GradMode::is_enabled() &&
-                      (call.query.requires_grad() || call.key.requires_grad() || call.value.requires_grad());
-  return !trains || (call.query.sym_size(-1) <= 128 && call.value.sym_size(-1) <= 128);
+  // Past 128 channels a backward block holds half as many keys, so it adds to dQ twice as often.
+  if (call.may_need_gradients()) return !is_wider_than(call, 128);
+  // Wide heads with few tiles of keys are bound by memory, of which cuDNN gets a little more.
+  const bool short_items =
+      is_known_within(call.key.sym_size(-2), 65, 768) && !is_known_within(call.query.sym_size(-2), 0, 64);
+  return !(short_items && is_wider_than(call, 64));
+}
+
+// Whether PyTorch's own efficient kernel should run the call. Not with dropout, whose stream our derivatives could not
+// follow, and not while tracing, since a graph would come back to our kernels.
+inline bool loses_to_stock_efficient(const UserCall& call) {
+  if (call.query.scalar_type() != at::kFloat || call.dropout_p > 0 || at::isTensorSubclassLike(call.query))
+    return false;
+  const int64_t queries = call.query.size(-2), keys = call.key.size(-2);
+  const int64_t rows = call.query.numel() / std::max<int64_t>(call.query.size(-1), 1);
+  // Below these sizes, a call is mostly launches.
+  const bool many_tiny_heads = queries <= 64 && keys <= 64 && rows >= 1024 * queries;
+  const bool trains_wide_heads = call.may_need_gradients() && is_wider_than(call, 128) && 1. * rows * keys >= 1 << 20;
+  return many_tiny_heads || trains_wide_heads;
 }
 
 }  // namespace sdpa_memeff::ops

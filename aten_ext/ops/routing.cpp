@@ -92,7 +92,12 @@ Route choose(const UserCall& call) {
                                              : Route{true, "efficient is the first in the priority order to accept it"};
   }
   if (!at::globalContext().userEnabledFlashSDP()) return {true, "flash is switched off and efficient is on"};
-  if (on_gpu && is_faster_than_stock(call, backend.compute_capability())) {
+  if (on_gpu && loses_to_stock_efficient(call) && backend.stock_accepts(efficient_attention, call)) {
+    return {.ours = false,
+            .reason = "PyTorch's own efficient kernel is faster on this kind of fp32 call",
+            .to_stock_kernel = true};
+  }
+  if (on_gpu && beats_flash_and_cudnn(call, backend.compute_capability())) {
     return {true, "the default for this kind of call on this GPU"};
   }
   if (!first_ahead(order, backend, call)) return {true, "PyTorch's flash and cuDNN backends do not accept it"};

@@ -10,6 +10,7 @@ namespace sdpa_memeff::ops {
 struct Route {
   bool ours;
   const char* reason;
+  bool to_stock_kernel = false;  // PyTorch will pick the efficient op, and its own kernel is to run behind that.
 };
 
 // The route of a call that we may not take, however well formed it is.

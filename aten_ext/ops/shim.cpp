@@ -25,19 +25,13 @@ Decision decide(const UserCall& call) {
   return {choose(call), std::move(leading)};
 }
 
-bool may_need_gradients(const UserCall& call) {
-  return at::GradMode::is_enabled() &&
-         (call.query.requires_grad() || call.key.requires_grad() || call.value.requires_grad() ||
-          (call.mask.defined() && call.mask.requires_grad()));
-}
-
 at::Tensor attend(const UserCall& call, c10::SymIntArrayRef leading) {
   const Folding folded(call, leading);
   const at::Tensor &query = folded.query, &key = folded.key;
   std::optional<at::Tensor> mask;
   if (folded.mask.defined()) mask = prepare_mask(folded.mask, query, key);
   return folded.unfold(std::get<0>(at::_scaled_dot_product_efficient_attention(
-      query, key, folded.value, mask, may_need_gradients(call), call.dropout_p, call.is_causal, call.scale)));
+      query, key, folded.value, mask, call.may_need_gradients(), call.dropout_p, call.is_causal, call.scale)));
 }
 
 at::Tensor shim(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -47,6 +41,7 @@ at::Tensor shim(const at::Tensor& query, const at::Tensor& key, const at::Tensor
   const Decision decision = decide(call);
   if (switches.observed.load(std::memory_order_relaxed)) report_call(call, decision.route);
   if (decision.route.ours) return attend(call, decision.leading);
+  const StockKernelScope stock_kernel(decision.route.to_stock_kernel);
   return at::compositeimplicitautograd::scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal,
                                                                      scale, enable_gqa);
 }
@@ -77,7 +72,7 @@ std::tuple<bool, std::string, std::vector<std::string>, std::string, int64_t, in
   }
   const cuda::Description kernel =
       describe_forward(efficient_call(folded.query, folded.key, folded.value, mask, dropout_p, is_causal, scale),
-                       may_need_gradients(call), copies);
+                       call.may_need_gradients(), copies);
   return {true, route.reason, copies, kernel.family, kernel.query_tile, kernel.key_tile, kernel.key_splits};
 }
 

@@ -15,7 +15,7 @@ constexpr int64_t kSectionBytes = 12 << 20;
 // Costs are in units of one score times one channel. Softmax takes about as long as this many channels, and a further
 // item in a block as long as this many keys.
 constexpr double kSoftmaxChannels = 96;
-constexpr double kItemKeys = 128;
+constexpr double kItemKeys = 256;
 
 // With so few rows to a key, an fp32 call is bound by memory, and splitting K and V beforehand would quadruple that.
 constexpr int kFewestFp32Rows = 33;
@@ -38,7 +38,7 @@ bool worth_summarizing_bias(const Problem& problem, int query_tile, int key_tile
   constexpr double kScoresPerMultiprocessor = 1 << 19;  // Some 80 microseconds of a 16-bit forward pass.
   const double scores =
       1. * problem.batch * problem.heads * round_up(problem.queries, query_tile) * round_up(problem.keys, key_tile);
-  const double work = scores * (problem.dtype == DType::f32 ? 3 : 1) * ceil_div(problem.head_dim, 64);
+  const double work = scores * (problem.dtype == DType::f32 ? 3 : 1) * std::max(problem.head_dim / 64., 1.);
   return problem.bias && problem.keys > 2 * key_tile && work >= kScoresPerMultiprocessor * device.multiprocessors;
 }
 
@@ -50,14 +50,26 @@ int keys_visited(const Problem& problem, int rows) {
       std::min({1. * problem.keys, 0.5 * problem.keys + rows, 1. * band.before + band.after + 2 * rows}));
 }
 
-// Splits that finish soonest, when `items` of `tiles` tiles each cannot keep `slots` blocks busy for two rounds.
-// `overhead` is an item's fixed cost in tiles; merging costs as much again.
-int best_splits(int64_t items, int tiles, int slots, double overhead) {
+// Items that may be split to keep more multiprocessors busy. Times are in tiles.
+struct Splittable {
+  int64_t items;
+  int tiles;            // Of the longest item.
+  double evenness = 1;  // The mean item's share of that.
+  double item_time;     // To start and finish one.
+  double merge_time;
+  int most_splits;
+};
+
+// The splits that finish soonest. Their partial results never take the memory of more than four rounds of items.
+int best_splits(const Splittable& work, int multiprocessors) {
+  const int64_t most_items = (work.evenness < 1 ? 4 : 2) * multiprocessors;
   int best = 1;
   double best_time = std::numeric_limits<double>::max();
-  for (int splits = 1; splits == 1 || (splits <= tiles && items * splits <= 2 * slots); ++splits) {
-    const double rounds = ceil_div<int64_t>(items * splits, slots);
-    const double time = rounds * (ceil_div(tiles, splits) + overhead) + (splits > 1 ? overhead : 0);
+  for (int splits = 1; splits == 1 || (splits <= work.most_splits && work.items * splits <= most_items); ++splits) {
+    const double rounds = 1. * work.items * splits / multiprocessors, tiles = ceil_div(work.tiles, splits);
+    const double busy = work.evenness < 1 ? rounds * (work.evenness * tiles + work.item_time)
+                                          : std::ceil(rounds) * (tiles + work.item_time);
+    const double time = std::max(busy, tiles + work.item_time) + (splits > 1 ? work.merge_time : 0);
     if (time < 0.95 * best_time) best = splits, best_time = time;
   }
   return best;
@@ -91,8 +103,8 @@ Schedule make_schedule(const Workload& work) {
   const int streams = static_cast<int>(work.streams);
   const int section =
       static_cast<int>(std::min<int64_t>(work.streams, std::max<int64_t>(groups * work.together, work.fewest_streams)));
-  // The longest item takes about twice the mean, so two rounds of items keep the other blocks busy beside it.
-  const int at_the_end = clamp(work.uneven ? ceil_div(2 * work.slots, work.tiles) : 1, section, streams);
+  // More than a round of items keeps the other blocks busy beside the longest. Beyond that, the cache loses more.
+  const int at_the_end = clamp(work.uneven ? ceil_div(3 * work.slots / 2, work.tiles) : 1, section, streams);
   return {.tiles = work.tiles,
           .streams = streams,
           .section = section,
@@ -160,7 +172,13 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
   const int tiles = ceil_div(problem.queries, variant.query_tile()), slots = device.multiprocessors * variant.blocks;
   const int64_t streams = int64_t{problem.batch} * plan.order.heads * plan.value_slices;
   const int key_tiles = ceil_div(problem.keys, variant.key_tile);
-  plan.key_splits = replay ? 1 : best_splits(streams * tiles, key_tiles, slots, 2 * kItemKeys / variant.key_tile);
+  const double item_time = kItemKeys / variant.key_tile;
+  plan.key_splits = best_splits({.items = streams * tiles,
+                                 .tiles = key_tiles,
+                                 .item_time = item_time,
+                                 .merge_time = 2 * item_time,
+                                 .most_splits = replay ? 1 : key_tiles},
+                                device.multiprocessors);
 
   const int64_t heads_together = plan.order.batch_inner ? 1 : problem.group() / plan.heads_per_item;
   const int64_t samples = samples_together(plan.order, tiles, slots);
@@ -231,7 +249,19 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   const int slots = device.multiprocessors;
   const int64_t streams = int64_t{problem.batch} * problem.key_heads;
   const int visits = static_cast<int>(std::min<int64_t>(int64_t{query_tiles} * problem.group(), INT32_MAX / 2));
-  const int splits = best_splits(streams * tiles, visits, slots, 2 * kItemKeys / variant.query_tile);
+  const double item_time = kItemKeys / variant.query_tile;
+  Splittable work{.items = streams * tiles,
+                  .tiles = visits,
+                  .item_time = item_time,
+                  .merge_time = item_time,
+                  .most_splits = visits};
+  int splits = best_splits(work, slots);
+  if (problem.mask || problem.band.bounded()) {
+    // Taken to be causal. Grouped heads make the longest item longer still, and their small dK and dV split cheaply.
+    work.evenness = 1 - 0.5 * std::min(problem.queries, problem.keys) / std::max(problem.queries, problem.keys);
+    work.most_splits = problem.group();
+    splits = std::max(splits, best_splits(work, slots));
+  }
   plan.head_splits = largest_divisor(problem.group(), splits);
   plan.query_splits = std::min(splits / plan.head_splits, query_tiles);
   plan.heads_per_item = problem.group() / plan.head_splits;

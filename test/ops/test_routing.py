@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
 from sdpa_memeff import _ops
-from support import FP32, sdpa
+from support import FP32, assert_close, sdpa, textbook
 
 pytestmark = pytest.mark.one_family
 EFFICIENT, FLASH, MATH = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH
@@ -94,6 +94,26 @@ def test_under_default_flags_hopper_takes_unmasked_calls_unless_wide_heads_train
     assert is_ours(wide, wide, wide) == on_hopper
     assert is_ours(narrow.requires_grad_(), narrow, narrow) == on_hopper
     assert not is_ours(wide.requires_grad_(), wide, wide)
+
+
+@pytest.mark.gpu
+def test_under_default_flags_short_inference_with_wide_heads_stays_with_pytorch(make):
+    assert not is_ours(*make.qkv(2, 4, 256, 256, 128))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(256, 8, 16, 32), (1, 2, 1024, 256)], ids=["tiny", "wide"])
+def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_wins(make, shape):
+    q, k, v = (torch.randn(shape, device=make.device, requires_grad=True) for _ in range(3))
+    before = _ops.launches()
+    (grad,) = torch.autograd.grad(sdpa(q, k, v).square().sum(), q)
+    assert _ops.launches() == before
+    assert_close(grad, torch.autograd.grad(textbook(q.double(), k.double(), v.double()).square().sum(), q)[0])
+
+    assert not is_ours(q, k, v)
+    assert is_ours(q, k, v, dropout_p=0.1)
+    with sdpa_kernel(EFFICIENT):
+        assert is_ours(q, k, v)
 
 
 def test_the_observer_sees_every_call_and_nothing_once_removed():

@@ -17,7 +17,7 @@ struct RowStatsArgs {
 SDPA_DEVICE void flag_share(const BackwardParams& params, bool& flag) {
   const int64_t count = params.logsumexp.length * params.problem.batch * params.problem.heads;
   bool large = false;
-#pragma unroll 8
+#pragma unroll 4
   for (int64_t index = thread_in_grid(); index < count; index += RowStats::kShares * kThreads) {
     const float size = fabsf(params.logsumexp.data[index]);
     large |= size > kLargeLogsumexp && size < INFINITY;  // Which is padding.
