@@ -28,7 +28,7 @@ struct ForwardVariant {
   // Q and K pass through in chunks of head_dim channels, so any head dim fits; V follows through K's buffers.
   bool streamed = false;
   int blocks = 1;     // On one multiprocessor.
-  float speed = 1.f;  // On long sequences, relative to two warpgroups with 128 keys.
+  float speed = 1.f;  // On long sequences, measured against two warpgroups with 128 keys.
 
   constexpr int query_tile() const { return 64 * warpgroups; }
   // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
@@ -69,7 +69,8 @@ inline constexpr ForwardVariant kForwardVariants[] = {
 // clang-format on
 
 // Two warpgroups share a block. With 128 keys a tile, each takes 64 of them. Wide heads leave registers for only 64
-// keys a block; there each warpgroup takes half of the queries for the scores, and half of the channels after that.
+// keys a block, and short sequences have no more; in that wide form each warpgroup takes half of the queries for the
+// scores, and half of the channels after that.
 struct BackwardVariant {
   Scores scores;
   int head_dim;

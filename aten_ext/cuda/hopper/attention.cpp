@@ -2,12 +2,11 @@
 
 #include <array>
 #include <iterator>
-#include <span>
 #include <utility>
 
 #include "cuda/hopper/args.h"
+#include "cuda/hopper/operands.h"
 #include "cuda/launch.cuh"
-#include "cuda/prepare/pieces.h"
 #include "cuda/prepare/scores.h"
 #include "cuda/prepare/summary.h"
 
@@ -26,86 +25,6 @@ constexpr auto backward_launchers(std::index_sequence<kVariants...>) {
 
 constexpr auto kLaunchForward = forward_launchers(std::make_index_sequence<std::size(plan::kForwardVariants)>());
 constexpr auto kLaunchBackward = backward_launchers(std::make_index_sequence<std::size(plan::kBackwardVariants)>());
-
-// To TMA, an fp32 number that is still whole is two 16-bit columns.
-prepare::Rows as_halves(prepare::Rows tensor) {
-  const RowView& view = tensor.view;
-  tensor.view = {view.data, 2 * view.batch_stride, 2 * view.head_stride, 2 * view.row_stride};
-  tensor.channels *= 2;
-  return tensor;
-}
-
-// The 16-bit tensors that the tensor cores read: the inputs themselves, or their pieces in fp32.
-class Operands {
- public:
-  static Operands for_forward(const ForwardParams& params, const plan::ForwardVariant& variant,
-                              const cuda::Context& context) {
-    const Problem& problem = params.problem;
-    Operands operands(problem, {});
-    if (problem.dtype != DType::f32) return operands;
-    auto& [key, value, query, _] = operands.tensors_;
-    // A backward pass needs exact pieces for the range of its gradients, and must find the very scores that made the
-    // output: otherwise a row of dS no longer sums to 0. With TF32, exact pieces are no slower.
-    if (params.logsumexp || context.settings.allow_tf32) {
-      prepare::split_exactly(std::span(operands.tensors_).first(variant.splits_queries() ? 2 : 3), context);
-    } else {
-      operands.piece_count_ =
-          prepare::split_quickly_if_accurate({query, key, value, problem.scale, variant.splits_queries()}, context);
-    }
-    return operands;
-  }
-
-  static Operands for_backward(const BackwardParams& params, const cuda::Context& context) {
-    Operands operands(params.problem, params.grad_out);
-    if (params.problem.dtype == DType::f32) prepare::split_exactly(operands.tensors_, context);
-    return operands;
-  }
-
-  const int* piece_count() const { return piece_count_; }
-
-  TensorMap key(Box box) const { return map(tensors_[0], problem_.keys, pieces(), box); }
-  TensorMap value(Box box) const { return map(tensors_[1], problem_.keys, pieces(), box); }
-  TensorMap query(Box box) const { return map(tensors_[2], problem_.queries, pieces(), box); }
-  TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, pieces(), box); }
-
-  TensorMap whole_query(Box box) const { return map(as_halves(whole_query_), problem_.queries, 1, box); }
-
- private:
-  Operands(const Problem& problem, const RowView& grad_out)
-      : problem_(problem),
-        whole_query_(prepare::like_queries(problem, problem.query, problem.head_dim)),
-        tensors_{prepare::like_keys(problem, problem.key, problem.head_dim),
-                 prepare::like_keys(problem, problem.value, problem.value_dim), whole_query_,
-                 prepare::like_queries(problem, grad_out, problem.value_dim)} {}
-
-  int pieces() const { return problem_.dtype == DType::f32 ? 3 : 1; }
-
-  TensorMap map(const prepare::Rows& tensor, int longest, int pieces, Box box) const {
-    return make_tensor_map(tensor.view,
-                           {.batch = tensor.batch,
-                            .heads = tensor.heads,
-                            .rows = longest,
-                            .columns = tensor.channels,
-                            .pieces = pieces,
-                            .packed_rows = problem_.packing ? tensor.rows : 0},
-                           box);
-  }
-
-  const Problem& problem_;
-  prepare::Rows whole_query_;
-  std::array<prepare::Rows, 4> tensors_;
-  const int* piece_count_ = nullptr;
-};
-
-TensorMap map_scores(const ScoreView& view, const Problem& problem, Box box) {
-  prepare::Rows scores{{view.data, view.batch_stride, view.head_stride, view.query_stride},
-                       problem.batch,
-                       problem.heads,
-                       view.query_stride ? problem.queries : 1,
-                       problem.keys};
-  if (view.dtype == DType::f32) scores = as_halves(scores);
-  return make_tensor_map(scores.view, {scores.batch, scores.heads, scores.rows, scores.channels}, box);
-}
 
 struct InputsRequest {
   tile::TileShape shape;

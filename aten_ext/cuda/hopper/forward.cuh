@@ -20,12 +20,13 @@ template <class Block>
 class ForwardConsumer {
   static constexpr DType kType = Block::kType;
   static constexpr int kKeyTile = Block::kKeyTile;
+  // fp32 makes a tile's share of the output apart, so many channels at a time.
+  static constexpr int kTermChannels = Block::kValueDim >= 128 ? 64 : Block::kValueDim;
 
   using Scores = tile::Accumulator<kKeyTile>;
   using Weights = tile::Operand<kType, kKeyTile, Block::kPieces>;
   using Output = tile::Accumulator<Block::kValueDim>;
-  using Term = tile::Accumulator <
-               Block::kValueDim<128 ? Block::kValueDim : 64>;  // In fp32, part of one tile's share of the output.
+  using Term = tile::Accumulator<kTermChannels>;
   using Softmax = tile::OnlineSoftmax<kType>;
   using Visible = tile::ScoreBits<kKeyTile>;
 
@@ -240,12 +241,11 @@ class ForwardConsumer {
 
   // The first term has been started.
   SDPA_DEVICE void add_terms(Weights& weights, Term& term, Output& output) {
-    constexpr int kStep = 2 * Term::kCount;
 #pragma unroll
-    for (int channel = 0; channel < Block::kValueDim; channel += kStep) {
+    for (int channel = 0; channel < Block::kValueDim; channel += kTermChannels) {
       if (channel > 0) start_term(weights, channel, term);
       finish<0>(term);
-      if (channel + kStep == Block::kValueDim) block_.value_ring.release(counts_.values++);
+      if (channel + kTermChannels == Block::kValueDim) block_.value_ring.release(counts_.values++);
       output.add(term, channel);
     }
   }
@@ -262,7 +262,6 @@ class ForwardConsumer {
     const bool hides = has_any(visit.flags, Visit::kEdge | Visit::kMasked),
                biased = has_any(visit.flags, Visit::kBiased);
     Visible visible;
-
     if (hides) visible = find_visible(item, visit);
 
     finish<kLater>(scores);
@@ -351,10 +350,10 @@ SDPA_DEVICE void run_forward_block(const ForwardArgs& args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
   if (args.plan.heads_per_item > 1) block.clear_queries();
   start_block(block, args);
-  // Three consumers leave the producer 32 registers; two leave it 40, or 24 if they hold 256 channels of V at once.
-  constexpr int kProducerRegisters = Block::kWarpgroups == 3                        ? 32
-                                     : Block::kValueDim == 256 && !Block::kStreamed ? 24
-                                                                                    : 40;
+  constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kStreamed;
+  constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32
+                                     : kHoldsWideValues      ? 24
+                                                             : 40;  // What the consumers leave.
   Block::Threads::template run<kProducerRegisters>(
       [&](int warp) {
         if (warp == 0) ForwardProducer<Block>(args, block).run();

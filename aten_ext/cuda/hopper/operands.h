@@ -1,0 +1,42 @@
+// The 16-bit tensors that TMA brings to the tensor cores: the inputs themselves, or their pieces in fp32.
+#pragma once
+
+#include <array>
+
+#include "cuda/context.h"
+#include "cuda/hopper/tensor_map.h"
+#include "cuda/prepare/rows.h"
+#include "plan/hopper_variants.h"
+
+namespace sdpa_memeff::hopper {
+
+class Operands {
+ public:
+  // In fp32, these launch the passes that split the inputs.
+  static Operands for_forward(const ForwardParams& params, const plan::ForwardVariant& variant,
+                              const cuda::Context& context);
+  static Operands for_backward(const BackwardParams& params, const cuda::Context& context);
+
+  TensorMap key(Box box) const { return map(tensors_[0], problem_.keys, pieces(), box); }
+  TensorMap value(Box box) const { return map(tensors_[1], problem_.keys, pieces(), box); }
+  TensorMap query(Box box) const { return map(tensors_[2], problem_.queries, pieces(), box); }
+  TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, pieces(), box); }
+  TensorMap whole_query(Box box) const;  // In fp32, for a kernel that splits it.
+
+  const int* piece_count() const { return piece_count_; }  // See Inputs::pieces.
+
+ private:
+  Operands(const Problem& problem, const RowView& grad_out);
+
+  int pieces() const { return problem_.dtype == DType::f32 ? 3 : 1; }
+  TensorMap map(const prepare::Rows& tensor, int longest, int pieces, Box box) const;
+
+  const Problem& problem_;
+  std::array<prepare::Rows, 4> tensors_;
+  const int* piece_count_ = nullptr;
+};
+
+// A bias or its gradient.
+TensorMap map_scores(const ScoreView& view, const Problem& problem, Box box);
+
+}  // namespace sdpa_memeff::hopper
