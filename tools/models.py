@@ -153,7 +153,7 @@ def measure(step: Step, device: torch.device) -> dict[str, float]:
     with sdpa_memeff.record() as recording:
         step()
     peak = peak_mib(step, device)
-    ms = statistics.median(mean_ms(step, device, 1) for _ in range(3))
+    ms = statistics.median(mean_ms(step, device, 1) for _ in range(7))
     return {"ms": ms, "peak_mib": peak, "taken": recording.taken, "passed_on": recording.passed_on}
 
 

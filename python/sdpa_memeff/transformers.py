@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sdpa_memeff._attention import attention
+from sdpa_memeff._compile import autocast
 
 try:
     from transformers import AttentionInterface
@@ -54,6 +55,7 @@ def _forward(
     if mask is not None and mask.dtype != torch.bool:
         bias = mask if bias is None else bias + mask
         mask = None
+    bias = autocast(bias)  # As SDPA would. `attention` keeps an fp32 bias, which only the portable kernels read.
     out = attention(query, key, value, mask=mask, bias=bias, dropout_p=dropout, is_causal=causal, scale=scaling)
     return out.transpose(1, 2).contiguous(), None
 

@@ -141,6 +141,14 @@ def test_our_implementation_copies_no_heads_and_sums_no_bias(device):
         assert expected in str(recording)
 
 
+def test_our_implementation_casts_a_bias_under_autocast_as_sdpa_does(device):
+    model = MODELS["t5"]().to(device)
+    with through("sdpa_memeff", model) as recording, torch.autocast(device, torch.bfloat16):
+        model(**make_inputs("padded", device))
+    assert "bf16 bias" in str(recording)
+    assert "fp32 bias" not in str(recording)
+
+
 def test_queries_that_the_model_drops_leave_the_others_their_keys(device):
     sizes = SIZES | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "num_key_value_heads": 2}
     sizes |= {"head_dim": 16, "global_head_dim": 16, "intermediate_size": 64, "vocab_size_per_layer_input": 99}
