@@ -4,6 +4,8 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 
+#include <algorithm>
+
 #include "ops/call.h"
 
 namespace sdpa_memeff::ops {
@@ -31,16 +33,32 @@ inline bool beats_flash_and_cudnn(const UserCall& call, int compute_capability) 
   return !(short_items && is_wider_than(call, 64));
 }
 
-// Whether PyTorch's own efficient kernel should run the call. Not with dropout, whose stream our derivatives could not
-// follow, and not while tracing, since a graph would come back to our kernels.
+// Of concrete tensors.
+inline double count_scores(const UserCall& call) {
+  return 1. * call.query.numel() / std::max<int64_t>(call.query.size(-1), 1) * call.key.size(-2);
+}
+
+// Whether PyTorch's own efficient kernel may run a call for us. It gets the gradients of a row of finfo.min wrong, and
+// its indices overflow. Our derivatives could not follow its dropout, and a traced graph would come back to our
+// kernels.
+inline bool is_safe_with_stock_efficient(const UserCall& call) {
+  if (call.dropout_p > 0 || (call.mask.defined() && call.mask.scalar_type() != at::kBool)) return false;
+  if (at::areAnyTensorSubclassLike({call.query, call.key, call.value})) return false;
+  const auto is_small = [](const at::Tensor& t) {
+    return std::ranges::max(t.sizes()) <= 1 << 15 && t.numel() < 1 << 30;
+  };
+  return is_small(call.query) && is_small(call.key) && is_small(call.value) &&
+         (!call.mask.defined() || count_scores(call) < 1 << 30);
+}
+
+// Whether it should.
 inline bool loses_to_stock_efficient(const UserCall& call) {
-  if (call.query.scalar_type() != at::kFloat || call.dropout_p > 0 || at::isTensorSubclassLike(call.query))
-    return false;
+  if (call.query.scalar_type() != at::kFloat || !is_safe_with_stock_efficient(call)) return false;
   const int64_t queries = call.query.size(-2), keys = call.key.size(-2);
-  const int64_t rows = call.query.numel() / std::max<int64_t>(call.query.size(-1), 1);
+
   // Below these sizes, a call is mostly launches.
-  const bool many_tiny_heads = queries <= 64 && keys <= 64 && rows >= 1024 * queries;
-  const bool trains_wide_heads = call.may_need_gradients() && is_wider_than(call, 128) && 1. * rows * keys >= 1 << 20;
+  const bool many_tiny_heads = queries <= 64 && keys <= 64 && count_scores(call) >= 1024 * queries * keys;
+  const bool trains_wide_heads = call.may_need_gradients() && is_wider_than(call, 128) && count_scores(call) >= 1 << 20;
   return many_tiny_heads || trains_wide_heads;
 }
 

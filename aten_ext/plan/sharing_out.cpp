@@ -33,10 +33,10 @@ int largest_divisor(int number, int at_most) {
 Schedule make_schedule(const Workload& work) {
   const int64_t items = work.tiles * work.streams;
   if (items > INT32_MAX / 2) throw std::runtime_error("sdpa_memeff: the call has more than 2^30 tiles of rows");
-  const int64_t groups = work.uneven ? std::max<int64_t>(kSectionBytes / work.shared_bytes, 1) : 1;
+  const int64_t cached_groups = work.uneven ? kSectionBytes / work.shared_bytes : 1;
+  const int64_t groups = std::max(cached_groups, ceil_div<int64_t>(work.fewest_streams, work.together));
   const int streams = static_cast<int>(work.streams);
-  const int section =
-      static_cast<int>(std::min<int64_t>(work.streams, std::max<int64_t>(groups * work.together, work.fewest_streams)));
+  const int section = static_cast<int>(std::min(work.streams, groups * work.together));
   // More than a round of items keeps the other blocks busy beside the longest. Beyond that, the cache loses more.
   const int at_the_end = clamp(work.uneven ? ceil_div(3 * work.slots / 2, work.tiles) : 1, section, streams);
   return {.tiles = work.tiles,

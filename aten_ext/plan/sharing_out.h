@@ -23,8 +23,9 @@ int largest_divisor(int number, int at_most);
 struct Workload {
   int tiles;
   int64_t streams;
-  int slots;             // Blocks that the GPU runs at once.
-  int64_t together;      // Neighbouring streams that read the same data.
+  int slots;  // Blocks that the GPU runs at once.
+  int64_t
+      together;  // Neighbouring streams that read the same data, and may wait for each other. No section parts them.
   int64_t shared_bytes;  // What every tile of such a group reads.
   bool uneven;
   int fewest_streams = 1;  // In a section.

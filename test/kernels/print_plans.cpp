@@ -25,6 +25,7 @@ std::string describe(const plan::Schedule& schedule) {
   constexpr int kShown = 1000;
   std::ostringstream text;
   text << "\"tiles\": " << schedule.tiles << ", \"streams\": " << schedule.streams
+       << ", \"section\": " << schedule.section << ", \"last_section\": " << schedule.last_section
        << ", \"blocks\": " << schedule.blocks << ", \"dynamic\": " << schedule.dynamic << ", \"places\": [";
   for (int item = 0; item < schedule.items(); ++item) {
     if (item == kShown) item = larger(item, schedule.items() - kShown);

@@ -99,6 +99,8 @@ def test_hopper_plans_cover_the_call_once(plan, call):
         assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
         assert backward.streams == call.b * call.kh * backward.splits
         assert backward.tiles == 1 or not backward.direct_dq
+        # The splits of a head may wait for each other, so they must be drawn rank by rank.
+        assert backward.section % backward.splits == backward.last_section % backward.splits == 0
         if call.deterministic:
             assert backward.tiles == 1 or (backward.ordered_dq and backward.dynamic)
             assert not backward.adds_to_bias
@@ -130,6 +132,14 @@ def test_ordinary_calls_get_hopper_kernels_in_both_passes(plan, dtype, head_dim)
     plans = plan(SimpleNamespace(dtype=dtype, b=4, h=8, q=1024, d=head_dim, causal=1, multiprocessors=132))
     assert plans.hopper_forward.blocks >= 132
     assert plans.hopper_backward.blocks >= 132
+
+
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(40, 2048, 192), (21, 3072, 448)])
+def test_no_section_parts_the_splits_of_an_ordered_sum(plan, heads, queries, keys):
+    call = SimpleNamespace(h=heads, q=queries, k=keys, d=128, causal=1, deterministic=1, multiprocessors=132)
+    backward = plan(call).hopper_backward
+    assert backward.splits > 1
+    assert backward.section % backward.splits == backward.last_section % backward.splits == 0
 
 
 def test_decoding_fills_the_gpu(plan):

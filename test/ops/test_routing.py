@@ -112,8 +112,16 @@ def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_win
 
     assert not is_ours(q, k, v)
     assert is_ours(q, k, v, dropout_p=0.1)
+    assert is_ours(q, k, v, q.new_full((1, shape[2]), torch.finfo(FP32).min))
     with sdpa_kernel(EFFICIENT):
         assert is_ours(q, k, v)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(70000, 1, 4, 8), (1, 70000, 4, 8)], ids=["samples", "heads"])
+def test_under_default_flags_we_keep_what_is_too_large_for_pytorchs_kernel(make, shape):
+    q = torch.randn(shape, device=make.device)
+    assert is_ours(q, q, q)
 
 
 def test_the_observer_sees_every_call_and_nothing_once_removed():
