@@ -43,7 +43,7 @@ void forward(const ForwardParams& params, const Context& context) {
 }
 
 void backward(const BackwardParams& params, const Context& context) {
-  BackwardParams left = params;
+  BackwardParams left = params;  // For the portable family.
   if constexpr (kHasHopper) {
     if (uses_hopper(context.device, context.settings)) {
       if (const auto plan = plan::plan_hopper_backward(params, context.device, context.settings.deterministic)) {

@@ -38,9 +38,8 @@ inline double count_scores(const UserCall& call) {
   return 1. * call.query.numel() / std::max<int64_t>(call.query.size(-1), 1) * call.key.size(-2);
 }
 
-// Whether PyTorch's own efficient kernel may run a call for us. It gets the gradients of a row of finfo.min wrong, and
-// its indices overflow. Our derivatives could not follow its dropout, and a traced graph would come back to our
-// kernels.
+// Whether PyTorch's own efficient kernel may run a call for us. It gets the gradients of a row of finfo.min wrong,
+// its indices overflow, our derivatives could not follow its dropout, and a traced graph would come back to us.
 inline bool is_safe_with_stock_efficient(const UserCall& call) {
   if (call.dropout_p > 0 || (call.mask.defined() && call.mask.scalar_type() != at::kBool)) return false;
   if (at::areAnyTensorSubclassLike({call.query, call.key, call.value})) return false;
@@ -55,7 +54,6 @@ inline bool is_safe_with_stock_efficient(const UserCall& call) {
 inline bool loses_to_stock_efficient(const UserCall& call) {
   if (call.query.scalar_type() != at::kFloat || !is_safe_with_stock_efficient(call)) return false;
   const int64_t queries = call.query.size(-2), keys = call.key.size(-2);
-
   // Below these sizes, a call is mostly launches.
   const bool many_tiny_heads = queries <= 64 && keys <= 64 && count_scores(call) >= 1024 * queries * keys;
   const bool trains_wide_heads = call.may_need_gradients() && is_wider_than(call, 128) && count_scores(call) >= 1 << 20;

@@ -16,7 +16,6 @@ struct ForwardBlock {
   static constexpr int kWarpgroups = kConfig.warpgroups;
   static constexpr int kQueryTile = kConfig.query_tile();
   static constexpr int kKeyTile = kConfig.key_tile;
-
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr bool kOverlap = kConfig.overlap;
   static constexpr bool kStreamed = kConfig.streamed;

@@ -71,7 +71,7 @@ struct Seen {
 template <class Reader>
 SDPA_DEVICE void read_rows(const ScoreView& view, const TileGrid::Tile& tile, Range rows, PlainBits& plain,
                            Seen& seen) {
-  constexpr int kBatch = std::is_same_v<Reader, BytewiseReader> ? 1 : 4;
+  constexpr int kBatch = std::is_same_v<Reader, BytewiseReader> ? 1 : 4;  // That one has 16 loads of its own.
   const int lanes = tile.columns > 4 * kChunk ? 8 : 4, step = kThreads / lanes;
   const int chunk = threadIdx.x & (lanes - 1), count = smaller(tile.columns - chunk * kChunk, kChunk);
   const auto* first = static_cast<const unsigned char*>(view.data) + tile.offset + chunk * kChunk * view.key_stride;
