@@ -39,7 +39,7 @@ class Backend {
   virtual void copy_scores(const at::Tensor& from, const at::Tensor& to) const = 0;
   virtual cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const = 0;
 
-  // Whether PyTorch's flash or cuDNN backend is switched on and accepts the call.
+  // Whether PyTorch's flash, cuDNN or own efficient backend is switched on and accepts the call.
   virtual bool stock_accepts(at::SDPBackend backend, const UserCall& call) const = 0;
 };
 

@@ -77,7 +77,6 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
   RowStats stats{.logsumexp = {planes, length}, .delta = {planes + rows, length}, .zeroed = memory};
   if (problem.bias) {
     stats.residual = {planes + 2 * rows, length};
-
     stats.large = reinterpret_cast<bool*>(planes + 3 * rows);
   }
 

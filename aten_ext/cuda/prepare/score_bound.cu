@@ -44,7 +44,6 @@ __global__ void __launch_bounds__(kThreads) bound_scores_kernel(const __grid_con
   const bool found =
       has_long_row<kType>(args.factors[0], args.scale) | has_long_row<kType>(args.factors[1], args.scale);
   if (!__syncthreads_or(found)) return;
-
   if (__syncthreads_or(threadIdx.x == 0 && atomicExch(&args.low->revoked, 1) == 0))
     visit_low_tiles(args, threadIdx.x, kThreads);
 }
