@@ -81,7 +81,7 @@ std::optional<HopperForward> plan_hopper_forward(const Problem& problem, bool tr
   if (variant < 0) return {};
   // The families round fp32 scores differently. Weights that differ from those behind the output would keep a row of
   // dS from summing to 0, and dQ would pick up whatever the keys have in common.
-  if (problem.dtype == DType::f32 && trains && choose_backward_variant(problem) < 0) return {};
+  if (problem.dtype == DType::f32 && trains && choose_backward_variant(problem, device) < 0) return {};
   return plan_forward(problem, device, variant, false);
 }
 
@@ -92,7 +92,7 @@ HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& dev
 std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
                                                    bool deterministic) {
   const Problem& problem = params.problem;
-  const int index = choose_backward_variant(problem);
+  const int index = choose_backward_variant(problem, device);
   if (index < 0) return {};
 
   const BackwardVariant& variant = kBackwardVariants[index];

@@ -142,6 +142,12 @@ def test_no_section_parts_the_splits_of_an_ordered_sum(plan, heads, queries, key
     assert backward.section % backward.splits == backward.last_section % backward.splits == 0
 
 
+@pytest.mark.parametrize(("batch", "queries", "on_hopper"), [(1, 128, False), (2, 128, True), (2, 32, False)])
+def test_float32_is_split_beforehand_for_both_passes_or_for_neither(plan, batch, queries, on_hopper):
+    plans = plan(SimpleNamespace(dtype="f32", b=batch, h=12, q=queries, k=128, multiprocessors=132))
+    assert hasattr(plans, "hopper_forward") == hasattr(plans, "hopper_backward") == on_hopper
+
+
 def test_decoding_fills_the_gpu(plan):
     plans = plan(SimpleNamespace(b=1, h=32, kh=8, q=1, k=32768, d=128, multiprocessors=132))
     for chosen in (plans.hopper_forward, plans.portable_forward):
