@@ -14,4 +14,8 @@ SDPA_DEVICE void copy_async(uint32_t to, const void* from, bool exists) {
 // Returns once all of this thread's copies have landed. Other threads may read them after a barrier.
 SDPA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// The same in groups: end_copy_group() ends one, which may be empty, and this waits for all but the latest.
+SDPA_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+SDPA_DEVICE void wait_for_earlier_groups() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+
 }  // namespace sdpa_memeff::ptx

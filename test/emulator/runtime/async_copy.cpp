@@ -15,10 +15,19 @@ void copy_async(uint32_t to, const void* from, bool exists) {
   this_thread().copies.push_back({destination, exists ? from : nullptr});
 }
 
-void wait_for_copies() {
+static void land_copies(int least_age) {
   constexpr Chunk kZeros{};
-  for (const AsyncCopy& copy : this_thread().copies) copy_global(copy.to, copy.from ? copy.from : &kZeros, 16);
-  this_thread().copies.clear();
+  std::erase_if(this_thread().copies, [&](const AsyncCopy& copy) {
+    if (copy.age >= least_age) copy_global(copy.to, copy.from ? copy.from : &kZeros, 16);
+    return copy.age >= least_age;
+  });
+}
+
+void wait_for_copies() { land_copies(0); }
+void wait_for_earlier_groups() { land_copies(2); }
+
+void end_copy_group() {
+  for (AsyncCopy& copy : this_thread().copies) ++copy.age;
 }
 
 }  // namespace sdpa_memeff::ptx

@@ -40,6 +40,7 @@ struct Groups {
 struct AsyncCopy {
   unsigned char* to;
   const void* from;  // Null for zeros.
+  int age = 0;       // How many groups have ended since it was issued.
 };
 
 struct BulkStore {

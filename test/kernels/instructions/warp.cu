@@ -132,6 +132,22 @@ TEST(copy_async_copies_or_zeroes) {
   expect_each("copy", to, [](int i) { return (255 - i) / 4 % 3 ? 256 - i : 0; });
 }
 
+__global__ void copy_in_groups(const __grid_constant__ CopyArgs args) {
+  for (int group = 0; group <= 2; ++group) {
+    const int at = 128 * group + 4 * threadIdx.x;
+    if (group < 2) ptx::copy_async(ptx::shared_address(shared<int>() + at), args.from + at, true);
+    ptx::end_copy_group();
+    ptx::wait_for_earlier_groups();
+    for (int i = at - 128; group > 0 && i < at - 124; ++i) args.to[i] = shared<int>()[i];
+  }
+}
+
+TEST(copies_land_group_by_group) {
+  const DeviceVector<int> from(tabulate<int>(256, [](int i) { return i + 1; })), to(256);
+  run_block<copy_in_groups>(32, 1024, CopyArgs{from.data(), to.data()});
+  expect_each("copy", to, [](int i) { return i + 1; });
+}
+
 constexpr int kIntrinsics = 14;
 
 __global__ void use_intrinsics(int* const out) {
