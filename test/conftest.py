@@ -1,4 +1,6 @@
-"""Fixtures that run a test on every device present, and on both kernel families where a GPU has two."""
+"""Fixtures that run a test on every device present, and on each set of kernels that a GPU has."""
+
+import contextlib
 
 import pytest
 import torch
@@ -18,7 +20,9 @@ if hasattr(providers, "_get_local_constants"):
 def _gpu_targets():
     if not torch.cuda.is_available():
         return []
-    return ["cuda", "cuda_portable"] if torch.cuda.get_device_capability()[0] == 9 else ["cuda"]
+    from support.families import tiled_families
+
+    return ["cuda", *(f"cuda_{family}" for family in tiled_families())]
 
 
 def pytest_generate_tests(metafunc):
@@ -39,14 +43,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def device(request):
     """The name of a device, "cpu" or "cuda". Its generator is seeded and its kernel family chosen."""
-    from sdpa_memeff import _ops  # Here, so that the emulator's tests run without the library.
+    from support.families import in_tiles  # Here, so that the emulator's tests run without the library.
 
     torch.manual_seed(0)
     name, _, family = request.param.partition("_")
-    was_portable = _ops.force_portable(True) if family else None
-    yield name
-    if family:
-        _ops.force_portable(was_portable)
+    with in_tiles(family) if family else contextlib.nullcontext():
+        yield name
 
 
 @pytest.fixture

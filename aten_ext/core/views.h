@@ -40,7 +40,7 @@ struct ScoreView {
   SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
   // Keys are dense and every row starts on 16 bytes, as vector loads and TMA need.
-  bool has_aligned_rows() const {
+  SDPA_HOST_DEVICE bool has_aligned_rows() const {
     const int64_t strides = (batch_stride | head_stride | query_stride) * size_of(dtype);
     return key_stride == 1 && (strides | reinterpret_cast<intptr_t>(data)) % 16 == 0;
   }

@@ -5,7 +5,6 @@
 
 #include "cuda/hopper/attention.h"
 #include "cuda/portable/attention.h"
-#include "cuda/portable/few_keys.h"
 
 namespace sdpa_memeff::cuda {
 namespace {
@@ -18,8 +17,15 @@ constexpr std::array kArchitectures{80, 90, 120};  // The emulator stands in for
 
 constexpr bool kHasHopper = std::ranges::count(kArchitectures, 90) != 0;
 
-bool uses_hopper(const Device& device, const Settings& settings) {
-  return kHasHopper && device.compute_capability == 90 && !settings.force_portable;
+bool uses_hopper(const Problem& problem, bool trains, const Device& device, const Settings& settings) {
+  if (!kHasHopper || device.compute_capability != 90 || settings.force_portable) return false;
+  // The families round fp32 scores differently, so where strips may take one pass, the other stays portable too.
+  return problem.dtype != DType::f32 || settings.force_tiles || !portable::suits_strips(problem, trains, device);
+}
+
+std::optional<portable::StripForwardPlan> strips_for(const Problem& problem, bool trains, const Device& device,
+                                                     const Settings& settings) {
+  return settings.force_tiles ? std::nullopt : portable::plan_strip_forward(problem, trains, device);
 }
 
 }  // namespace
@@ -32,10 +38,13 @@ bool has_kernels_for(const Device& device) {
 }
 
 void forward(const ForwardParams& params, const Context& context) {
-  if (portable::has_few_keys(params.problem)) return portable::forward_with_few_keys(params, context);
+  const bool trains = static_cast<bool>(params.logsumexp);
+  if (const auto plan = strips_for(params.problem, trains, context.device, context.settings)) {
+    return portable::forward(params, *plan, context);
+  }
   if constexpr (kHasHopper) {
-    if (uses_hopper(context.device, context.settings)) {
-      const auto plan = plan::plan_hopper_forward(params.problem, static_cast<bool>(params.logsumexp), context.device);
+    if (uses_hopper(params.problem, trains, context.device, context.settings)) {
+      const auto plan = plan::plan_hopper_forward(params.problem, trains, context.device);
       if (plan) return hopper::forward(params, *plan, context);
     }
   }
@@ -43,25 +52,34 @@ void forward(const ForwardParams& params, const Context& context) {
 }
 
 void backward(const BackwardParams& params, const Context& context) {
-  BackwardParams left = params;  // For the portable family.
+  if (!context.settings.force_tiles) {
+    if (const auto plan = portable::plan_short_backward(params, context.device)) {
+      return portable::backward(params, *plan, context);
+    }
+  }
   if constexpr (kHasHopper) {
-    if (uses_hopper(context.device, context.settings)) {
+    if (uses_hopper(params.problem, /*trains=*/true, context.device, context.settings)) {
       if (const auto plan = plan::plan_hopper_backward(params, context.device, context.settings.deterministic)) {
         if (plan->bias_grad != plan::BiasGrad::left) return hopper::backward(params, *plan, context);
         BackwardParams without_bias = params;
         without_bias.grad_bias = {};
         if (params.grad_query || params.grad_key || params.grad_value) hopper::backward(without_bias, *plan, context);
-        left.grad_query = left.grad_key = left.grad_value = {};
+        BackwardParams only_bias = params;
+        only_bias.grad_query = only_bias.grad_key = only_bias.grad_value = {};
+        return portable::backward(only_bias, /*resums=*/params.problem.dtype == DType::f32, context);
       }
     }
   }
-  portable::backward(left, context);
+  portable::backward(params, /*resums=*/false, context);
 }
 
 Description describe(const Problem& problem, bool keeps_logsumexp, const Device& device, const Settings& settings) {
-  if (portable::has_few_keys(problem)) return {"portable", 16, round_up(problem.keys, 16), 1};
-  const auto plan =
-      uses_hopper(device, settings) ? plan::plan_hopper_forward(problem, keeps_logsumexp, device) : std::nullopt;
+  if (const auto plan = strips_for(problem, keeps_logsumexp, device, settings)) {
+    return {"portable", portable::kStrip, portable::kStrip, plan->grid.splits};
+  }
+  const auto plan = uses_hopper(problem, keeps_logsumexp, device, settings)
+                        ? plan::plan_hopper_forward(problem, keeps_logsumexp, device)
+                        : std::nullopt;
   if (!plan) return portable::describe(problem, device, settings);
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
   return {"hopper", variant.query_tile(), variant.key_tile, plan->key_splits};

@@ -15,6 +15,7 @@ struct Settings {
   bool deterministic = false;   // Gradients must repeat bit for bit.
   bool allow_tf32 = false;      // fp32 products may be as coarse as TF32.
   bool force_portable = false;  // Use the portable family on Hopper too.
+  bool force_tiles = false;     // For tests: small calls run on the kernels meant for large ones.
 };
 
 // Gives uninitialised device memory, aligned to 256 bytes, that stays valid for the work that this call queues.

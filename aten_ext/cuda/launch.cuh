@@ -18,6 +18,7 @@ struct Launch {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int most_shared_bytes = shared_bytes;  // The same in every launch of one kernel.
   // The kernel calls ptx::wait_for_previous_kernel(), so its launch and prologue may overlap its predecessor.
   bool starts_early = false;
 };
@@ -35,12 +36,11 @@ class DeviceSet {
   uint64_t members_ = 0;
 };
 
-// Every launch of one kernel must ask for the same amount of shared memory.
 template <auto kKernel, class Args>
 void launch(const Launch& shape, const Args& args, void* stream) {
   static DeviceSet prepared;
   if (shape.shared_bytes > 48 * 1024 && !prepared.has_current()) {
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.most_shared_bytes),
           "reserving shared memory");
     prepared.add_current();
   }

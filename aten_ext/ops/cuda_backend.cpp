@@ -36,7 +36,8 @@ cuda::Settings settings_for(DType dtype) {
       torch.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
   return {.deterministic = torch.deterministicAlgorithms(),
           .allow_tf32 = allow_tf32,
-          .force_portable = switches.force_portable.load(std::memory_order_relaxed)};
+          .force_portable = switches.force_portable.load(std::memory_order_relaxed),
+          .force_tiles = switches.force_tiles.load(std::memory_order_relaxed)};
 }
 
 // Makes a device current, and gives its current stream.

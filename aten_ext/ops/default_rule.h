@@ -53,11 +53,8 @@ inline bool is_safe_with_stock_efficient(const UserCall& call) {
 // Whether it should.
 inline bool loses_to_stock_efficient(const UserCall& call) {
   if (call.query.scalar_type() != at::kFloat || !is_safe_with_stock_efficient(call)) return false;
-  const int64_t queries = call.query.size(-2), keys = call.key.size(-2);
-  // Below these sizes, a call is mostly launches.
-  const bool many_tiny_heads = queries <= 64 && keys <= 64 && count_scores(call) >= 1024 * queries * keys;
-  const bool trains_wide_heads = call.may_need_gradients() && is_wider_than(call, 128) && count_scores(call) >= 1 << 20;
-  return many_tiny_heads || trains_wide_heads;
+  // Below this size, a call is mostly launches.
+  return call.may_need_gradients() && is_wider_than(call, 128) && count_scores(call) >= 1 << 20;
 }
 
 }  // namespace sdpa_memeff::ops

@@ -77,7 +77,9 @@ Problem problem_of(const Call& call, const Sizes& sizes, const Dropout& dropout,
 }
 
 // K and V that were expanded over the heads are one head, which lets a kernel share its tiles among the query heads.
-Problem with_shared_heads_merged(Problem problem) {
+// The backward pass cannot merge them, and in fp32 the two passes must choose their kernels alike.
+Problem with_shared_heads_merged(Problem problem, bool trains) {
+  if (trains && problem.dtype == DType::f32) return problem;
   if (problem.key.head_stride == 0 && problem.value.head_stride == 0) problem.key_heads = 1;
   return problem;
 }
@@ -124,7 +126,7 @@ Attended run_forward(const Call& call, bool keep_logsumexp) {
   Staging staging(backend, call.packed());
   const Problem problem = problem_of(call, sizes, dropout_of(call.dropout_p, result.random), staging);
   forward_launches.fetch_add(1, std::memory_order_relaxed);
-  backend.forward({.problem = with_shared_heads_merged(problem),
+  backend.forward({.problem = with_shared_heads_merged(problem, keep_logsumexp),
                    .out = staging.output(result.out),
                    .logsumexp = keep_logsumexp ? stat_view(result.logsumexp) : StatView{}});
   staging.copy_outputs_back();
@@ -212,7 +214,8 @@ cuda::Description describe_forward(const Call& call, bool keep_logsumexp, std::v
     }
   }
   const Dropout dropout = Dropout::with_probability(call.dropout_p);
-  return backend.describe(with_shared_heads_merged(problem_of(call, sizes, dropout, staging)), keep_logsumexp);
+  return backend.describe(with_shared_heads_merged(problem_of(call, sizes, dropout, staging), keep_logsumexp),
+                          keep_logsumexp);
 }
 
 }  // namespace sdpa_memeff::ops

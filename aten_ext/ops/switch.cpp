@@ -45,6 +45,7 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
   library.def("set_enabled(bool on) -> bool", [](bool on) { return flip(switches.enabled, on); });
   library.def("set_observed(bool on) -> bool", [](bool on) { return flip(switches.observed, on); });
   library.def("set_force_portable(bool on) -> bool", [](bool on) { return switches.force_portable.exchange(on); });
+  library.def("set_force_tiles(bool on) -> bool", [](bool on) { return switches.force_tiles.exchange(on); });
 }
 
 }  // namespace sdpa_memeff::ops

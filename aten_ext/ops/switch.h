@@ -15,6 +15,7 @@ struct Switches {
   std::atomic<bool> enabled = false;
   std::atomic<bool> observed = false;  // The shim reports each call to Python.
   std::atomic<bool> force_portable = false;
+  std::atomic<bool> force_tiles = false;
 };
 inline Switches switches;
 

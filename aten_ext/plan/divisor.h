@@ -22,6 +22,13 @@ class Divisor {
   }
   SDPA_HOST_DEVICE int remainder(int dividend) const { return dividend - quotient(dividend) * value_; }
 
+  // Takes the lowest digit off a number.
+  SDPA_HOST_DEVICE int take(int& number) const {
+    const int digit = remainder(number);
+    number = quotient(number);
+    return digit;
+  }
+
  private:
   int value_;
   uint32_t multiplier_ = 0;

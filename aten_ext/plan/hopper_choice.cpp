@@ -14,19 +14,8 @@ namespace {
 // Costs are in units of one score times one channel. Softmax takes about as long as this many channels.
 constexpr double kSoftmaxChannels = 96;
 
-// The portable kernels split fp32 inputs as they go, where these take passes of their own to do it.
-bool repays_splitting(const Problem& problem, const cuda::Device& device) {
-  // With so few rows to a key, a call is bound by memory, and the passes would quadruple that.
-  const bool decodes = int64_t{problem.queries} * problem.group() <= 32;
-  // Their launches would take as long as the rest of such a call.
-  const bool tiny =
-      problem.queries <= 128 && problem.keys <= 128 && problem.batch * problem.heads <= device.multiprocessors / 8;
-  return !decodes && !tiny;
-}
-
-bool can_run(Scores scores, const Problem& problem, const cuda::Device& device) {
+bool can_run(Scores scores, const Problem& problem) {
   if ((scores == Scores::fp32) != (problem.dtype == DType::f32)) return false;
-  if (scores == Scores::fp32 && !repays_splitting(problem, device)) return false;
   if (scores == Scores::plain) return !problem.bias && problem.scale >= 1e-20f;
   return !problem.bias || (problem.bias.dtype == problem.dtype && problem.bias.has_aligned_rows());
 }
@@ -82,15 +71,14 @@ int heads_per_item(const Problem& problem, int query_tile) {
 
 int choose_forward_variant(const Problem& problem, const cuda::Device& device) {
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
-    if (!can_run(variant.scores, problem, device) || (problem.head_dim > variant.head_dim && !variant.streamed))
-      return {};
+    if (!can_run(variant.scores, problem) || (problem.head_dim > variant.head_dim && !variant.streamed)) return {};
     return forward_cost(problem, variant, device.multiprocessors);
   });
 }
 
-int choose_backward_variant(const Problem& problem, const cuda::Device& device) {
+int choose_backward_variant(const Problem& problem) {
   return cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
-    if (!can_run(variant.scores, problem, device)) return {};
+    if (!can_run(variant.scores, problem)) return {};
     if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
     const double speed = variant.key_tile == 64 ? 0.7 : 1;  // The wide form passes more through shared memory.
     return 1 / speed * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *

@@ -63,6 +63,15 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
   return plan;
 }
 
+// A block that takes all of a stream's keys keeps its own sum for dQ, which spares the passes that clear and convert a
+// shared one. That counts beside short streams, as long as they divide evenly and the blocks' sums stay in the cache.
+bool repays_whole_streams(const Problem& problem, int64_t sum_floats, bool uneven, int64_t streams, int slots) {
+  constexpr int kMostKeys = 512, kMostSumBytes = 128 << 10;
+  if (problem.keys > kMostKeys || 4 * sum_floats > kMostSumBytes) return false;
+  const double rounds = 1. * streams / slots, idle = uneven ? 0.5 : std::ceil(rounds) - rounds;
+  return idle <= 0.1 * rounds;
+}
+
 BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
   const Problem& problem = params.problem;
   const ScoreView& grad = params.grad_bias;
@@ -81,7 +90,7 @@ std::optional<HopperForward> plan_hopper_forward(const Problem& problem, bool tr
   if (variant < 0) return {};
   // The families round fp32 scores differently. Weights that differ from those behind the output would keep a row of
   // dS from summing to 0, and dQ would pick up whatever the keys have in common.
-  if (problem.dtype == DType::f32 && trains && choose_backward_variant(problem, device) < 0) return {};
+  if (problem.dtype == DType::f32 && trains && choose_backward_variant(problem) < 0) return {};
   return plan_forward(problem, device, variant, false);
 }
 
@@ -92,7 +101,7 @@ HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& dev
 std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
                                                    bool deterministic) {
   const Problem& problem = params.problem;
-  const int index = choose_backward_variant(problem, device);
+  const int index = choose_backward_variant(problem);
   if (index < 0) return {};
 
   const BackwardVariant& variant = kBackwardVariants[index];
@@ -103,8 +112,6 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.summarize_bias = plan.bias_grad != BiasGrad::stored &&
                         worth_summarizing_bias(problem, variant.query_tile, variant.key_tile, device);
   plan.skips_tiles = may_skip_tiles(problem) || plan.summarize_bias;
-  plan.direct_dq = tiles == 1 && !plan.skips_tiles;
-  plan.ordered_dq = deterministic && params.grad_query && tiles > 1;
   plan.order = order_streams(problem, problem.key_heads);
 
   const int slots = device.multiprocessors;
@@ -126,6 +133,12 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.head_splits = largest_divisor(problem.group(), splits);
   plan.query_splits = std::min(splits / plan.head_splits, query_tiles);
   plan.heads_per_item = problem.group() / plan.head_splits;
+  plan.own_sum_floats = int64_t{visits} * variant.query_tile * variant.dq_channels();
+  const bool whole_streams = params.grad_query && variant.bulk_dq && plan.splits() == 1 &&
+                             repays_whole_streams(problem, plan.own_sum_floats, plan.skips_tiles, streams, slots);
+  plan.tiles_per_draw = whole_streams ? tiles : 1;
+  plan.direct_dq = plan.tiles_per_draw == tiles;
+  plan.ordered_dq = deterministic && params.grad_query && !plan.direct_dq;
 
   // A query's Q and dO, and its fp32 row of dQ, which is read and written.
   const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +
@@ -135,7 +148,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   constexpr double kVisitsApart = 1.5;
   const int interleaved =
       plan.ordered_dq ? static_cast<int>(std::ceil(kVisitsApart * slots * plan.splits() / visits)) : 1;
-  plan.schedule = make_schedule({.tiles = tiles,
+  plan.schedule = make_schedule({.tiles = tiles / plan.tiles_per_draw,
                                  .streams = streams * plan.splits(),
                                  .slots = slots,
                                  .together = samples * plan.splits(),

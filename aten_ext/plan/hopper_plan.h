@@ -35,8 +35,11 @@ struct HopperBackward {
   Divisor query_splits;  // Split s takes every query_splits-th query tile.
   Divisor heads_per_item;
   bool skips_tiles;  // Some tiles of scores may never be visited.
-  bool direct_dq;    // One block sees all of a query's keys, so it writes dQ itself.
-  bool ordered_dq;   // Blocks add to a tile of dQ from the last keys to the first, so the sum repeats bit for bit.
+  // The key tiles that a block takes in turn for each item that it draws: all of a stream's, or 1.
+  int tiles_per_draw;
+  int64_t own_sum_floats;  // With several, the size of a block's sum for dQ.
+  bool direct_dq;          // One block sees all of a query's keys, so it writes dQ itself.
+  bool ordered_dq;  // Blocks add to a tile of dQ from the last keys to the first, so the sum repeats bit for bit.
   BiasGrad bias_grad;
   bool summarize_bias;
   StreamOrder order;

@@ -82,6 +82,9 @@ struct BackwardVariant {
   int grad_stages = 2;   // Of dO.
   int score_stages = 2;  // Of the tiles that the warpgroups hand each other.
   bool bulk_dq = true;   // There is room to pass dQ through shared memory to a bulk reduction.
+
+  // No fewer than the warpgroups hold of dQ, padding included.
+  constexpr int dq_channels() const { return round_up(head_dim, head_dim > 128 ? 128 : head_dim > 32 ? 64 : 32); }
 };
 
 // clang-format off

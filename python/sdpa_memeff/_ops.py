@@ -93,6 +93,11 @@ def force_portable(on: bool) -> bool:
     return ops.set_force_portable(on)
 
 
+def force_tiles(on: bool) -> bool:
+    """Runs small calls on the kernels meant for large ones, to test those. Returns the previous setting."""
+    return ops.set_force_tiles(on)
+
+
 _observer: Callable[..., None] | None = None
 
 

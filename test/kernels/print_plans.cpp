@@ -4,7 +4,7 @@
 
 #include "driver/case.h"
 #include "plan/hopper_plan.h"
-#include "plan/portable.h"
+#include "plan/strip_plan.h"
 
 namespace sdpa_memeff::check {
 namespace {
@@ -73,6 +73,7 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"head_splits", plan->head_splits},
            {"query_splits", plan->query_splits},
            {"splits", plan->splits()},
+           {"tiles_per_draw", plan->tiles_per_draw},
            {"direct_dq", plan->direct_dq},
            {"ordered_dq", plan->ordered_dq},
            {"adds_to_bias", plan->bias_grad == plan::BiasGrad::reduced}},
@@ -98,6 +99,24 @@ void print_portable(const char* name, portable::Pass pass, const portable::Plan&
                {"heads_per_block", plan.packing.heads}});
 }
 
+void print_strips(const BackwardParams& params, const cuda::Device& device) {
+  if (const auto plan = portable::plan_strip_forward(params.problem, /*trains=*/true, device)) {
+    const portable::StripVariant& variant = portable::kStripForwardVariants[plan->index];
+    print("strips", {{"width", variant.width},
+                     {"warps", plan->warps},
+                     {"most_warps", variant.warps},
+                     {"shared_bytes", portable::strip_forward_bytes(variant, plan->warps)},
+                     {"splits", plan->grid.splits},
+                     {"tiles", plan->grid.tiles},
+                     {"heads", plan->grid.heads},
+                     {"blocks", plan->grid.blocks()},
+                     {"heads_per_block", plan->packing.heads}});
+  }
+  if (const auto plan = portable::plan_short_backward(params, device)) {
+    print("short_backward", {{"warps", plan->warps()}, {"parts", plan->parts}, {"shared_bytes", plan->shared_bytes}});
+  }
+}
+
 void print_plans(const Case& c) {
   static char present;
   const cuda::Device device{90, c.multiprocessors, 227 * 1024};
@@ -116,6 +135,7 @@ void print_plans(const Case& c) {
   print_portable("portable_forward", Pass::forward, portable::plan_forward(problem, device));
   print_portable("portable_dq", Pass::query_gradient, portable::plan_query_gradient(problem));
   print_portable("portable_dkv", Pass::key_gradient, portable::plan_key_gradient(problem, device));
+  print_strips(params, c.compute_capability == 90 ? device : cuda::Device{86, c.multiprocessors, 99 * 1024});
   std::string refusal;
   try {
     print_hopper(params, device, c.deterministic);

@@ -6,7 +6,8 @@ import pytest
 from programs import CASES, TARGETS, passing_lines, program, run
 from random_cases import random_case
 
-FAMILIES = {"hopper": "family=auto", "portable": "sm=86"}
+FAMILIES = {"hopper": "family=auto tiles=1", "portable": "sm=86 tiles=1"}
+SETTINGS = [*FAMILIES.values(), "multiprocessors=132"]  # On so large a GPU, most cases run in strips.
 # The emulator tags every kernel's name. Braces mark the lambdas inside one.
 KERNEL_SYMBOL = re.compile(r"^(\w+) [tTW] (?:void )?((?:[\w:]|\(anonymous namespace\))+\[abi:kernel\][^{\n]*\))$", re.M)
 
@@ -26,29 +27,38 @@ def test_cases(cases, family, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_random_mixtures_of_features(family, target, tmp_path):
+@pytest.mark.parametrize("gpu", ["family=auto", "sm=86"])
+def test_strips(gpu, target):
+    lines = passing_lines(program("kernel_check", target), CASES / "strips.cases", gpu)
+    # The others are here for their backward pass.
+    assert sum("| portable 16x16" in line for line in lines) > len(lines) / 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_random_mixtures_of_features(settings, target, tmp_path):
     cases = tmp_path / "random.cases"
     cases.write_text("\n".join(random_case(seed) for seed in range(30)))
-    passing_lines(program("kernel_check", target), cases, FAMILIES[family])
+    passing_lines(program("kernel_check", target), cases, settings)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_runs(target):
     checker = program("kernel_check", target)
-    lines = passing_lines(checker, "--launched", CASES / "variants.cases", "family=auto,portable")
+    lines = passing_lines(checker, "--launched", CASES / "variants.cases", "family=auto,portable", "tiles=1")
+    lines += passing_lines(checker, "--launched", CASES / "strip_variants.cases")
     lines += passing_lines(checker, "--launched", CASES / "utilities.cases")
     if target == "emulator":
         launched = {line.split()[1] for line in lines if line.startswith("launched")}
         kernels = dict(KERNEL_SYMBOL.findall(run("nm", "--demangle", checker).stdout))
         assert launched <= kernels.keys()
         unreached = sorted(kernels[address].replace("sdpa_memeff::", "") for address in kernels.keys() - launched)
-        assert not unreached, "no line of variants.cases reaches:\n" + "\n".join(unreached)
+        assert not unreached, "no list of variants reaches:\n" + "\n".join(unreached)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_no_access_is_out_of_bounds_or_misaligned(family):
-    passing_lines(program("sanitized_kernel_check"), CASES / "bounds.cases", FAMILIES[family], "exact=1")
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_no_access_is_out_of_bounds_or_misaligned(settings):
+    passing_lines(program("sanitized_kernel_check"), CASES / "bounds.cases", settings, "exact=1")
 
 
 @pytest.mark.parametrize("sm", [80, 120])

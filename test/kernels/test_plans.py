@@ -94,11 +94,12 @@ def test_hopper_plans_cover_the_call_once(plan, call):
         check_schedule(backward, call)
         assert backward.head_dim >= call.d
         assert backward.value_dim >= call.dv
-        assert backward.tiles == tiles(call.k, backward.key_tile)
+        assert backward.tiles * backward.tiles_per_draw == tiles(call.k, backward.key_tile)
         assert call.h // call.kh % backward.head_splits == 0
         assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
         assert backward.streams == call.b * call.kh * backward.splits
-        assert backward.tiles == 1 or not backward.direct_dq
+        assert backward.direct_dq == (backward.tiles == 1)
+        assert backward.tiles_per_draw == 1 or (backward.direct_dq and backward.splits == 1)
         # The splits of a head may wait for each other, so they must be drawn rank by rank.
         assert backward.section % backward.splits == backward.last_section % backward.splits == 0
         if call.deterministic:
@@ -142,14 +143,35 @@ def test_no_section_parts_the_splits_of_an_ordered_sum(plan, heads, queries, key
     assert backward.section % backward.splits == backward.last_section % backward.splits == 0
 
 
-@pytest.mark.parametrize(("batch", "queries", "on_hopper"), [(1, 128, False), (2, 128, True), (2, 32, False)])
-def test_float32_is_split_beforehand_for_both_passes_or_for_neither(plan, batch, queries, on_hopper):
-    plans = plan(SimpleNamespace(dtype="f32", b=batch, h=12, q=queries, k=128, multiprocessors=132))
-    assert hasattr(plans, "hopper_forward") == hasattr(plans, "hopper_backward") == on_hopper
+@settings(max_examples=300)
+@given(call=calls(), sm=st.sampled_from([86, 90]))
+def test_strip_plans_fit_the_gpu_and_cover_the_call(plan, call, sm):
+    plans = plan(SimpleNamespace(**vars(call), sm=sm))
+    limit = (227 if sm == 90 else 99) * 1024
+    if strips := getattr(plans, "strips", None):
+        assert strips.width >= max(call.d, call.dv)
+        assert 1 <= strips.warps <= strips.most_warps
+        assert strips.shared_bytes <= limit
+        assert strips.tiles == tiles(call.q, 16)
+        assert strips.heads * strips.heads_per_block >= call.h
+        assert strips.heads_per_block == 1 or strips.heads_per_block * call.q <= 16
+        assert strips.splits == 1 or strips.blocks <= 5 * call.multiprocessors
+    if short := getattr(plans, "short_backward", None):
+        assert max(call.q, call.k) <= 16 * short.warps <= 64
+        assert 1 <= short.parts <= call.b
+        assert short.shared_bytes <= limit
+        # The families round fp32 scores differently.
+        assert call.dtype != "f32" or strips
+
+
+@pytest.mark.parametrize(("batch", "whole"), [(128, True), (16, False), (2, False)])
+def test_a_block_takes_a_whole_short_stream_only_where_streams_divide_evenly(plan, batch, whole):
+    assert plan(SimpleNamespace(b=batch, h=12, q=200, multiprocessors=132)).hopper_backward.direct_dq == whole
 
 
 def test_decoding_fills_the_gpu(plan):
     plans = plan(SimpleNamespace(b=1, h=32, kh=8, q=1, k=32768, d=128, multiprocessors=132))
-    for chosen in (plans.hopper_forward, plans.portable_forward):
+    for chosen in (plans.hopper_forward, plans.portable_forward, plans.strips):
         assert chosen.blocks >= 0.9 * 132
     assert plans.hopper_forward.heads_per_item == plans.portable_forward.heads_per_block == 4
+    assert plans.strips.heads_per_block == 4

@@ -13,8 +13,7 @@ pytestmark = pytest.mark.usefixtures("efficient")
 def test_lengths_beside_a_tile_edge(make, dtype, edge):
     for queries, keys in ((edge - 1, edge + 1), (edge, edge), (edge + 1, edge - 1)):
         head_dim = 64 if queries == keys else 128 if edge % 128 else 32
-        batch = 9 if edge <= 128 else 2  # A tiny fp32 call would not reach the Hopper kernels.
-        tensors = make.qkv(batch, 2, queries, keys, head_dim, dtype)
+        tensors = make.qkv(2, 2, queries, keys, head_dim, dtype)
         check(*tensors, peer=pytorch_efficient)
         check(*tensors, is_causal=True, peer=pytorch_efficient)
 

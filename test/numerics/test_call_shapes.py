@@ -65,6 +65,18 @@ def test_many_tiny_sequences(make, dtype, length):
     check(*tensors, make.randn(1, 3, length, length, dtype=dtype), grads="qkvm")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [32, 64, 128])
+def test_enough_short_sequences_that_a_block_takes_a_whole_one(make, head_dim):
+    batch = torch.cuda.get_device_properties(make.device).multi_processor_count
+    tensors = make.qkv(batch, 5, 140, 270, head_dim)
+    lengths = torch.arange(batch, device=make.device).view(-1, 1, 1, 1) * 270 // (batch - 1)
+    check(*tensors)
+    check(*tensors, is_causal=True)
+    check(*tensors, torch.arange(270, device=make.device) >= lengths)
+    check(*tensors, make.randn(1, 5, 140, 270, dtype=BF16), grads="qkvm")
+
+
 @each_dtype
 @pytest.mark.parametrize(("keys", "head_dim"), [(77, 40), (77, 160), (3, 64)], ids=str)
 def test_short_keys(make, dtype, keys, head_dim):

@@ -151,6 +151,22 @@ def test_nan_in_a_visible_input_comes_out_and_stays_in_its_head(make, dtype, poi
 
 
 @each_dtype
+@pytest.mark.parametrize("hidden", [-torch.inf, "min"])
+def test_nan_among_the_hidden_keys_of_a_decoding_step_comes_out(make, dtype, hidden):
+    bias = make.randn(1, 4, 2, 8000, dtype=dtype)
+    bias[..., 256:] = torch.finfo(dtype).min if hidden == "min" else hidden
+    bias[0, 3, 1, 5000] = torch.nan
+    out = sdpa(*make.qkv(1, 4, 2, 8000, 64, dtype, key_heads=1), bias, enable_gqa=True)
+    assert out[0].isnan().any(-1).nonzero().tolist() == [[3, 1]]
+
+
+@pytest.mark.gpu
+def test_float32_keys_that_heads_share_and_that_have_much_in_common(make):
+    q, k, v = make.qkv(2, 16, 20, 900, 64, FP32, key_heads=1)
+    check(q, k.add_(20).expand(-1, 16, -1, -1), v.expand(-1, 16, -1, -1), grads="q", peer=pytorch_efficient)
+
+
+@each_dtype
 def test_nan_in_a_query_comes_out_without_any_mask(make, dtype):
     q, k, v = make.qkv(1, 1, 200, 256, 64, dtype)
     q[0, 0, 130, 5] = torch.nan

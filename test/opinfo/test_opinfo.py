@@ -10,26 +10,22 @@ from torch.testing._internal.common_utils import TestCase, parametrize, run_test
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sdpa_memeff
-from sdpa_memeff import _ops
 from support import FP32, Inputs, assert_close, our_kernels
+from support.families import in_tiles, tiled_families
 
 aten = torch.ops.aten
 
 
 def on_our_kernels(test):
-    """Runs the test with only our backend allowed, and on Hopper once for each kernel family."""
+    """Runs the test with only our backend allowed, and on a GPU once for each set of kernels."""
 
     @functools.wraps(test)
     def wrapped(self, device, *args, **kwargs):
-        two_families = self.device_type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
         with sdpa_memeff.enabled(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
             test(self, device, *args, **kwargs)
-            if two_families:
-                was_portable = _ops.force_portable(True)
-                try:
+            for family in tiled_families() if self.device_type == "cuda" else []:
+                with in_tiles(family):
                     test(self, device, *args, **kwargs)
-                finally:
-                    _ops.force_portable(was_portable)
 
     return wrapped
 

@@ -102,8 +102,8 @@ def test_under_default_flags_short_inference_with_wide_heads_stays_with_pytorch(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(256, 8, 16, 32), (1, 2, 1024, 256)], ids=["tiny", "wide"])
-def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_wins(make, shape):
+def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_wins(make):
+    shape = (1, 2, 1024, 256)
     q, k, v = (torch.randn(shape, device=make.device, requires_grad=True) for _ in range(3))
     before = _ops.launches()
     (grad,) = torch.autograd.grad(sdpa(q, k, v).square().sum(), q)
@@ -118,9 +118,9 @@ def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_win
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(70000, 1, 4, 8), (1, 70000, 4, 8)], ids=["samples", "heads"])
+@pytest.mark.parametrize("shape", [(70000, 1, 4, 136), (1, 70000, 4, 136)], ids=["samples", "heads"])
 def test_under_default_flags_we_keep_what_is_too_large_for_pytorchs_kernel(make, shape):
-    q = torch.randn(shape, device=make.device)
+    q = torch.randn(shape, device=make.device, requires_grad=True)
     assert is_ours(q, q, q)
 
 

@@ -98,6 +98,7 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
       params,
       {.query_tile = variant.query_tile,
        .in_log2 = variant.scores == plan::Scores::plain,
+       .clears_grad_query = params.grad_query && args.plan.direct_dq && args.plan.skips_tiles,
        .zeroed_bytes = kCounterBytes + query_bytes + bias_bytes + round_up<size_t>(turn_bytes, 16)},
       context);
   auto* next = static_cast<char*>(args.stats.zeroed);
@@ -138,6 +139,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
     if (plan.skips_tiles) prepare::clear_scores(params.grad_bias, problem, context);
     if (problem.dtype != DType::f32) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
   }
+  if (plan.tiles_per_draw > 1) args.own_grad_query = context.scratch<float>(plan.schedule.blocks * plan.own_sum_floats);
   if (plan.splits() > 1) args.partial = prepare::allocate_partial_grads(params, plan.splits(), context);
 
   kLaunchBackward[plan.variant](args, context);

@@ -125,6 +125,10 @@ class BackwardConsumer {
     const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
     products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
                                                rows_of(grad_out, first_query()));
+    if constexpr (Block::kBulkDq) {
+      if (args_.own_grad_query && has_any(flags, Visit::kResumed))
+        OwnGradQuery<Block>(args_, block_, item, visit, warp_).fetch();
+    }
     const Bits kept = find_kept(item, visit);
     weigh(item, visit, flags, stage, logsumexp, weights);
 

@@ -17,13 +17,15 @@ class BackwardProducer {
         has_residuals_(Block::kScores != plan::Scores::plain && prepare::any_large(args.stats)) {}
 
   SDPA_DEVICE void run() {
-    for (plan::Schedule::Place place; queue_.take(place); ++counts_.items) {
-      BackwardItem item = find_backward_item<Block::kQueryTile, Block::kKeyTile>(args_, place);
-      item.visits = count_visits(args_, item);
-      block_.items.send(counts_.items, item);
-      __syncwarp();
-      // Reading it back as needed spares registers, of which this warp has few.
-      produce(block_.items.messages[block_.items.stage(counts_.items)]);
+    for (plan::Schedule::Place place; queue_.take(place);) {
+      do {
+        BackwardItem item = find_backward_item<Block::kQueryTile, Block::kKeyTile>(args_, place);
+        item.visits = count_visits(args_, item);
+        block_.items.send(counts_.items, item);
+        __syncwarp();
+        // Reading it back as needed spares registers, of which this warp has few.
+        produce(block_.items.messages[block_.items.stage(counts_.items++)]);
+      } while (++place.rank < args_.plan.tiles_per_draw);
     }
     block_.items.send(counts_.items, {{.visits = -1}});
   }
@@ -33,15 +35,15 @@ class BackwardProducer {
 
   SDPA_DEVICE void produce(const BackwardItem& item) {
     int left = item.visits;
-    if (left == 0) return queue_.request();
+    if (left == 0) return request_after(item);
     const auto inspect = [&](int head, int tile) {
       const int flags = content_flags(args_, item, head, tile, item.key_tile);
       return flags ? flags | item.query_tiles.edge_flag(tile, Block::kQueryTile) |
-                         (has_residuals_ ? Visit::kResiduals : 0)
+                         (has_residuals_ ? Visit::kResiduals : 0) | own_sum_flags(item, head, tile)
                    : 0;
     };
     for_each_visit(args_, item, inspect, [&](int head, int tile, int flags) {
-      if (left == 1) queue_.request();
+      if (left == 1) request_after(item);
       Visit visit{flags, tile, head};
       find_mask_tile<Block::kMaskWords>(visit, args_.inputs.mask_tiles, item.batch, head, tile, item.key_tile);
       load_queries(item, visit);
@@ -49,6 +51,22 @@ class BackwardProducer {
       // After the first queries, since the keys' buffer is the last that the previous item gives up.
       if (left-- == item.visits) load_keys(item);
     });
+  }
+
+  SDPA_DEVICE void request_after(const BackwardItem& item) {
+    if (item.key_tile + 1 >= args_.plan.tiles_per_draw) queue_.request();
+  }
+
+  SDPA_DEVICE int own_sum_flags(const BackwardItem& item, int head, int tile) const {
+    if (!Block::kBulkDq || args_.plan.tiles_per_draw == 1) return 0;
+    const Range key_tiles = key_tiles_of<Block::kQueryTile, Block::kKeyTile>(item, tile);
+    int flags = 0;
+#pragma unroll 1
+    for (int other = key_tiles.begin; other < key_tiles.end; ++other) {
+      if (other == item.key_tile || !content_flags(args_, item, head, tile, other)) continue;
+      flags |= other < item.key_tile ? Visit::kResumed : Visit::kContinued;
+    }
+    return flags;
   }
 
   SDPA_DEVICE void load_keys(const BackwardItem& item) {

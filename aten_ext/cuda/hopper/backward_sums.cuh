@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/hopper/backward_writers.cuh"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/tile/store.cuh"
 
 namespace sdpa_memeff::hopper {
@@ -17,6 +18,50 @@ SDPA_DEVICE void reduce_strip(float* strip, int groups, const tile::Accumulator<
                     from[i + 2], from[i + 3]);
   }
 }
+
+// A thread's part of the sum for dQ that a block keeps to itself. No other thread touches it, so it needs no barriers.
+template <class Block>
+class OwnGradQuery {
+ public:
+  SDPA_DEVICE OwnGradQuery(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
+                           int warp)
+      : staged_(block.dq_strips[warp][0] + tile::lane_index()) {
+    const int head = blockIdx.x * args.plan.heads_per_item + visit.head - item.first_head;
+    const int tile = head * ceil_div<uint32_t>(args.params.problem.queries, Block::kQueryTile) + visit.tile;
+    sum_ = static_cast<float4*>(args.own_grad_query) + (tile * Block::Threads::kConsumerWarps + warp) * kGroups * 32 +
+           tile::lane_index();
+  }
+
+  // At the start of a visit, for add_to() at its end.
+  SDPA_DEVICE void fetch() const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      ptx::copy_async(ptx::shared_address(staged_ + 32 * group), sum_ + 32 * group, true);
+    }
+  }
+
+  SDPA_DEVICE void add_to(tile::Accumulator<Block::kDqChannels>& strip) const {
+    ptx::wait_for_copies();
+#pragma unroll
+    for (int i = 0; i < strip.kCount; i += 4) {
+      const float4 sum = staged_[8 * i];
+      strip[i] += sum.x, strip[i + 1] += sum.y, strip[i + 2] += sum.z, strip[i + 3] += sum.w;
+    }
+  }
+
+  SDPA_DEVICE void store(const tile::Accumulator<Block::kDqChannels>& strip) const {
+#pragma unroll
+    for (int i = 0; i < strip.kCount; i += 4) {
+      sum_[8 * i] = make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
+    }
+  }
+
+ private:
+  static constexpr int kGroups = Block::kDqChannels / 8;
+
+  float4* staged_;
+  float4* sum_;
+};
 
 // Hands over a warp's strip of the dQ tile of the block's `count`-th visit.
 template <class Block>
@@ -37,10 +82,18 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
     }
     if (has_writer) warp_arrive(block.dq_written[count % 2]);
   } else if (const RowView& to = args.params.grad_query) {
+    if constexpr (Block::kBulkDq) {
+      if (args.own_grad_query) {
+        const OwnGradQuery<Block> own(args, block, item, visit, warp);
+        if (has_any(visit.flags, Visit::kResumed)) own.add_to(strip);
+        if (has_any(visit.flags, Visit::kContinued)) return own.store(strip);
+      }
+    }
     const int first_channel = Block::dq_channel(warp / 4);
     const auto row = [&](int query) {
       return query < item.sequence.queries
-                 ? to.row<tile::Element<Block::kType>>(item.batch, visit.head, query) + first_channel
+                 ? to.row<tile::Element<Block::kType>>(item.batch, visit.head, item.sequence.query_start + query) +
+                       first_channel
                  : nullptr;
     };
     const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + tile::lane_row();

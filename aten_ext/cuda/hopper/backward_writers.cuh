@@ -61,14 +61,10 @@ class GradQueryWriter {
   SDPA_DEVICE int inspect(const BackwardItem& item, int head, int tile) const {
     if (!content_flags(args_, item, head, tile, item.key_tile)) return 0;
     if (!args_.plan.ordered_dq) return 1;
-    const int end = tiles_of(item.sequence.keys_seen_by_any(queries_of(item, tile)), Block::kKeyTile).end;
+    const int end = key_tiles_of<Block::kQueryTile, Block::kKeyTile>(item, tile).end;
     int later = item.key_tile + 1;
     while (later < end && !content_flags(args_, item, head, tile, later)) ++later;
     return later < end ? later + 2 : 1;
-  }
-
-  SDPA_DEVICE static Range queries_of(const BackwardItem& item, int tile) {
-    return {tile * Block::kQueryTile, smaller((tile + 1) * Block::kQueryTile, item.sequence.queries)};
   }
 
   SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, int turn) {

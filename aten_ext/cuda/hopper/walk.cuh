@@ -14,6 +14,9 @@ struct alignas(16) Visit {
   static constexpr int kMasked = 4;      // The mask's bits apply.
   static constexpr int kBiased = 8;      // The bias applies.
   static constexpr int kResiduals = 16;  // Some logsumexp in the call is large, so RowStats::residual applies.
+  // Where a block keeps its own sum for dQ: whether it visits these queries for earlier keys, and for later ones.
+  static constexpr int kResumed = 32;
+  static constexpr int kContinued = 64;
 
   int flags;
   int tile;  // Along the axis that the item walks.

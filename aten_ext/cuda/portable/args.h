@@ -4,7 +4,7 @@
 #include "cuda/prepare/merge.h"
 #include "cuda/prepare/row_stats.h"
 #include "cuda/tile/summary.h"
-#include "plan/portable.h"
+#include "plan/strip_plan.h"
 
 namespace sdpa_memeff::portable {
 
@@ -53,6 +53,17 @@ struct BiasGradientArgs {
   int64_t part_stride;  // From one partial sum to the next.
   bool aligned_sums;    // `sums` has the inputs' dtype and aligned rows.
 };
+
+struct ShortBackwardArgs {
+  BackwardParams params;
+  ShortBackwardPlan plan;
+  ScoreView sums;     // The bias's gradient, or its partial sums, with the parts for samples.
+  bool aligned_sums;  // `sums` has the inputs' dtype and aligned rows, whose padding may be overwritten.
+  bool allow_tf32;
+};
+
+void launch(const StripForwardPlan& plan, const ForwardArgs& args, const cuda::Context& context);
+void launch(const ShortBackwardArgs& args, const cuda::Context& context);
 
 // `variant` is a row of the pass's table.
 void launch(int variant, const ForwardArgs& args, int64_t blocks, const cuda::Context& context);

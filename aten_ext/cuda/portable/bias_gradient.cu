@@ -46,18 +46,6 @@ SDPA_DEVICE void sum_over_queries(tile::Accumulator<kKeys>& sums) {
   }
 }
 
-template <DType kType, int kKeys>
-SDPA_DEVICE void store_elements(const tile::Accumulator<kKeys>& sums, const ScoreView& to, const int64_t (&offsets)[2],
-                                int columns) {
-#pragma unroll
-  for (int i = 0; i < sums.kCount; ++i) {
-    const int column = tile::lane_column() + tile::column_of(i);
-    const int64_t offset = offsets[tile::half_of(i)];
-    if (offset < 0 || column >= columns) continue;
-    tile::store_element<kType>(static_cast<tile::Element<kType>*>(to.data) + offset + column * to.key_stride, sums[i]);
-  }
-}
-
 template <class C>
 SDPA_DEVICE void store_sums(tile::Accumulator<C::kColumns>& sums, const BiasGradientArgs& args, TilePosition owned,
                             int split) {
@@ -78,16 +66,7 @@ SDPA_DEVICE void store_sums(tile::Accumulator<C::kColumns>& sums, const BiasGrad
                         : -1;
   }
 
-  if (args.aligned_sums && columns >= C::kColumns) {
-    const auto address = [&](int half) {
-      return offsets[half] < 0 ? nullptr : static_cast<tile::Element<C::kType>*>(args.sums.data) + offsets[half];
-    };
-    tile::store_rows<C::kType>(sums, {address(0), address(1)}, C::kColumns);
-  } else if (C::kType == DType::f32 || args.sums.dtype == DType::f32) {
-    store_elements<DType::f32>(sums, args.sums, offsets, columns);
-  } else {
-    store_elements<C::kType>(sums, args.sums, offsets, columns);
-  }
+  tile::store_scores<C::kType>(sums, args.sums, offsets, columns, args.aligned_sums && columns >= C::kColumns);
 }
 
 template <class C>

@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(prepare::kThreads) bias_sum_kernel(const __gri
   const int64_t element = prepare::thread_in_grid();
   if (element >= count) return;
   float sum = 0.f;
+#pragma unroll 32  // Parts may be hundreds, and threads too few to hide a load.
   for (int part = 0; part < args.parts; ++part) sum += args.partial[part * count + element];
 
   prepare::Digits digits = prepare::digits_of(element);

@@ -1,8 +1,7 @@
 // The forward kernel. A block owns a tile of queries and one slice of their output, and walks over the keys.
+#include "cuda/portable/forward_results.cuh"
 #include "cuda/portable/pipeline.cuh"
-#include "cuda/portable/query_block.cuh"
 #include "cuda/prepare/row_stats.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace sdpa_memeff::portable {
 namespace {
@@ -22,25 +21,12 @@ SDPA_DEVICE QueryBlock<C> forward_block(const ForwardArgs& args, const Place& pl
           packing};
 }
 
-template <class C>
-SDPA_DEVICE int64_t batch_head_of(const QueryBlock<C>& block, const Problem& problem, int row) {
-  return block.batch * problem.heads + block.head(row);
-}
-
-template <class C>
-SDPA_DEVICE void pad_logsumexp(const ForwardArgs& args, const QueryBlock<C>& block) {
-  for (int head = 0; head < block.packing.heads; ++head) {
-    float* row = args.logsumexp.row(batch_head_of(block, args.scoring.problem, 0) + head);
-    for (int i = block.sequence.queries + threadIdx.x; i < args.logsumexp.length; i += C::kThreads) row[i] = INFINITY;
-  }
-}
-
 // Whether the backward pass is owed this row's residual.
 template <class C>
 SDPA_DEVICE bool needs_residual(const ForwardArgs& args, const QueryBlock<C>& block, int row) {
   return block.has(row) &&
          fabsf(args.stats.logsumexp.row(batch_head_of(block, args.scoring.problem, row))[block.query(row)]) >
-             kLargeLogsumexp;
+             args.stats.large_logsumexp;
 }
 
 template <class C>
@@ -53,42 +39,6 @@ SDPA_DEVICE void store_residuals(const ForwardArgs& args, const QueryBlock<C>& b
     const int64_t batch_head = batch_head_of(block, args.scoring.problem, row);
     args.stats.residual.row(batch_head)[block.query(row)] =
         totals[half].residual(args.stats.logsumexp.row(batch_head)[block.query(row)]);
-  }
-}
-
-template <class C>
-SDPA_DEVICE void store_partial(const ForwardArgs& args, const Place& place, const QueryBlock<C>& block,
-                               const tile::Accumulator<C::kSlice>& out, const tile::RowTotal (&totals)[2]) {
-  const Problem& problem = args.scoring.problem;
-  const int first_channel = block.first_channel();
-  float* rows[2] = {};
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = row_in_block(half);
-    if (!block.has(row)) continue;
-    const int64_t index =
-        (batch_head_of(block, problem, row) * problem.queries + block.query(row)) * args.grid.splits + place.split;
-    rows[half] = args.partial.outputs + index * problem.value_dim + first_channel;
-    if (block.slice == 0 && tile::lane_column() == 0) {
-      reinterpret_cast<tile::RowTotal*>(args.partial.totals)[index] = totals[half];
-    }
-  }
-  tile::store_rows<DType::f32>(out, rows, problem.value_dim - first_channel);
-}
-
-template <class C>
-SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& block, tile::Accumulator<C::kSlice>& out,
-                              const tile::RowTotal (&totals)[2]) {
-  const Problem& problem = args.scoring.problem;
-  const float keep_scale = problem.dropout.keep_scale;
-  out.scale_rows({totals[0].inverse() * keep_scale, totals[1].inverse() * keep_scale});
-  block.store(out, args.out, problem.value_dim);
-  if (!args.logsumexp || block.slice != 0 || tile::lane_column() != 0) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = row_in_block(half);
-    if (block.has(row))
-      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] = totals[half].logsumexp();
   }
 }
 
@@ -148,10 +98,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   const tile::RowTotal totals[2] = {softmax.total(0, late_scale(problem)), softmax.total(1, late_scale(problem))};
   if (args.stats.residual) {
     store_residuals(args, block, totals);
-  } else if (args.grid.splits > 1) {
-    store_partial(args, place, block, out, totals);
   } else {
-    store_output(args, block, out, totals);
+    store_results(args, place.split, block, out, totals);
   }
 }
 

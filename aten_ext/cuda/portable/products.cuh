@@ -146,7 +146,7 @@ SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile:
 template <Precision kPrecision, int kColumns, int kRows, int kSlice>
 SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile::Accumulator<kColumns>& weights,
                                     int first, SharedTile<DType::f32, kRows, kSlice> right, int channels) {
-  constexpr int kSteps = 4;
+  constexpr int kSteps = smaller(kRows / 8, 4);
 #pragma unroll
   for (int row = 0; row < kRows; row += 8 * kSteps) {
     SplitOperand<kPrecision, kSteps> a;

@@ -51,6 +51,11 @@ struct QueryBlock {
         packing(packing),
         sequence(problem.sequence(batch)) {}
 
+  // Where the block has a single strip, all its warps share that.
+  SDPA_DEVICE static int own_row(int half, uint32_t thread = threadIdx.x) {
+    return row_in_block(half, C::kRows == 16 ? thread % 32 : thread);
+  }
+
   SDPA_DEVICE int first_channel() const { return C::kStreamed ? slice * C::kSlice : 0; }
   SDPA_DEVICE int head(int row) const { return first_head + packing.head_of(row); }
   SDPA_DEVICE int query(int row) const { return first_query + packing.query_of(row); }
@@ -59,7 +64,7 @@ struct QueryBlock {
   SDPA_DEVICE Range queries() const { return {first_query, smaller(first_query + C::kRows, sequence.queries)}; }
 
   SDPA_DEVICE Strip strip() const {
-    const int row = row_in_block(0, fresh_thread_index());
+    const int row = own_row(0, fresh_thread_index());
     const int upper = has(row) ? row : 0, lower = has(row + 8) ? row + 8 : 0;
     return {batch, sequence, queries(), {head(upper), head(lower)}, {query(upper), query(lower)}};
   }
@@ -92,7 +97,7 @@ struct QueryBlock {
   // Zeroes the dropped elements of the warp's strip of a tile.
   SDPA_DEVICE void drop(tile::Accumulator<C::kColumns>& strip, const Problem& problem, int key_tile) const {
     if (!problem.dropout) return;
-    const int row = warp_row(fresh_thread_index());
+    const int row = C::kRows == 16 ? 0 : warp_row(fresh_thread_index());
     tile::drop(strip, problem.dropout, batch * problem.heads + head(row), query(row), key_tile * C::kColumns);
   }
 
@@ -102,7 +107,7 @@ struct QueryBlock {
       return has(row) ? to.row<Element>(batch, head(row), sequence.query_start + query(row)) + first_channel()
                       : nullptr;
     };
-    tile::store_rows<C::kType>(from, {address(row_in_block(0)), address(row_in_block(1))}, channels - first_channel());
+    tile::store_rows<C::kType>(from, {address(own_row(0)), address(own_row(1))}, channels - first_channel());
   }
 };
 

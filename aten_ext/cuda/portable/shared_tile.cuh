@@ -27,29 +27,31 @@ struct Rows {
 };
 
 // Rows are dense, and made of 16-byte chunks. Chunk c of row r is stored in place c ^ (r % 8), so that the same chunk
-// of eight successive rows covers every bank once.
+// of eight successive rows covers every bank once. Rows of four chunks lie two abreast, so there it is c ^ (r / 2 % 4).
 template <DType kType, int kRows, int kChannels>
 struct SharedTile {
   static constexpr int kRowBytes = kChannels * size_of(kType);
   static constexpr int kBytes = kRows * kRowBytes;
-  static_assert(kRowBytes % 128 == 0, "the swizzle permutes eight chunks");
+  static constexpr int kSpan = smaller(kRowBytes, 128);
+  static_assert(kRowBytes % 128 == 0 || kRowBytes == 64, "the swizzle permutes eight chunks, or four");
 
   unsigned char* data;
-  uint32_t thread;  // threadIdx.x
+  uint32_t thread;  // Among those that copy.
 
-  // Starts the whole block's copy. `Source` is Rows, or like it. The offsets of two rows whose numbers
-  // have no bit in common must add up, which leaves little arithmetic for each copy.
+  // Starts a copy by the whole block, or by one warp. `Source` is Rows, or like it. The offsets of two rows whose
+  // numbers have no bit in common must add up, which leaves little arithmetic for each copy.
   template <int kThreads, class Source>
   SDPA_DEVICE void copy_from(const Source& source, int first_channel = 0) const {
-    // Eight threads take a row, 128 bytes at a time.
-    constexpr int kRowsAtOnce = kThreads / 8, kSize = size_of(kType);
+    // Neighbouring threads take a row, a span at a time.
+    constexpr int kAbreast = kSpan / 16, kRowsAtOnce = kThreads / kAbreast, kSize = size_of(kType);
     static_assert(kRows % kRowsAtOnce == 0, "every thread copies the same number of chunks");
-    const int first_row = thread / 8, first_byte = thread % 8 * 16, channel = first_channel + first_byte / kSize;
+    const int first_row = thread / kAbreast, first_byte = thread % kAbreast * 16,
+              channel = first_channel + first_byte / kSize;
     const tile::Element<kType>* from = source.first + source.offset(first_row) + channel;
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
 #pragma unroll
-      for (int byte = 0; byte < kRowBytes; byte += 128) {
+      for (int byte = 0; byte < kRowBytes; byte += kSpan) {
         ptx::copy_async(address(first_row, first_byte, row, byte), from + source.offset(row) + byte / kSize,
                         source.has(first_row + row) && byte / kSize < source.channels - channel);
       }
@@ -85,11 +87,12 @@ struct SharedTile {
 
  private:
   SDPA_DEVICE uint32_t lane() const { return thread % 32; }
-  SDPA_DEVICE static int offset(int row, int byte) { return row * kRowBytes + (byte ^ row % 8 * 16); }
+  SDPA_DEVICE static int swizzle(int row) { return row % 8 / (128 / kSpan) * 16; }
+  SDPA_DEVICE static int offset(int row, int byte) { return row * kRowBytes + (byte ^ swizzle(row)); }
 
   // Arranged so that a lane needs four registers for all its addresses, and the rest is a constant in the instruction.
   SDPA_DEVICE static int offset(int lane_row, int lane_byte, int row, int byte) {
-    return (offset(lane_row, lane_byte) ^ byte % 128) + (row * kRowBytes + byte / 128 * 128);
+    return (offset(lane_row, lane_byte) ^ (byte % 128 ^ swizzle(row))) + (row * kRowBytes + byte / 128 * 128);
   }
   SDPA_DEVICE uint32_t address(int lane_row, int lane_byte, int row, int byte) const {
     return ptx::shared_address(data) + offset(lane_row, lane_byte, row, byte);

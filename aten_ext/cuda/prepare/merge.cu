@@ -8,19 +8,9 @@ namespace {
 // Stores the sum over splits of weight(split) * parts[split, channel], for one 16-byte chunk of channels.
 template <DType kType, class Weight>
 SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int splits, int channels, Weight weight) {
-  using Part = tile::Chunk<DType::f32>;
   tile::Chunk<kType> sum{};
 #pragma unroll 8
-  for (int split = 0; split < splits; ++split) {
-    const float factor = weight(split);
-#pragma unroll
-    for (int first = 0; first < sum.kCount; first += Part::kCount) {
-      const Part part = Part::load(parts + int64_t{split} * channels + first);
-#pragma unroll
-      for (int i = 0; i < Part::kCount; ++i)
-        sum.values[first + i] = fmaf(part.values[i], factor, sum.values[first + i]);
-    }
-  }
+  for (int split = 0; split < splits; ++split) sum.add(parts + int64_t{split} * channels, weight(split));
   sum.store(to);
 }
 
@@ -37,32 +27,44 @@ struct MergeOutputsArgs {
   ForwardParams params;
 };
 
+constexpr int kPrefetchedFloats = 4096;
+
 // A warp takes a row.
 template <DType kType>
 __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_constant__ MergeOutputsArgs args) {
-  begin_pass();
+  ptx::let_next_kernel_start();
   const Problem& problem = args.params.problem;
   const int splits = args.partial.splits, lane = tile::lane_index();
   const int64_t row = warp_in_grid();
   Digits digits = digits_of(row);
   const int query = digits.take(problem.queries), head = digits.take(problem.heads),
             batch = static_cast<int>(digits.rest);
+  ptx::wait_for_previous_kernel();
   if (batch >= problem.batch) return;
   const Sequence sequence = problem.sequence(batch);
 
   const StatView& logsumexp = args.params.logsumexp;
   float* logsumexps = logsumexp ? logsumexp.row(batch * problem.heads + head) : nullptr;
   if (logsumexps && query == 0) {
+#pragma unroll 1
     for (int at = sequence.queries + lane; at < logsumexp.length; at += 32) logsumexps[at] = INFINITY;
   }
   if (query >= sequence.queries) return;
 
+  // The parts are on their way while the totals are joined.
+  const float* parts = args.partial.outputs + row * splits * problem.value_dim;
+#pragma unroll 1
+  for (int at = 8 * lane; at < smaller(splits * problem.value_dim, kPrefetchedFloats); at += 8 * 32) {
+    ptx::prefetch(parts + at);
+  }
+
   const auto* totals = reinterpret_cast<const tile::RowTotal*>(args.partial.totals) + row * splits;
   tile::RowTotal total{-INFINITY, 0.f};
+#pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.max = fmaxf(total.max, totals[split].max);
   total.max = across_warp(total.max, [](float a, float b) { return fmaxf(a, b); });
-  const float origin = total.max == -INFINITY ? 0.f : total.max;
-  const auto share = [&](int split) { return ptx::exp2((totals[split].max - origin) * tile::kLog2e); };
+  const auto share = [&](int split) { return total.share_of(totals[split]); };
+#pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
   total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
   if (logsumexps && lane == 0) logsumexps[query] = total.logsumexp();
@@ -70,9 +72,10 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
   constexpr int kCount = tile::Chunk<kType>::kCount;
   const float factor = total.inverse() * problem.dropout.keep_scale;
   auto* out = args.params.out.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
+#pragma unroll 1
   for (int channel = lane * kCount; channel < problem.value_dim; channel += 32 * kCount) {
-    store_sum<kType>(out + channel, args.partial.outputs + row * splits * problem.value_dim + channel, splits,
-                     problem.value_dim, [&](int split) { return share(split) * factor; });
+    store_sum<kType>(out + channel, parts + channel, splits, problem.value_dim,
+                     [&](int split) { return share(split) * factor; });
   }
 }
 

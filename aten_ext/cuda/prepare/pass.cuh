@@ -26,16 +26,25 @@ SDPA_DEVICE int64_t block_from_the_end() { return gridDim.x - 1 - blockIdx.x; }
 inline cuda::Launch for_threads(int64_t threads) { return {ceil_div<int64_t>(threads, kThreads), kThreads}; }
 inline cuda::Launch for_warps(int64_t warps) { return for_threads(32 * warps); }
 
-// This lane's part of the dot product of two rows that its quad shares.
-template <DType kType>
+// This lane's part of the dot product of two rows that its quad shares. A known bound on `channels` saves the loop.
+template <DType kType, int kMostChannels = 0>
 SDPA_DEVICE float quad_share_of_dot(const tile::Element<kType>* a, const tile::Element<kType>* b, int channels) {
   using Chunk = tile::Chunk<kType>;
   float sum = 0.f;
-#pragma unroll 4
-  for (int channel = threadIdx.x % 4 * Chunk::kCount; channel < channels; channel += 4 * Chunk::kCount) {
+  const auto add = [&](int channel) {
     const Chunk x = Chunk::load(a + channel), y = Chunk::load(b + channel);
 #pragma unroll
     for (int i = 0; i < Chunk::kCount; ++i) sum = fmaf(x.values[i], y.values[i], sum);
+  };
+  const int first = threadIdx.x % 4 * Chunk::kCount;
+  if constexpr (kMostChannels > 0) {
+#pragma unroll
+    for (int past = 0; past < kMostChannels; past += 4 * Chunk::kCount) {
+      if (first + past < channels) add(first + past);
+    }
+  } else {
+#pragma unroll 4
+    for (int channel = first; channel < channels; channel += 4 * Chunk::kCount) add(channel);
   }
   return sum;
 }

@@ -14,13 +14,13 @@ struct RowStatsArgs {
 };
 
 // A single flag for the whole call would take another launch to clear.
-SDPA_DEVICE void flag_share(const BackwardParams& params, bool& flag) {
+SDPA_DEVICE void flag_share(const BackwardParams& params, float threshold, bool& flag) {
   const int64_t count = params.logsumexp.length * params.problem.batch * params.problem.heads;
   bool large = false;
 #pragma unroll 4
   for (int64_t index = thread_in_grid(); index < count; index += RowStats::kShares * kThreads) {
     const float size = fabsf(params.logsumexp.data[index]);
-    large |= size > kLargeLogsumexp && size < INFINITY;  // Which is padding.
+    large |= size > threshold && size < INFINITY;  // Which is padding.
   }
   large = __syncthreads_or(large);
   if (threadIdx.x == 0) flag = large;
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   const Problem& problem = params.problem;
   const RowStats& stats = args.stats;
 
-  if (stats.large && blockIdx.x < RowStats::kShares) flag_share(params, stats.large[blockIdx.x]);
+  if (stats.large && blockIdx.x < RowStats::kShares) flag_share(params, stats.large_logsumexp, stats.large[blockIdx.x]);
 
   const int64_t first_chunk = block_from_the_end() * args.chunks_to_clear;
   const int64_t end = smaller<int64_t>(first_chunk + args.chunks_to_clear, args.request.zeroed_bytes / sizeof(uint4));
@@ -55,6 +55,12 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
     logsumexp = params.logsumexp.row(batch_head)[query];
     delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
                                      params.grad_out.row<Element>(batch, head, row), problem.value_dim);
+    if (args.request.clears_grad_query) {
+      using Chunk = tile::Chunk<kType>;
+      for (int channel = threadIdx.x % 4 * Chunk::kCount; channel < problem.head_dim; channel += 4 * Chunk::kCount) {
+        Chunk{}.store(params.grad_query.row<Element>(batch, head, row) + channel);
+      }
+    }
   }
   delta = tile::quad_sum(delta);
   if (threadIdx.x % 4 != 0) return;
@@ -74,7 +80,10 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
   // One allocation, since each costs host time.
   float* memory = context.scratch<float>(zeroed_floats + 2 * rows + (problem.bias ? rows + RowStats::kShares / 4 : 0));
   float* planes = memory + zeroed_floats;
-  RowStats stats{.logsumexp = {planes, length}, .delta = {planes + rows, length}, .zeroed = memory};
+  RowStats stats{.logsumexp = {planes, length},
+                 .delta = {planes + rows, length},
+                 .large_logsumexp = request.large_logsumexp,
+                 .zeroed = memory};
   if (problem.bias) {
     stats.residual = {planes + 2 * rows, length};
     stats.large = reinterpret_cast<bool*>(planes + 3 * rows);

@@ -6,7 +6,7 @@
 
 namespace sdpa_memeff::prepare {
 
-// Whether some row may have a logsumexp past kLargeLogsumexp. The whole warp must ask.
+// Whether some row may have a large logsumexp. The whole warp must ask.
 SDPA_DEVICE bool any_large(const RowStats& stats) {
   static_assert(RowStats::kShares == 32 * sizeof(uint32_t), "a lane reads four flags");
   return __any_sync(tile::kAllLanes, stats.large && reinterpret_cast<const uint32_t*>(stats.large)[tile::lane_index()]);

@@ -7,8 +7,10 @@
 namespace sdpa_memeff::prepare {
 
 struct RowStatsRequest {
-  int query_tile;           // Rows are padded to a multiple of this, which is a multiple of 32.
-  bool in_log2 = false;     // Give the logsumexp in log2 units.
+  int query_tile;        // Rows are padded to a multiple of this, which is a multiple of 32.
+  bool in_log2 = false;  // Give the logsumexp in log2 units.
+  float large_logsumexp = kLargeLogsumexp;
+  bool clears_grad_query = false;
   size_t zeroed_bytes = 0;  // Scratch to clear on the way; a multiple of 16.
 };
 
@@ -17,10 +19,11 @@ struct RowStats {
 
   StatView logsumexp;  // +inf in the padding, which makes its probabilities 0.
   StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
-  // With a bias only. `residual` starts as zeros. The caller owes each row whose logsumexp is past kLargeLogsumexp its
-  // RowTotal::residual, and `large` tells for each of kShares shares of the rows whether it may hold such a row.
+  // With a bias only. `residual` starts as zeros. The caller owes each row whose logsumexp is past `large_logsumexp`
+  // its RowTotal::residual, and `large` tells for each of kShares shares of the rows whether it may hold such a row.
   StatView residual;
   bool* large = nullptr;
+  float large_logsumexp = kLargeLogsumexp;
   void* zeroed = nullptr;
 };
 

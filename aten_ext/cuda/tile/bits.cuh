@@ -16,7 +16,8 @@ struct ScoreBits {
   // Bit n of rows[half] stands for the thread's n-th column, so a range of columns is a range of bits.
   uint32_t rows[2] = {~0u, ~0u};
 
-  SDPA_DEVICE bool operator[](int i) const { return rows[half_of(i)] >> (i / 4 * 2 + i % 2) & 1; }
+  SDPA_DEVICE bool operator[](int i) const { return rows[half_of(i)] >> bit_of(i) & 1; }
+  SDPA_DEVICE void keep_if(int i, bool shown) { rows[half_of(i)] &= shown ? ~0u : ~(1u << bit_of(i)); }
 
   // Keeps only these columns of a row, in a tile that starts at `first_column`.
   SDPA_DEVICE void keep_range(int half, Range columns, int first_column) {
@@ -35,6 +36,7 @@ struct ScoreBits {
   }
 
  private:
+  SDPA_DEVICE static int bit_of(int i) { return i / 4 * 2 + i % 2; }
   SDPA_DEVICE static uint32_t columns_before(int column, int first_column) {
     const uint32_t past_mine = larger(column - first_column - lane_column(), 0);
     return __funnelshift_lc(~0u, 0, (past_mine + 7) / 8 + (past_mine + 6) / 8);  // So many ones, up to 32.

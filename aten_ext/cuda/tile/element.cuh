@@ -53,6 +53,29 @@ struct Chunk {
     return chunk;
   }
 
+  // Adds a multiple of as many fp32 numbers.
+  SDPA_DEVICE void add(const float* from, float factor) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 part = *reinterpret_cast<const float4*>(from + i);
+      const float parts[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) values[i + j] = fmaf(parts[j], factor, values[i + j]);
+    }
+  }
+
+  SDPA_DEVICE void scale(float factor) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= factor;
+  }
+
+  SDPA_DEVICE void store_as_floats(float* to) const {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      *reinterpret_cast<float4*>(to + i) = make_float4(values[i], values[i + 1], values[i + 2], values[i + 3]);
+    }
+  }
+
   SDPA_DEVICE void store(Element<kType>* to) const {
     uint32_t words[4];
 #pragma unroll

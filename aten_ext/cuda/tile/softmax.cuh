@@ -14,6 +14,10 @@ struct RowTotal {
 
   SDPA_DEVICE float inverse() const { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
   SDPA_DEVICE float logsumexp() const { return sum == 0.f ? 0.f : max + logf(sum); }
+  // What takes the sums over a part of the row's keys to this maximum.
+  SDPA_DEVICE float share_of(const RowTotal& part) const {
+    return ptx::exp2((part.max - (max == -INFINITY ? 0.f : max)) * kLog2e);
+  }
   // What a rounded logsumexp lacks, in log2 units. A gap that rounding cannot explain means that the logsumexp covers
   // more keys than this call, as in ring attention, and must stay as it is.
   SDPA_DEVICE float residual(float logsumexp) const {

@@ -55,4 +55,30 @@ SDPA_DEVICE void store_rows(const Accumulator<kColumns>& from, Element<kType>* c
   }
 }
 
+// Stores `columns` columns in a view of fp32 or of kType, at two offsets. A row with a negative one is left out. If
+// `in_chunks`, the view is of kType and has aligned rows, and the last chunk may be filled up.
+template <DType kType, int kColumns>
+SDPA_DEVICE void store_scores(const Accumulator<kColumns>& from, const ScoreView& to, const int64_t (&offsets)[2],
+                              int columns, bool in_chunks) {
+  const auto store_elements = [&]<DType kViewType>() {
+#pragma unroll
+    for (int i = 0; i < from.kCount; ++i) {
+      const int column = lane_column() + column_of(i);
+      const int64_t offset = offsets[half_of(i)];
+      if (offset < 0 || column >= columns) continue;
+      store_element<kViewType>(static_cast<Element<kViewType>*>(to.data) + offset + column * to.key_stride, from[i]);
+    }
+  };
+  if (in_chunks) {
+    const auto row = [&](int half) {
+      return offsets[half] < 0 ? nullptr : static_cast<Element<kType>*>(to.data) + offsets[half];
+    };
+    store_rows<kType>(from, {row(0), row(1)}, columns);
+  } else if (kType == DType::f32 || to.dtype == DType::f32) {
+    store_elements.template operator()<DType::f32>();
+  } else {
+    store_elements.template operator()<kType>();
+  }
+}
+
 }  // namespace sdpa_memeff::tile

@@ -98,7 +98,7 @@ Dropout dropout_of(const Case& c) {
 
 Call::Call(const Case& c) : case_(c) {
   context_.device = choose_device(c, 0);
-  context_.settings = {c.deterministic, c.tf32, c.portable || c.compute_capability != 90};
+  context_.settings = {c.deterministic, c.tf32, c.portable || c.compute_capability != 90, c.tiles};
   context_.stream = nullptr;
   params_.problem = {c.dtype, c.batch, c.heads, c.key_heads, c.queries, c.keys, c.head_dim, c.value_dim, c.scale};
   params_.problem.band = c.band;
@@ -252,7 +252,11 @@ void Call::forward() {
                 ReusedScratch(forward_scratch_, case_.exact).lend_to(context_));
 }
 
-void Call::backward() { cuda::backward(params_, ReusedScratch(backward_scratch_, case_.exact).lend_to(context_)); }
+void Call::backward() {
+  // Scores that belong to no sequence are the caller's to zero.
+  if (case_.packed() && results.contains("dbias")) results.at("dbias").fill([](Index) { return 0.f; });
+  cuda::backward(params_, ReusedScratch(backward_scratch_, case_.exact).lend_to(context_));
+}
 
 void Call::start_over() {
   choose_device(case_, ++runs_);

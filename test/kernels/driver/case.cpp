@@ -25,6 +25,7 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   seed=0  magnitude=1 (of the scores)  shift=0 (of the scores)  v_scale=1  grad_scale=1
   skew=0                         scales the channels of Q by up to 2^+-N, and K's inversely
   family=auto|portable  deterministic=0|1  tf32=0|1
+  tiles=0|1                      small calls run on the kernels meant for large ones
   sm=90|80|86|120                the emulated GPU; on a real one, the portable family within its shared memory
   multiprocessors=N              3 in the emulator
   schedule=0                     seeds the order of warps in the emulator
@@ -167,6 +168,7 @@ void read_run(Reader& read, Case& c) {
   c.grad_scale = read.number("grad_scale", 1);
   c.skew = read.number("skew");
   c.portable = read.choice("family", "auto", "auto portable") == "portable";
+  c.tiles = read.number("tiles");
   c.deterministic = read.number("deterministic");
   c.tf32 = read.number("tf32");
   c.compute_capability = std::stoi(read.choice("sm", "90", "80 86 90 120"));

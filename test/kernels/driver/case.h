@@ -45,7 +45,7 @@ struct Case {
   double magnitude, shift, value_scale, grad_scale;
   int skew;
 
-  bool deterministic, tf32, portable, exact, timed;
+  bool deterministic, tf32, portable, tiles, exact, timed;
   int compute_capability, multiprocessors, repeats;
   unsigned schedule;
 

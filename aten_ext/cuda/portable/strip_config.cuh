@@ -1,0 +1,44 @@
+// A row of a table in plan/strip_plan.h as compile-time constants.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/portable/shared_tile.cuh"
+#include "plan/strip_plan.h"
+
+namespace sdpa_memeff::portable {
+
+template <const auto& kTable, int kIndex, DType kThisType>
+struct StripConfig {
+  static constexpr StripVariant kVariant = kTable[kIndex];
+  static constexpr DType kType = kThisType;
+  static constexpr int kWidth = kVariant.width;
+  static constexpr int kMostThreads = 32 * kVariant.warps;
+  static constexpr int kBlocks = kVariant.blocks;
+
+  // What QueryBlock asks for.
+  static constexpr int kRows = kStrip;
+  static constexpr int kColumns = kStrip;
+  static constexpr int kSlice = kWidth;
+  static constexpr bool kStreamed = false;
+
+  using Tile = SharedTile<kType, kStrip, kWidth>;
+
+  // Shared memory starts with strips of Q, K, V or dO, each of which one warp fetches.
+  SDPA_DEVICE static unsigned char* slot(int index) { return ptx::dynamic_shared_memory() + index * Tile::kBytes; }
+  SDPA_DEVICE static Tile tile(int index) { return {slot(index), threadIdx.x % 32}; }
+};
+
+// Calls function.template operator()<StripConfig>() for a row of a table. This is what instantiates every row.
+template <const auto& kTable, int kIndex = 0, class Function>
+void with_strip_config(int index, DType dtype, Function function) {
+  if constexpr (kIndex + 1 < sizeof(kTable) / sizeof(StripVariant)) {
+    if (index != kIndex) return with_strip_config<kTable, kIndex + 1>(index, dtype, function);
+  }
+  tile::with_dtype(dtype, [&]<DType kType>() {
+    if constexpr (size_of(kType) == kTable[kIndex].bytes) {
+      function.template operator()<StripConfig<kTable, kIndex, kType>>();
+    }
+  });
+}
+
+}  // namespace sdpa_memeff::portable
