@@ -1,19 +1,10 @@
 #include "cuda/launch.cuh"
 
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
 namespace sdpa_memeff::cuda {
-namespace {
-
-// Devices past the 64th are never members, which only costs them time.
-uint64_t current_device_bit() {
-  int device;
-  check(cudaGetDevice(&device), "finding the current device");
-  return device < 64 ? uint64_t{1} << device : 0;
-}
-
-}  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -26,8 +17,19 @@ unsigned grid_size(const Launch& shape) {
   return static_cast<unsigned>(shape.blocks);
 }
 
-bool DeviceSet::has_current() const { return __atomic_load_n(&members_, __ATOMIC_ACQUIRE) & current_device_bit(); }
+void Allowance::cover(int bytes, cudaError_t (*raise)(int)) {
+  if (bytes <= 48 * 1024) return;  // Which every kernel has.
+  int device;
+  check(cudaGetDevice(&device), "finding the current device");
+  if (device >= kDevices) throw std::runtime_error("sdpa_memeff: only the first 128 CUDA devices are supported");
+  int& allowed = bytes_[device];
+  if (__atomic_load_n(&allowed, __ATOMIC_ACQUIRE) >= bytes) return;
 
-void DeviceSet::add_current() { __atomic_fetch_or(&members_, current_device_bit(), __ATOMIC_RELEASE); }
+  static std::mutex mutex;  // Or a smaller request could undo a larger one.
+  const std::lock_guard lock(mutex);
+  if (allowed >= bytes) return;
+  check(raise(bytes), "reserving shared memory");
+  __atomic_store_n(&allowed, bytes, __ATOMIC_RELEASE);
+}
 
 }  // namespace sdpa_memeff::cuda

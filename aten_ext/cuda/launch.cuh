@@ -18,7 +18,6 @@ struct Launch {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
-  int most_shared_bytes = shared_bytes;  // The same in every launch of one kernel.
   // The kernel calls ptx::wait_for_previous_kernel(), so its launch and prologue may overlap its predecessor.
   bool starts_early = false;
 };
@@ -26,24 +25,24 @@ struct Launch {
 // Throws if the grid is too large.
 unsigned grid_size(const Launch& shape);
 
-// A set of devices that several threads may use.
-class DeviceSet {
+// The shared memory that one kernel has been allowed on each device. Several threads may use it.
+class Allowance {
  public:
-  bool has_current() const;
-  void add_current();
+  // Calls raise(bytes) unless the current device allows that much already.
+  void cover(int bytes, cudaError_t (*raise)(int));
 
  private:
-  uint64_t members_ = 0;
+  static constexpr int kDevices = 128;  // As many as torch can number.
+
+  int bytes_[kDevices] = {};
 };
 
 template <auto kKernel, class Args>
 void launch(const Launch& shape, const Args& args, void* stream) {
-  static DeviceSet prepared;
-  if (shape.shared_bytes > 48 * 1024 && !prepared.has_current()) {
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.most_shared_bytes),
-          "reserving shared memory");
-    prepared.add_current();
-  }
+  static Allowance allowance;
+  allowance.cover(shape.shared_bytes, [](int bytes) {
+    return cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  });
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;

@@ -143,7 +143,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   // A query's Q and dO, and its fp32 row of dQ, which is read and written.
   const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +
                               int64_t{4} * problem.head_dim;
-  const int64_t samples = samples_together(plan.order, tiles, slots);
+  const int64_t samples = samples_together(plan.order, tiles / plan.tiles_per_draw, slots);
   // Passing a tile of an ordered dQ on takes more than a visit, so a stream's items should start at least so far apart.
   constexpr double kVisitsApart = 1.5;
   const int interleaved =

@@ -34,6 +34,27 @@ Grid grid_of_strips(const Problem& problem) {
           .batch = problem.batch};
 }
 
+// The strips that read the same K and V.
+int64_t count_readers(const Problem& problem) {
+  const Grid grid = grid_of_strips(problem);
+  return int64_t{grid.tiles} * grid.heads / problem.key_heads;
+}
+
+bool suits_strips(const Problem& problem, bool trains, const cuda::Device& device) {
+  // A call that is over in a step or two of each warp is mostly launches, of which strips need only one.
+  const double steps_for_each_sm = 1. * grid_of_strips(problem).blocks() * ceil_div(problem.keys, kStrip) *
+                                   larger(problem.head_dim, 64) / (64 * device.multiprocessors);
+  const bool few_keys = problem.keys <= 2 * kStrip;
+  if (problem.dtype != DType::f32) {
+    // Hopper's tiles take many queries past a few keys at the speed of memory.
+    if (few_keys && (is_short(problem) || device.compute_capability != 90)) return true;
+    return count_readers(problem) == 1 || steps_for_each_sm <= 16;
+  }
+  // fp32 can afford more, since the Hopper kernels take passes of their own to split it.
+  return stays_portable_in_fp32(problem) ||
+         (!trains && (count_readers(problem) <= 4 || few_keys || steps_for_each_sm <= 32));
+}
+
 // Enough to fill the GPU, and more for long walks, whose lengths a mask may make uneven.
 int choose_warps(const StripVariant& variant, int64_t blocks, int steps, const cuda::Device& device) {
   // Where there are many, two blocks on an SM cover for each other's start and end.
@@ -69,20 +90,7 @@ int choose_splits(const Problem& problem, int64_t blocks, int steps, int warps, 
 
 }  // namespace
 
-bool suits_strips(const Problem& problem, bool trains, const cuda::Device& device) {
-  const Grid grid = grid_of_strips(problem);
-  const int64_t readers = int64_t{grid.tiles} * grid.heads / problem.key_heads;  // Strips that read the same K and V.
-  // A call that is over in a step or two of each warp is mostly launches, of which strips need only one.
-  const double steps_for_each_sm = 1. * grid.blocks() * ceil_div(problem.keys, kStrip) * larger(problem.head_dim, 64) /
-                                   (64 * device.multiprocessors);
-  if (problem.dtype != DType::f32) {
-    return readers == 1 || (is_short(problem) && problem.keys <= 2 * kStrip) || steps_for_each_sm <= 16;
-  }
-  // fp32 can afford more, since the Hopper kernels take passes of their own to split it. But strips tie its backward
-  // pass to the portable family.
-  if (trains) return readers <= 2 || is_short(problem) || (steps_for_each_sm <= 16 && problem.keys <= 128);
-  return readers <= 4 || is_short(problem) || problem.keys <= 2 * kStrip || steps_for_each_sm <= 32;
-}
+bool stays_portable_in_fp32(const Problem& problem) { return count_readers(problem) <= 2 || is_short(problem); }
 
 std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool trains, const cuda::Device& device) {
   const std::optional<int> index = find_variant(kStripForwardVariants, problem);

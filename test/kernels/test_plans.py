@@ -164,6 +164,14 @@ def test_strip_plans_fit_the_gpu_and_cover_the_call(plan, call, sm):
         assert call.dtype != "f32" or strips
 
 
+@settings(max_examples=200)
+@given(call=calls())
+def test_the_batch_has_no_say_in_the_family_that_trains_float32(plan, call):
+    """vmap may give the backward pass another batch than the forward pass had."""
+    alone, together = (plan(SimpleNamespace(**vars(call) | {"dtype": "f32", "b": b})) for b in (1, call.b))
+    assert hasattr(alone, "strips") == hasattr(together, "strips")
+
+
 @pytest.mark.parametrize(("batch", "whole"), [(128, True), (16, False), (2, False)])
 def test_a_block_takes_a_whole_short_stream_only_where_streams_divide_evenly(plan, batch, whole):
     assert plan(SimpleNamespace(b=batch, h=12, q=200, multiprocessors=132)).hopper_backward.direct_dq == whole

@@ -40,8 +40,8 @@ struct BackwardArgs {
   plan::HopperBackward plan;
   prepare::RowStats stats;
   prepare::Strips grad_query_sum;  // Unscaled.
-  prepare::Strips grad_bias_sum;   // A matrix [key, query] for each sample and head that the gradient has.
   void* own_grad_query;            // Or one for each block: [block, head of an item, query tile], as the warps hold it.
+  prepare::Strips grad_bias_sum;   // A matrix [key, query] for each sample and head that the gradient has.
   int* grad_query_turns;           // [batch, head, query tile]: the key tile that added last, plus 1.
   prepare::PartialGrads partial;
 };

@@ -6,7 +6,8 @@
 //   S = K Q^T     P = exp(S - logsumexp)     dV += P dO
 //   dP = V dO^T   dS = P (dP - delta)        dK += dS Q      dQ = dS^T K
 //
-// dS also goes through shared memory, for dQ, which is added to a sum in global memory (backward_sums.cuh).
+// dS also goes through shared memory, for dQ, which is added to a sum in global memory: one that the blocks share, or
+// the block's own if it takes all the keys in turn (backward_sums.cuh).
 #pragma once
 
 #include "cuda/hopper/backward_producer.cuh"

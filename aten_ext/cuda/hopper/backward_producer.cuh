@@ -54,7 +54,8 @@ class BackwardProducer {
   }
 
   SDPA_DEVICE void request_after(const BackwardItem& item) {
-    if (item.key_tile + 1 >= args_.plan.tiles_per_draw) queue_.request();
+    const bool ends_draw = item.key_tile + 1 >= args_.plan.tiles_per_draw;  // Always, where a draw is one tile.
+    if (ends_draw) queue_.request();
   }
 
   SDPA_DEVICE int own_sum_flags(const BackwardItem& item, int head, int tile) const {

@@ -1,4 +1,4 @@
-// How dQ and the bias gradient, which several blocks may contribute to, leave a consumer's registers.
+// How dQ and the bias gradient, which several items may contribute to, leave a consumer's registers.
 #pragma once
 
 #include "cuda/hopper/backward_writers.cuh"
@@ -43,16 +43,16 @@ class OwnGradQuery {
   SDPA_DEVICE void add_to(tile::Accumulator<Block::kDqChannels>& strip) const {
     ptx::wait_for_copies();
 #pragma unroll
-    for (int i = 0; i < strip.kCount; i += 4) {
-      const float4 sum = staged_[8 * i];
+    for (int group = 0, i = 0; group < kGroups; ++group, i += 4) {
+      const float4 sum = staged_[32 * group];
       strip[i] += sum.x, strip[i + 1] += sum.y, strip[i + 2] += sum.z, strip[i + 3] += sum.w;
     }
   }
 
   SDPA_DEVICE void store(const tile::Accumulator<Block::kDqChannels>& strip) const {
 #pragma unroll
-    for (int i = 0; i < strip.kCount; i += 4) {
-      sum_[8 * i] = make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
+    for (int group = 0, i = 0; group < kGroups; ++group, i += 4) {
+      sum_[32 * group] = make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
     }
   }
 

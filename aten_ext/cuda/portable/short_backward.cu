@@ -156,7 +156,7 @@ class ShortWarp {
     const auto is_large = [&](int half) {
       return fabsf(stats[half].logsumexp) > kLargeLogsumexp && stats[half].logsumexp < INFINITY;
     };
-    if (!in_whole_warp(is_large(0) || is_large(1))) return;
+    if (!__any_sync(tile::kAllLanes, is_large(0) || is_large(1))) return;
     tile::OnlineSoftmax<C::kType> softmax;
 #pragma unroll 1
     for (int step = 0; step < key_steps(); ++step) {
@@ -280,8 +280,7 @@ void launch(const ShortBackwardArgs& args, const cuda::Context& context) {
   const Problem& problem = args.params.problem;
   with_strip_config<kShortBackwardVariants>(plan.index, problem.dtype, [&]<class C>() {
     cuda::launch_early<short_backward_kernel<C>>(
-        {int64_t{plan.parts} * problem.heads, 32 * plan.warps(), plan.shared_bytes, context.device.shared_memory}, args,
-        context);
+        {int64_t{plan.parts} * problem.heads, 32 * plan.warps(), plan.shared_bytes}, args, context);
   });
 }
 

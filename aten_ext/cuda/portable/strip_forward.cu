@@ -30,7 +30,8 @@ class StripWarp {
       sweep(wanted);
       share_results();
       if (wanted == Presence::faint || !args_.scoring.aligned_bias) break;
-      if (!in_whole_warp(highest_of_row(threadIdx.x % kStrip) <= kFaint / 2)) break;
+      // Beside any score above this, a faint key has a weight of exactly 0.
+      if (!__any_sync(tile::kAllLanes, highest_of_row(threadIdx.x % kStrip) <= kFaint / 2)) break;
     }
     if (warps() > 1) return join_results();
     store_results(args_, split_, block_, out_, {softmax_.total(0, 1.f), softmax_.total(1, 1.f)});
@@ -65,7 +66,8 @@ class StripWarp {
   SDPA_DEVICE void sweep(Presence wanted) {
     const Range steps = block_.key_tiles();
     const int stride = args_.grid.splits * warps();
-    const bool looks_first = steps.end - steps.begin > stride;  // A look takes as long as a step.
+    // A look at the mask takes as long as a step, so it cannot pay where a warp has only one.
+    const bool looks_first = steps.end - steps.begin > stride;
     Walk walk(steps.begin + warp() * args_.grid.splits + split_, steps.end, stride, [&](int step) {
       const Presence presence = looks_first ? presence_of(args_.scoring, block_, step * kStrip) : Presence::visible;
       return presence == wanted ? tile::TileState::partial : tile::TileState::empty;
@@ -91,7 +93,7 @@ class StripWarp {
       if (step >= 0) {
         direct.finish(scores);
         softmax_.step(scores, 1.f);
-        if (in_whole_warp(softmax_.correction[0] != 1.f || softmax_.correction[1] != 1.f)) {
+        if (__any_sync(tile::kAllLanes, softmax_.correction[0] != 1.f || softmax_.correction[1] != 1.f)) {
           out_.scale_rows(softmax_.correction);
         }
         block_.drop(scores, problem_, step);
@@ -216,9 +218,7 @@ void launch(const StripForwardPlan& plan, const ForwardArgs& forward, const cuda
                        .key_heads = plan::Divisor(problem.key_heads)};
   with_strip_config<kStripForwardVariants>(plan.index, problem.dtype, [&]<class C>() {
     cuda::launch_early<strip_forward_kernel<C>>(
-        {plan.grid.blocks(), 32 * plan.warps, strip_forward_bytes(C::kVariant, plan.warps),
-         context.device.shared_memory},
-        args, context);
+        {plan.grid.blocks(), 32 * plan.warps, strip_forward_bytes(C::kVariant, plan.warps)}, args, context);
   });
 }
 
