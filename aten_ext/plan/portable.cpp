@@ -1,6 +1,7 @@
 #include "plan/portable.h"
 
 #include <bit>
+#include <iterator>
 
 namespace sdpa_memeff::portable {
 namespace {
@@ -11,14 +12,16 @@ constexpr int kMostSplits = 128;
 
 int ceil_log2(int value) { return std::bit_width(static_cast<unsigned>(value - 1)); }
 
-// `rows` is the most that one block could use. Each table ends in a streamed variant for each element size.
+// `rows` is the most that one block could use. The last variant of each element size is streamed, and takes the rest.
 template <Pass kPass>
 Plan choose_variant(const Problem& problem, int64_t rows) {
+  const auto& variants = variants_of<kPass>();
   for (int index = 0;; ++index) {
-    const Variant& variant = variants_of<kPass>()[index];
-    const bool wide_enough = larger(problem.head_dim, problem.value_dim) <= variant.width;
+    const Variant& variant = variants[index];
+    const bool is_last = index + 1 == std::ssize(variants) || variants[index + 1].bytes != variant.bytes;
+    const bool wide_enough = larger(problem.head_dim, problem.value_dim) <= variant.slice;
     const bool tall_enough = variant.rows > kShortRows || rows <= variant.rows;
-    if (variant.bytes == size_of(problem.dtype) && (variant.streamed || (wide_enough && tall_enough))) {
+    if (variant.bytes == size_of(problem.dtype) && (is_last || (wide_enough && tall_enough))) {
       return {.index = index, .variant = variant, .grid = {}, .packing = HeadPacking::none(variant.rows)};
     }
   }

@@ -59,6 +59,7 @@ inline constexpr Variant kQueryGradientVariants[] = {
     {.bytes = 2, .width = 128, .rows = 128, .columns = 64, .streamed = true, .slice = 256},
     {.bytes = 4, .width = 64, .rows = 128, .columns = 64},
     {.bytes = 4, .width = 64, .rows = 128, .columns = 64, .streamed = true, .slice = 128},
+    {.bytes = 4, .width = 64, .rows = 128, .columns = 32, .streamed = true, .slice = 256},
 };
 
 inline constexpr Variant kKeyGradientVariants[] = {
