@@ -50,6 +50,8 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
                                  .merge_time = 2 * item_time,
                                  .most_splits = replay ? 1 : key_tiles},
                                 device.multiprocessors);
+  plan.stages_output = variant.can_stage_output() && !replay && !problem.packing && plan.heads_per_item == 1 &&
+                       plan.key_splits == 1 && plan.value_slices == 1;
 
   const int64_t heads_together = plan.order.batch_inner ? 1 : problem.group() / plan.heads_per_item;
   const int64_t samples = samples_together(plan.order, tiles, slots);

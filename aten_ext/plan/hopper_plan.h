@@ -18,6 +18,7 @@ struct HopperForward {
   Divisor value_slices;
   Divisor group;  // Query heads for each key head.
   bool summarize_bias;
+  bool stages_output;
   StreamOrder order;
   Schedule schedule;  // A stream is ((sample and heads) * key_splits + split) * value_slices + slice.
 };

@@ -34,6 +34,8 @@ struct ForwardVariant {
   // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
   // of what the scores would read from shared memory.
   constexpr bool splits_queries() const { return scores == Scores::fp32 && head_dim <= 64 && !streamed; }
+  // The output can leave through Q's buffer, by TMA, while the next item runs from the other.
+  constexpr bool can_stage_output() const { return scores != Scores::fp32 && query_stages > 1; }
 };
 
 // clang-format off

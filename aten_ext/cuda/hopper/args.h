@@ -26,6 +26,7 @@ struct Inputs {
 
 struct ForwardArgs {
   Inputs inputs;
+  TensorMap out;  // A box of one warp's rows, if the plan stages the output.
   ForwardParams params;
   plan::HopperForward plan;
   prepare::PartialOutputs partial;  // With key splits, these take the place of the results.

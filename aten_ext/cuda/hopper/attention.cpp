@@ -115,6 +115,10 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
 void forward(const ForwardParams& params, const plan::HopperForward& plan, const cuda::Context& context) {
   const Operands operands = Operands::for_forward(params, plan::kForwardVariants[plan.variant], context);
   ForwardArgs args = prepare_forward(params, plan, operands, context);
+  if (plan.stages_output) {
+    const Problem& problem = params.problem;
+    args.out = make_tensor_map(params.out, {problem.batch, problem.heads, problem.queries, problem.value_dim}, {16});
+  }
   if (plan.key_splits > 1) args.partial = prepare::allocate_partial_outputs(params.problem, plan.key_splits, context);
   kLaunchForward[plan.variant](args, context);
   if (plan.key_splits > 1) prepare::merge_outputs(args.partial, params, context);

@@ -59,13 +59,18 @@ class ForwardConsumer {
       }
       if constexpr (Block::kQuick) output.scale(1.f / (kWeightScale * kInputScale));
       const tile::RowTotal totals[2] = {softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())};
-      ForwardResults<Block>(args_, place()).store(item, totals, output);
+      auto* staging =
+          stages_output() && visits > 0 ? &block_.queries[block_.query_ring.stage(counts_.queries++)] : nullptr;
+      ForwardResults<Block>(args_, place()).store(item, totals, output, staging);
       __syncwarp();
     }
+    if (stages_output() && ptx::elect_one()) ptx::bulk_wait<0>();  // Shared memory must outlive the copies from it.
   }
 
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+
+  SDPA_DEVICE bool stages_output() const { return Block::kCanStageOutput && args_.plan.stages_output; }
 
   // ---- The four schedules
 
@@ -75,6 +80,10 @@ class ForwardConsumer {
     auto queries = receive_queries();
     Visit visit = take_turn_on_scores(queries, scores);
     turns_.pass();
+    if (stages_output() && counts_.queries > 0) {  // The previous item's output has had time to leave.
+      if (ptx::elect_one()) ptx::bulk_wait_read<0>();
+      block_.query_ring.release(counts_.queries - 1);
+    }
     finish_scores<0>(item, visit, scores);
     softmax.finish_step(scores, softmax_scale(), softmax.begin_step(scores, softmax_scale()), weights);
     drop(item, visit, weights);
@@ -100,7 +109,7 @@ class ForwardConsumer {
       drop(item, visit, weights);
     }
 
-    block_.query_ring.release(counts_.queries++);
+    if (!stages_output()) block_.query_ring.release(counts_.queries++);
     turns_.take();
     add_values(weights, output);
     turns_.pass();

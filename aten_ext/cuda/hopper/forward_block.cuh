@@ -20,6 +20,7 @@ struct ForwardBlock {
   static constexpr bool kOverlap = kConfig.overlap;
   static constexpr bool kStreamed = kConfig.streamed;
   static constexpr bool kSplitsQueries = kConfig.splits_queries();
+  static constexpr bool kCanStageOutput = kConfig.can_stage_output();
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile}.words();
   static constexpr int kPieces = kPieceCount;
   static constexpr bool kQuick = kPieces == tile::kQuickPieces;

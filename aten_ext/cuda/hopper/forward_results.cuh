@@ -3,6 +3,8 @@
 #pragma once
 
 #include "cuda/hopper/forward_item.cuh"
+#include "cuda/hopper/shared_tile.cuh"
+#include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/store.cuh"
 
@@ -26,11 +28,14 @@ template <class Block>
 class ForwardResults {
   static constexpr DType kType = Block::kType;
   using Output = tile::Accumulator<Block::kValueDim>;
+  using Staging = typename Block::QueryTile;
 
  public:
   SDPA_DEVICE ForwardResults(const ForwardArgs& args, RowPlace<Block> place) : args_(args), place_(place) {}
 
-  SDPA_DEVICE void store(const ForwardItem& item, const tile::RowTotal (&totals)[2], Output& output) const {
+  // The output passes through `staging`, if there is one.
+  SDPA_DEVICE void store(const ForwardItem& item, const tile::RowTotal (&totals)[2], Output& output,
+                         const Staging* staging) const {
     Row rows[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -45,7 +50,9 @@ class ForwardResults {
     } else if (Block::kScores != plan::Scores::plain && args_.replay.residual) {
       store_residuals(rows);
     } else {
-      store_output(item, rows, output);
+      const float keep_scale = problem().dropout.keep_scale;
+      output.scale_rows({rows[0].total.inverse() * keep_scale, rows[1].total.inverse() * keep_scale});
+      Block::kCanStageOutput&& staging ? stage_output(item, output, *staging) : store_output(item, rows, output);
       if (args_.params.logsumexp && item.slice == 0) store_logsumexp(item, rows);
     }
   }
@@ -62,16 +69,36 @@ class ForwardResults {
 
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
 
-  SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], Output& output) const {
+  SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
     const int first_column = item.slice * Block::kValueDim;
     const auto address = [&](const Row& row) {
       auto* start = args_.params.out.template row<tile::Element<kType>>(item.batch, row.head,
                                                                         item.sequence.query_start + row.query);
       return row.in_sequence ? start + first_column : nullptr;
     };
-    const float keep_scale = problem().dropout.keep_scale;
-    output.scale_rows({rows[0].total.inverse() * keep_scale, rows[1].total.inverse() * keep_scale});
     tile::store_rows<kType>(output, {address(rows[0]), address(rows[1])}, problem().value_dim - first_column);
+  }
+
+  // Only this warp's products read these rows of Q, and they have ended.
+  SDPA_DEVICE void stage_output(const ForwardItem& item, const Output& output, const Staging& staging) const {
+    if constexpr (Block::kCanStageOutput) {
+      static_assert(Block::kValueDim <= Block::kHeadDim, "the output must fit Q's buffer");
+      const int first_row = 16 * place_.warp, lane = tile::lane_index();
+      tile::Operand<kType, Block::kValueDim> packed;
+      packed.assign(output);
+#pragma unroll
+      for (int block = 0; block < Block::kValueDim / 16; ++block) {
+        ptx::store_matrices(staging.address(first_row + lane % 16, 16 * block + lane / 16 * 8),
+                            packed.blocks[0][block]);
+      }
+      ptx::fence_async_shared();
+      __syncwarp();
+      if (!ptx::elect_one()) return;
+      staging.store(args_.out,
+                    {args_.out.origin(item.batch), item.head, item.query_tile * Block::kQueryTile + first_row},
+                    first_row);
+      ptx::bulk_commit();
+    }
   }
 
   SDPA_DEVICE void store_logsumexp(const ForwardItem& item, const Row (&rows)[2]) const {

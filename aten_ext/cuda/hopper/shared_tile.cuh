@@ -56,11 +56,12 @@ struct alignas(1024) SharedTile {
     }
   }
 
-  SDPA_DEVICE void store(const TensorMap& to, const Corner& at) const {
+  // As many rows as the map's box has, from `first_row` on, which is a multiple of 8.
+  SDPA_DEVICE void store(const TensorMap& to, const Corner& at, int first_row = 0) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       ptx::tma_store(to.map, at.column + block * kBoxColumns, at.origin.row + at.row, at.head * to.head_step,
-                     at.origin.batch, address() + block * kBlockBytes);
+                     at.origin.batch, address() + block * kBlockBytes + first_row * kRowBytes);
     }
   }
 };

@@ -22,7 +22,13 @@ SDPA_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t address) {
                : "memory");
 }
 
-// sm90 and later.
+// Both for sm90 and later.
+SDPA_DEVICE void store_matrices(uint32_t address, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 SDPA_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
                "r"(from[1]), "r"(from[2]), "r"(from[3])

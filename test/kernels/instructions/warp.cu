@@ -22,18 +22,20 @@ __global__ void move_matrices(uint32_t* const out) {
   ptx::load_matrices(plain, address);
   ptx::load_matrices_transposed(transposed, address);
   ptx::store_matrices_transposed(address + 512, plain);
+  ptx::store_matrices(address + 1024, transposed);
   __syncwarp();
   for (int i = 0; i < 4; ++i) {
     out[4 * lane + i] = plain[i];
     out[128 + 4 * lane + i] = transposed[i];
     out[256 + 4 * lane + i] = shared<uint32_t>(512)[4 * scattered(lane) + i];
+    out[384 + 4 * lane + i] = shared<uint32_t>(1024)[4 * scattered(lane) + i];
   }
 }
 
 TEST(matrices_move_between_registers_and_shared_memory) {
-  const DeviceVector<uint16_t> out(768);
-  run_block<move_matrices>(32, 1024, reinterpret_cast<uint32_t*>(out.data()));
-  expect_each("plain, transposed, stored", out, [](int i) {
+  const DeviceVector<uint16_t> out(1024);
+  run_block<move_matrices>(32, 1536, reinterpret_cast<uint32_t*>(out.data()));
+  expect_each("plain, transposed, stored both ways", out, [](int i) {
     const int lane = i / 8 % 32, matrix = i / 2 % 4, row = lane / 4, column = lane % 4 * 2 + i % 2;
     if (i < 256) return 64 * matrix + 8 * row + column;
     if (i < 512) return 64 * matrix + 8 * column + row;
