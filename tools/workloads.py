@@ -168,5 +168,12 @@ SUITES: dict[str, list[Workload]] = {
         W("animatediff", 8192, 8, 16, 16, 40, FP16),
         W("gemma4-global", 1, 8, 4096, 4096, 512, causal=True, layout="cache"),
     ],
+    "worst": [  # The kinds of call on which a random search found us slowest.
+        W("mla-unmasked", 2, 16, 4096, 4096, 192, v_dim=128, train=True),
+        W("dit-xl", 128, 16, 256, 256, 72),
+        W("short-d64", 512, 12, 128, 128, 64),
+        W("wide-fp32", 4, 8, 1024, 1024, 256, FP32, train=True),
+        W("wide-fp32-bias", 16, 4, 512, 512, 256, FP32, mask=lambda w: bias(w, 1), mask_grad=True, train=True),
+    ],
 }
 # fmt: on

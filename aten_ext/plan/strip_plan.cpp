@@ -129,9 +129,9 @@ std::optional<ShortBackwardPlan> plan_short_backward(const BackwardParams& param
   if (device.compute_capability == 90 && variant.bytes == 2 && plan.shared_bytes > device.shared_memory / 3) return {};
 
   if (plan.sums_grad_bias) {
-    // One wave of blocks, so that the parts take little memory.
-    const int resident =
-        smaller(device.shared_memory / plan.shared_bytes, variant.blocks * variant.warps / plan.warps());
+    // One wave of blocks, so that the parts take little memory. Counting on more warps than these risks a second wave.
+    constexpr int kResidentWarps = 12;
+    const int resident = smaller(device.shared_memory / plan.shared_bytes, kResidentWarps / plan.warps());
     plan.parts = clamp(device.multiprocessors * resident / problem.heads, 1, problem.batch);
   }
   return plan;
