@@ -58,9 +58,9 @@ bool suits_strips(const Problem& problem, bool trains, const cuda::Device& devic
 // Enough to fill the GPU, and more for long walks, whose lengths a mask may make uneven.
 int choose_warps(const StripVariant& variant, int64_t blocks, int steps, const cuda::Device& device) {
   // Where there are many, two blocks on an SM cover for each other's start and end.
-  int most = blocks > 2 * device.multiprocessors ? variant.warps * variant.blocks / 2 : variant.warps;
+  int most = blocks > 2 * device.multiprocessors ? variant.warps / 2 : variant.warps;
   while (strip_forward_bytes(variant, most) > device.shared_memory) --most;
-  const int64_t room = int64_t{device.multiprocessors} * variant.blocks * variant.warps / blocks;
+  const int64_t room = int64_t{device.multiprocessors} * variant.warps / blocks;
   return static_cast<int>(clamp<int64_t>(larger<int64_t>(room, steps / 4), 1, smaller(steps, most)));
 }
 

@@ -22,7 +22,7 @@ struct StripVariant {
 
 // clang-format off
 inline constexpr StripVariant kStripForwardVariants[] = {
-    {.bytes = 2, .width = 32, .warps = 10, .blocks = 2},
+    {.bytes = 2, .width = 32, .warps = 16},
     {.bytes = 2, .width = 64, .warps = 16},
     {.bytes = 2, .width = 128, .warps = 12},
     {.bytes = 2, .width = 256, .warps = 8},

@@ -9,10 +9,12 @@ namespace sdpa_memeff::portable {
 enum class Presence {
   hidden,
   faint,    // A bias of at most kFaint throughout, which counts only in a row that sees nothing else.
+  low,      // One of at most kLow, as fp16's finfo.min is. The scores could outweigh that, but seldom do.
   visible,  // Or not known to be otherwise.
 };
 
 inline constexpr float kFaint = -1e30f;
+inline constexpr float kLow = -8192.f;
 
 // The strongest that look(element at the first key) reports for any of the block's rows.
 template <class T, class C, class Look>
@@ -54,7 +56,9 @@ SDPA_DEVICE Presence presence_in_bias(const tile::Element<kBiasType>* keys) {
 #pragma unroll
     for (int i = 0; i < Chunk::kCount; ++i) least_negated = ptx::min_or_nan(least_negated, -chunk.values[i]);
   }
-  return least_negated == INFINITY ? Presence::hidden : -least_negated <= kFaint ? Presence::faint : Presence::visible;
+  const float highest = -least_negated;
+  if (highest <= kFaint) return highest == -INFINITY ? Presence::hidden : Presence::faint;
+  return highest <= kLow ? Presence::low : Presence::visible;
 }
 
 template <class C>

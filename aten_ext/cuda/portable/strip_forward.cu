@@ -26,12 +26,15 @@ class StripWarp {
     ptx::end_copy_group();
     out_.clear();
 #pragma unroll 1
-    for (Presence wanted = Presence::visible;; wanted = Presence::faint) {
-      sweep(wanted);
+    for (Presence wanted = Presence::visible; wanted != Presence::hidden;) {
+      const bool met_low = sweep(wanted);
       share_results();
-      if (wanted == Presence::faint || !args_.scoring.aligned_bias) break;
-      // Beside any score above this, a faint key has a weight of exactly 0.
-      if (!__any_sync(tile::kAllLanes, highest_of_row(threadIdx.x % kStrip) <= kFaint / 2)) break;
+      const bool any_low = __syncthreads_or(met_low);
+      if (wanted == Presence::visible && any_low) {
+        wanted = Presence::low;
+      } else {
+        wanted = wanted != Presence::faint && needs_faint_keys() ? Presence::faint : Presence::hidden;
+      }
     }
     if (warps() > 1) return join_results();
     store_results(args_, split_, block_, out_, {softmax_.total(0, 1.f), softmax_.total(1, 1.f)});
@@ -62,14 +65,17 @@ class StripWarp {
   }
 
   // Over this warp's share of the keys that have such a presence. As soon as a product has read a step's K or V, the
-  // next step's is sent for. The first round only sends.
-  SDPA_DEVICE void sweep(Presence wanted) {
+  // next step's is sent for. The first round only sends. Returns whether this thread came across low keys.
+  SDPA_DEVICE bool sweep(Presence wanted) {
+    const bool values_on_demand = wanted == Presence::low;
+    bool met_low = false;
     const Range steps = block_.key_tiles();
     const int stride = args_.grid.splits * warps();
     // A look at the mask takes as long as a step, so it cannot pay where a warp has only one.
     const bool looks_first = steps.end - steps.begin > stride;
     Walk walk(steps.begin + warp() * args_.grid.splits + split_, steps.end, stride, [&](int step) {
       const Presence presence = looks_first ? presence_of(args_.scoring, block_, step * kStrip) : Presence::visible;
+      met_low |= presence == Presence::low;
       return presence == wanted ? tile::TileState::partial : tile::TileState::empty;
     });
     const Rows<C::kType> key_rows = block_.key_rows(problem_.key, 0, problem_.head_dim);
@@ -97,12 +103,19 @@ class StripWarp {
           out_.scale_rows(softmax_.correction);
         }
         block_.drop(scores, problem_, step);
-        multiply([&]<Precision kPrecision>() {
-          multiply_over_rows<kPrecision>(out_, as_weights<C::kType>(scores), 0, values(), problem_.value_dim);
-        });
+        const bool counts = !values_on_demand || has_weight(scores);
+        if (values_on_demand && counts) {
+          values().template copy_from<32>(value_rows.from(step * kStrip, 0));
+          ptx::wait_for_copies();
+        }
+        if (counts) {
+          multiply([&]<Precision kPrecision>() {
+            multiply_over_rows<kPrecision>(out_, as_weights<C::kType>(scores), 0, values(), problem_.value_dim);
+          });
+        }
       }
       if (next >= 0) {
-        values().template copy_from<32>(value_rows.from(next * kStrip, 0));
+        if (!values_on_demand) values().template copy_from<32>(value_rows.from(next * kStrip, 0));
         direct.load(next * kStrip);
       }
       ptx::end_copy_group();
@@ -113,6 +126,14 @@ class StripWarp {
       }
       step = next;
     } while (step >= 0);
+    return met_low;
+  }
+
+  SDPA_DEVICE static bool has_weight(const Scores& weights) {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < weights.kCount; ++i) sum += weights[i];
+    return __any_sync(tile::kAllLanes, sum != 0.f);
   }
 
   SDPA_DEVICE void share_results() const {
@@ -128,7 +149,12 @@ class StripWarp {
             make_float2(out_[i], out_[i + 1]);
       }
     }
-    __syncthreads();
+  }
+
+  // Beside any score above half of kFaint, a faint key has a weight of exactly 0.
+  SDPA_DEVICE bool needs_faint_keys() const {
+    return args_.scoring.aligned_bias &&
+           __any_sync(tile::kAllLanes, highest_of_row(threadIdx.x % kStrip) <= kFaint / 2);
   }
 
   SDPA_DEVICE static float highest_of_row(int row) {
