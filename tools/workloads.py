@@ -169,7 +169,7 @@ SUITES: dict[str, list[Workload]] = {
         W("gemma4-global", 1, 8, 4096, 4096, 512, causal=True, layout="cache"),
     ],
     "worst": [  # The kinds of call on which a random search found us slowest.
-        W("mla-unmasked", 2, 16, 4096, 4096, 192, v_dim=128, train=True),
+        W("short-d192-train", 256, 12, 65, 65, 192, train=True),
         W("dit-xl", 128, 16, 256, 256, 72),
         W("short-d64", 512, 12, 128, 128, 64),
         W("wide-fp32", 4, 8, 1024, 1024, 256, FP32, train=True),
