@@ -1,7 +1,7 @@
 #include "plan/portable.h"
 
 #include <bit>
-#include <iterator>
+#include <span>
 
 namespace sdpa_memeff::portable {
 namespace {
@@ -12,16 +12,28 @@ constexpr int kMostSplits = 128;
 
 int ceil_log2(int value) { return std::bit_width(static_cast<unsigned>(value - 1)); }
 
-// `rows` is the most that one block could use. The last variant of each element size is streamed, and takes the rest.
+// Of its element size. That one takes every call that no other does.
+constexpr bool is_last(std::span<const Variant> variants, size_t index) {
+  return index + 1 == variants.size() || variants[index + 1].bytes != variants[index].bytes;
+}
+
+constexpr bool ends_streamed(std::span<const Variant> variants) {
+  for (size_t index = 0; index < variants.size(); ++index) {
+    if (is_last(variants, index) && !variants[index].streamed) return false;
+  }
+  return true;
+}
+
+// `rows` is the most that one block could use.
 template <Pass kPass>
 Plan choose_variant(const Problem& problem, int64_t rows) {
+  static_assert(ends_streamed(variants_of<kPass>()), "the last variant of each element size must take any head dim");
   const auto& variants = variants_of<kPass>();
   for (int index = 0;; ++index) {
     const Variant& variant = variants[index];
-    const bool is_last = index + 1 == std::ssize(variants) || variants[index + 1].bytes != variant.bytes;
     const bool wide_enough = larger(problem.head_dim, problem.value_dim) <= variant.slice;
     const bool tall_enough = variant.rows > kShortRows || rows <= variant.rows;
-    if (variant.bytes == size_of(problem.dtype) && (is_last || (wide_enough && tall_enough))) {
+    if (variant.bytes == size_of(problem.dtype) && (is_last(variants, index) || (wide_enough && tall_enough))) {
       return {.index = index, .variant = variant, .grid = {}, .packing = HeadPacking::none(variant.rows)};
     }
   }

@@ -58,6 +58,7 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"streamed", variant.streamed},
            {"heads_per_item", plan->heads_per_item},
            {"rows_per_head", plan->rows_per_head},
+           {"stages_output", plan->stages_output},
            {"splits", plan->key_splits},
            {"slices", plan->value_slices}},
           describe(plan->schedule));

@@ -85,6 +85,7 @@ def test_hopper_plans_cover_the_call_once(plan, call):
         assert forward.streamed or forward.head_dim >= call.d
         assert forward.slices == tiles(call.dv, forward.value_dim)
         assert forward.tiles == tiles(call.q, forward.query_tile)
+        assert not forward.stages_output or forward.splits == forward.slices == forward.heads_per_item == 1
         assert 1 <= forward.splits <= tiles(call.k, forward.key_tile)
         assert call.h // call.kh % forward.heads_per_item == 0
         assert min(call.q, forward.query_tile) <= forward.rows_per_head <= forward.query_tile // forward.heads_per_item
@@ -132,6 +133,7 @@ def test_portable_plans_fit_every_gpu_and_cover_the_call(plan, call):
 def test_ordinary_calls_get_hopper_kernels_in_both_passes(plan, dtype, head_dim):
     plans = plan(SimpleNamespace(dtype=dtype, b=4, h=8, q=1024, d=head_dim, causal=1, multiprocessors=132))
     assert plans.hopper_forward.blocks >= 132
+    assert plans.hopper_forward.stages_output == (dtype != "f32")
     assert plans.hopper_backward.blocks >= 132
 
 

@@ -52,7 +52,11 @@ class ForwardResults {
     } else {
       const float keep_scale = problem().dropout.keep_scale;
       output.scale_rows({rows[0].total.inverse() * keep_scale, rows[1].total.inverse() * keep_scale});
-      Block::kCanStageOutput&& staging ? stage_output(item, output, *staging) : store_output(item, rows, output);
+      if (staging) {
+        stage_output(item, output, *staging);
+      } else {
+        store_output(item, rows, output);
+      }
       if (args_.params.logsumexp && item.slice == 0) store_logsumexp(item, rows);
     }
   }
