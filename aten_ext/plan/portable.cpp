@@ -1,6 +1,5 @@
 #include "plan/portable.h"
 
-#include <bit>
 #include <span>
 
 namespace sdpa_memeff::portable {
@@ -9,8 +8,6 @@ namespace {
 constexpr int kShortRows = 64;
 constexpr int kFewestTilesPerSplit = 4;  // Below this, a block's start and its partial sums cost more than its tiles.
 constexpr int kMostSplits = 128;
-
-int ceil_log2(int value) { return std::bit_width(static_cast<unsigned>(value - 1)); }
 
 // Of its element size. That one takes every call that no other does.
 constexpr bool is_last(std::span<const Variant> variants, size_t index) {

@@ -20,6 +20,8 @@ struct Grid {
   int64_t blocks() const { return int64_t{slices} * splits * tiles * heads * batch; }
 };
 
+constexpr int ceil_log2(int value) { return std::bit_width(static_cast<unsigned>(value - 1)); }
+
 // When queries are few, a block takes several heads that share their keys: its row r is query r % 2^shift of head
 // r / 2^shift.
 struct HeadPacking {

@@ -1,6 +1,5 @@
 #include "plan/strip_plan.h"
 
-#include <bit>
 #include <cmath>
 #include <span>
 
@@ -24,7 +23,7 @@ bool is_short(const Problem& problem) { return problem.queries <= kShortLength &
 // Dropout draws for 16 rows of one head at a time.
 HeadPacking pack_strip(const Problem& problem) {
   if (problem.dropout || problem.queries > kStrip / 2) return HeadPacking::none(kStrip);
-  const int shift = std::bit_width(static_cast<unsigned>(problem.queries - 1));
+  const int shift = ceil_log2(problem.queries);
   return {smaller(problem.group(), kStrip >> shift), shift};
 }
 
@@ -81,15 +80,17 @@ int choose_splits(const Problem& problem, int64_t blocks, int steps, int warps, 
            (splits > 1 ? kMerge : 0);
   };
   int best = 1;
+  double best_time = time(1);
   for (int waves = 1; waves <= 5; ++waves) {
     const int splits = static_cast<int>(clamp<int64_t>(waves * slots / blocks, 1, ceil_div(steps, warps)));
-    if (time(splits) < time(best)) best = splits;
+    if (const double taken = time(splits); taken < best_time) best = splits, best_time = taken;
   }
   return best;
 }
 
 }  // namespace
 
+// Such calls are bound by memory, and Hopper's passes that split K and V beforehand would multiply their traffic.
 bool stays_portable_in_fp32(const Problem& problem) { return count_readers(problem) <= 2 || is_short(problem); }
 
 std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool trains, const cuda::Device& device) {

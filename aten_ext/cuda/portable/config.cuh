@@ -3,6 +3,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/portable/args.h"
+#include "cuda/portable/with_variant.cuh"
 #include "cuda/ptx/global.cuh"
 
 namespace sdpa_memeff::portable {
@@ -32,19 +33,11 @@ struct Config {
   static_assert(kStreamed || kSlice == kWidth, "only a streamed variant slices its result");
 };
 
-// Calls function.template operator()<Config>() for a row of the pass's table. This is what instantiates every row.
-template <Pass kPass, int kIndex = 0, class Function>
+// Calls function.template operator()<Config>() for a row of the pass's table.
+template <Pass kPass, class Function>
 void with_config(int index, DType dtype, Function function) {
-  if constexpr (kIndex + 1 < sizeof(variants_of<kPass>()) / sizeof(Variant)) {
-    if (index != kIndex) return with_config<kPass, kIndex + 1>(index, dtype, function);
-  }
-  if constexpr (variants_of<kPass>()[kIndex].bytes == 4) {
-    function.template operator()<Config<kPass, kIndex, DType::f32>>();
-  } else if (dtype == DType::f16) {
-    function.template operator()<Config<kPass, kIndex, DType::f16>>();
-  } else {
-    function.template operator()<Config<kPass, kIndex, DType::bf16>>();
-  }
+  with_variant<variants_of<kPass>()>(
+      index, dtype, [&]<int kIndex, DType kType>() { function.template operator()<Config<kPass, kIndex, kType>>(); });
 }
 
 }  // namespace sdpa_memeff::portable

@@ -1,8 +1,7 @@
 // The whole backward pass in one launch, for sequences so short that a head fits in shared memory.
 //
 // First each warp owns 16 queries. It finds their weights and the gradients of their scores, sums dQ, and leaves both
-// in shared memory. Then each warp owns 16 keys, and sums dV and dK from what the others left. Every tensor is read or
-// written once, and nothing is computed twice.
+// in shared memory. Then each warp owns 16 keys, and sums dV and dK from what the others left.
 #include "cuda/portable/direct_scores.cuh"
 #include "cuda/portable/gradient.cuh"
 #include "cuda/portable/square.cuh"

@@ -3,6 +3,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/portable/shared_tile.cuh"
+#include "cuda/portable/with_variant.cuh"
 #include "plan/strip_plan.h"
 
 namespace sdpa_memeff::portable {
@@ -28,16 +29,11 @@ struct StripConfig {
   SDPA_DEVICE static Tile tile(int index) { return {slot(index), threadIdx.x % 32}; }
 };
 
-// Calls function.template operator()<StripConfig>() for a row of a table. This is what instantiates every row.
-template <const auto& kTable, int kIndex = 0, class Function>
+// Calls function.template operator()<StripConfig>() for a row of a table.
+template <const auto& kTable, class Function>
 void with_strip_config(int index, DType dtype, Function function) {
-  if constexpr (kIndex + 1 < sizeof(kTable) / sizeof(StripVariant)) {
-    if (index != kIndex) return with_strip_config<kTable, kIndex + 1>(index, dtype, function);
-  }
-  tile::with_dtype(dtype, [&]<DType kType>() {
-    if constexpr (size_of(kType) == kTable[kIndex].bytes) {
-      function.template operator()<StripConfig<kTable, kIndex, kType>>();
-    }
+  with_variant<kTable>(index, dtype, [&]<int kIndex, DType kType>() {
+    function.template operator()<StripConfig<kTable, kIndex, kType>>();
   });
 }
 
