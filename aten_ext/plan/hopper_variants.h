@@ -1,6 +1,7 @@
 // The Hopper kernels that get built. The build makes one file of each row, so keep a row to one line.
 //
-// A 16-bit row serves fp16 and bf16. A call runs on any row that is at least as wide, since TMA pads with zeros.
+// A 16-bit row serves fp16 and bf16. A call runs on any row that is at least as wide, since tiles are padded with
+// zeros.
 #pragma once
 
 #include "core/host_device.h"

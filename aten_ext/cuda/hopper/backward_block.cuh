@@ -73,6 +73,13 @@ struct BackwardBlock {
     return kStagesBias && args.plan.bias_grad == plan::BiasGrad::stored;
   }
 
+  SDPA_DEVICE void clear_unloaded(const BackwardArgs& args) {
+    clear_from(keys, args.inputs.key.columns);
+    clear_from(values, args.inputs.value.columns);
+    clear_from(queries, args.inputs.query.columns);
+    clear_from(grads, args.grad_out.columns);
+  }
+
   SDPA_DEVICE void init(const BackwardArgs& args) {
     items.init(1, Threads::kConsumerWarps + 2 * has_dq_writers(args) + has_bias_writer(args));
     key_ring.init(1, Threads::kConsumerWarps);

@@ -73,7 +73,8 @@ class BackwardProducer {
   SDPA_DEVICE void load_keys(const BackwardItem& item) {
     const int stage = block_.key_ring.wait_empty(counts_.keys++);
     if (!ptx::elect_one()) return;
-    auto& done = block_.key_ring.expect(stage, Block::KeyTile::load_bytes() + Block::ValueTile::load_bytes());
+    auto& done = block_.key_ring.expect(
+        stage, Block::KeyTile::load_bytes(args_.inputs.key) + Block::ValueTile::load_bytes(args_.inputs.value));
     const auto load = [&](auto& tile, const TensorMap& map) {
       tile.load(map, {item.key_origin(map), item.key_head, item.key_tile * Block::kKeyTile}, done);
     };
@@ -87,8 +88,8 @@ class BackwardProducer {
     const int first_query = visit.tile * Block::kQueryTile;
     const bool biased = Block::kStagesBias && (visit.flags & Visit::kBiased);
     const bool one_row = problem().bias.query_stride == 0;
-    const uint32_t bytes = Block::QueryTile::load_bytes() + (has_residuals_ ? 3 : 2) * kStatBytes +
-                           (biased ? Block::BiasTile::load_bytes(one_row ? 1 : Block::kQueryTile) : 0);
+    const uint32_t bytes = Block::QueryTile::load_bytes(inputs.query) + (has_residuals_ ? 3 : 2) * kStatBytes +
+                           (biased ? Block::BiasTile::load_bytes(inputs.bias, one_row ? 1 : Block::kQueryTile) : 0);
 
     const int stage = block_.query_ring.wait_empty(counts_.queries);
     if (!ptx::elect_one()) return;
@@ -115,7 +116,7 @@ class BackwardProducer {
     const int stage = block_.grad_ring.wait_empty(counts_.queries++);
     if (!ptx::elect_one()) return;
     block_.grads[stage].load(args_.grad_out, {item.query_origin(args_.grad_out), head, tile * Block::kQueryTile},
-                             block_.grad_ring.expect(stage, Block::GradTile::load_bytes()));
+                             block_.grad_ring.expect(stage, Block::GradTile::load_bytes(args_.grad_out)));
   }
 
   const BackwardArgs& args_;

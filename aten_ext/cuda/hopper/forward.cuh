@@ -357,7 +357,6 @@ class ForwardConsumer {
 template <class Block>
 SDPA_DEVICE void run_forward_block(const ForwardArgs& args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
-  if (args.plan.heads_per_item > 1) block.clear_queries();
   start_block(block, args);
   constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kStreamed;
   constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32
