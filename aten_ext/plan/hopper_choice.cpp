@@ -13,6 +13,7 @@ namespace {
 
 // Costs are in units of one score times one channel. Softmax takes about as long as this many channels.
 constexpr double kSoftmaxChannels = 96;
+constexpr double kLastResort = 1e100;
 
 bool can_run(Scores scores, const Problem& problem) {
   if ((scores == Scores::fp32) != (problem.dtype == DType::f32)) return false;
@@ -69,9 +70,13 @@ int heads_per_item(const Problem& problem, int query_tile) {
   return same_for_all_heads && one_box ? largest_divisor(problem.group(), query_tile / problem.queries) : 1;
 }
 
-int choose_forward_variant(const Problem& problem, const cuda::Device& device) {
+int choose_forward_variant(const Problem& problem, bool trains, const cuda::Device& device) {
+  // Streaming rounds fp32 scores differently. Weights that differ from those behind the output would keep a row of dS
+  // from summing to 0, and dQ would pick up whatever the keys have in common.
+  const int backward = trains && problem.dtype == DType::f32 ? choose_backward_variant(problem) : -1;
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem) || (problem.head_dim > variant.head_dim && !variant.streamed)) return {};
+    if (backward >= 0 && variant.streamed != kBackwardVariants[backward].streamed()) return {};
     return forward_cost(problem, variant, device.multiprocessors);
   });
 }
@@ -79,6 +84,7 @@ int choose_forward_variant(const Problem& problem, const cuda::Device& device) {
 int choose_backward_variant(const Problem& problem) {
   return cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem)) return {};
+    if (variant.streamed()) return kLastResort;
     if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
     const double speed = variant.key_tile == 64 ? 0.7 : 1;  // The wide form passes more through shared memory.
     return 1 / speed * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *

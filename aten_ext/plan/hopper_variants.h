@@ -36,7 +36,7 @@ struct ForwardVariant {
   // of what the scores would read from shared memory.
   constexpr bool splits_queries() const { return scores == Scores::fp32 && head_dim <= 64 && !streamed; }
   // The output can leave through Q's buffer, by TMA, while the next item runs from the other.
-  constexpr bool can_stage_output() const { return scores != Scores::fp32 && query_stages > 1; }
+  constexpr bool can_stage_output() const { return scores != Scores::fp32 && query_stages > 1 && !streamed; }
 };
 
 // clang-format off
@@ -61,6 +61,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 80, .warpgroups = 3, .key_tile = 64, .value_stages = 3, .overlap = true, .speed = 1.1f},
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
+    {.scores = Scores::biased, .head_dim = 64, .value_dim = 256, .key_tile = 96, .query_stages = 6, .stages = 8, .bias_stages = 1, .streamed = true, .speed = 0.5f},
     {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
     {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3, .bias_stages = 2, .speed = 1.2f},
     {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
@@ -85,7 +86,11 @@ struct BackwardVariant {
   int grad_stages = 2;   // Of dO.
   int score_stages = 2;  // Of the tiles that the warpgroups hand each other.
   bool bulk_dq = true;   // There is room to pass dQ through shared memory to a bulk reduction.
+  // Above 0, all operands pass through so many pairs of buffers, 64 channels at a time, and any head dim fits. The
+  // gradients are then done in slices of head_dim channels, each of which recomputes the scores.
+  int chunk_stages = 0;
 
+  constexpr bool streamed() const { return chunk_stages > 0; }
   // No fewer than the warpgroups hold of dQ, padding included.
   constexpr int dq_channels() const { return round_up(head_dim, head_dim > 128 ? 128 : head_dim > 32 ? 64 : 32); }
 };
@@ -105,10 +110,12 @@ inline constexpr BackwardVariant kBackwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 64, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
     {.scores = Scores::biased, .head_dim = 128},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .bulk_dq = false},
+    {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .bulk_dq = false, .chunk_stages = 12},
     {.scores = Scores::fp32, .head_dim = 32, .grad_stages = 1, .score_stages = 1},
     {.scores = Scores::fp32, .head_dim = 48, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
     {.scores = Scores::fp32, .head_dim = 64, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
+    {.scores = Scores::fp32, .head_dim = 256, .key_tile = 64, .score_stages = 1, .bulk_dq = false, .chunk_stages = 4},
 };
 // clang-format on
 

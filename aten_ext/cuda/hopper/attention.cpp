@@ -98,8 +98,9 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
       prepare::Strips::shaped(prepare::BiasMatrices(params).count(), ceil_div(problem.keys, 16), problem.queries);
   const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes() : 0;
   const size_t bias_bytes = args.plan.bias_grad == plan::BiasGrad::reduced ? args.grad_bias_sum.bytes() : 0;
-  const size_t turn_bytes =
-      args.plan.ordered_dq ? sizeof(int) * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
+  const size_t turn_bytes = args.plan.ordered_dq ? sizeof(int) * batch_heads *
+                                                       ceil_div(problem.queries, variant.query_tile) * args.plan.slices
+                                                 : 0;
 
   args.stats = prepare::compute_row_stats(
       params,
@@ -139,7 +140,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
   const Operands operands = Operands::for_backward(params, context);
   if (problem.bias) recover_residuals(problem, operands, args.stats, context);
 
-  const Box query_box{.rows = variant.query_tile, .trimmed = true};
+  const Box query_box{.rows = variant.query_tile, .trimmed = !variant.streamed()};
   args.inputs = prepare_inputs(problem, operands,
                                {.shape = {variant.query_tile, variant.key_tile, true},
                                 .query_box = query_box,

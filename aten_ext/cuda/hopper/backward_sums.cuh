@@ -89,7 +89,7 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
         if (has_any(visit.flags, Visit::kContinued)) return own.store(strip);
       }
     }
-    const int first_channel = Block::dq_channel(warp / 4);
+    const int first_channel = Block::slice_start(item) + Block::dq_channel(warp / 4);
     const auto row = [&](int query) {
       return query < item.sequence.queries
                  ? to.row<tile::Element<Block::kType>>(item.batch, visit.head, item.sequence.query_start + query) +
@@ -111,7 +111,7 @@ struct StripPlace {
 };
 
 // The bias gradient is dS. This covers the cases that leave from registers; write_bias_tiles has the other.
-template <DType kType, int kQueries>
+template <class Block, int kQueries>
 SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& sequence, const StripPlace& place,
                                  const tile::Accumulator<kQueries>& grads) {
   if (const prepare::Strips& sum = args.grad_bias_sum) {
@@ -119,14 +119,14 @@ SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& seque
     const int first_group = place.first_query / 8;
     reduce_strip(sum.at(matrix, place.first_key / 16, first_group),
                  place.first_key < sequence.keys ? sum.groups - first_group : 0, grads);
-  } else if (const ScoreView& to = args.params.grad_bias; kType == DType::f32 && to) {
+  } else if (const ScoreView& to = args.params.grad_bias; Block::kLoadsBias && to) {
     const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
-    float* corner = static_cast<float*>(to.data) + to.offset(place.batch, place.head, query, key);
+    auto* corner = static_cast<tile::Element<Block::kType>*>(to.data) + to.offset(place.batch, place.head, query, key);
 #pragma unroll
     for (int i = 0; i < grads.kCount; ++i) {
       const int down = 8 * tile::half_of(i), across = tile::column_of(i);
       if (key + down < sequence.keys && query + across < sequence.queries)
-        corner[to.offset(0, 0, across, down)] = grads[i];
+        tile::store_element<Block::kType>(corner + to.offset(0, 0, across, down), grads[i]);
     }
   }
   __syncwarp();

@@ -166,7 +166,7 @@ class ForwardConsumer {
     }
   }
 
-  // For fp32 heads too wide for shared memory. Each chunk of channels is a product of its own.
+  // For heads too wide for shared memory. Each chunk of channels is a product of its own.
   SDPA_DEVICE void attend_streamed(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     constexpr int kChunk = Block::kHeadDim;
     const int value_channels = problem().value_dim - uniform(item.slice) * Block::kValueDim;
@@ -183,6 +183,7 @@ class ForwardConsumer {
         const int stage = block_.key_ring.wait_full(counts_.keys);
         visit = block_.visits[stage];
         products_.template add<kChunk>(scores, rows_of(queries, warp_ / 4 * 64), rows_of(block_.keys[stage]));
+        finish<0>(scores);
         block_.query_ring.release(counts_.queries++);
       }
       weigh<0>(item, visit, softmax, scores);
@@ -287,7 +288,7 @@ class ForwardConsumer {
     if (hides) visible.select(scores, -INFINITY);
   }
 
-  // For fp32: waits for the scores and turns them into weights, ready to be split.
+  // Waits for the scores and turns them into weights, all in one step.
   template <int kLater>
   SDPA_DEVICE void weigh(const ForwardItem& item, const Visit& visit, Softmax& softmax, Scores& scores) {
     finish_scores<kLater>(item, visit, scores);
