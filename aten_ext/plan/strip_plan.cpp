@@ -91,7 +91,10 @@ int choose_splits(const Problem& problem, int64_t blocks, int steps, int warps, 
 }  // namespace
 
 // Such calls are bound by memory, and Hopper's passes that split K and V beforehand would multiply their traffic.
-bool stays_portable_in_fp32(const Problem& problem) { return count_readers(problem) <= 2 || is_short(problem); }
+// But short heads too wide for the backward strips would fill little of this family's tiles.
+bool stays_portable_in_fp32(const Problem& problem) {
+  return is_short(problem) ? find_variant(kShortBackwardVariants, problem).has_value() : count_readers(problem) <= 2;
+}
 
 std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool trains, const cuda::Device& device) {
   const std::optional<int> index = find_variant(kStripForwardVariants, problem);
@@ -106,7 +109,9 @@ std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool 
 std::optional<ShortBackwardPlan> plan_short_backward(const BackwardParams& params, const cuda::Device& device) {
   const Problem& problem = params.problem;
   const std::optional<int> index = find_variant(kShortBackwardVariants, problem);
-  if (!index || !is_short(problem) || problem.group() > 1) return {};
+  if (!index || !is_short(problem)) return {};
+  // A part of dK and dV for each head repays its traffic only beside the costly tiles of fp32.
+  if (problem.group() > 1 && problem.dtype != DType::f32) return {};
   const StripVariant& variant = kShortBackwardVariants[*index];
 
   const ScoreView& gradient = params.grad_bias;

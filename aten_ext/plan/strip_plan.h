@@ -29,6 +29,7 @@ inline constexpr StripVariant kStripForwardVariants[] = {
     {.bytes = 4, .width = 32, .warps = 16},
     {.bytes = 4, .width = 64, .warps = 12},
     {.bytes = 4, .width = 128, .warps = 12},
+    {.bytes = 4, .width = 256, .warps = 6},
 };
 
 inline constexpr StripVariant kShortBackwardVariants[] = {

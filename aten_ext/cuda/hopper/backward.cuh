@@ -234,9 +234,8 @@ class BackwardConsumer {
     grads.scale(scale);
     if (partial) {
       const auto row = [&](int key) {
-        const int64_t index = int64_t{item.batch * problem().key_heads + item.key_head} * problem().keys + key;
-        return key < item.sequence.keys ? partial + (index * args_.partial.splits + item.split) * channels + column
-                                        : nullptr;
+        const int64_t part = args_.partial.part(problem(), item.batch, item.key_head, key, item.split);
+        return key < item.sequence.keys ? partial + part * channels + column : nullptr;
       };
       tile::store_rows<DType::f32>(grads, {row(key), row(key + 8)}, channels - column);
     } else {

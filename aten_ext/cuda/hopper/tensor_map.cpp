@@ -49,7 +49,7 @@ TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
                                std::to_string(status) + ")");
     }
   };
-  const int columns = box.trimmed ? extent.columns : 1 << 30;
+  const int columns = box.trimmed ? round_up(extent.columns, 8) : 1 << 30;
   CUtensorMap map, tail{};  // Apart from the result, whose alignment GCC 12 does not keep in a temporary.
   describe(map, smaller(columns, kBoxColumns));
   if (TensorMap::has_tail(columns)) describe(tail, columns % kBoxColumns);
