@@ -68,7 +68,7 @@ class Kernel:
     def spills_in_main_loops(self) -> int:
         if not any(block.spills for block in self.blocks):
             return 0
-        reached = reachable(self.blocks[0], set(self.blocks))
+        reached = {self.blocks[0]} | reachable(self.blocks[0], set(self.blocks))
         return sum(block.spills for loop in main_loops(reached, reached) for block in loop)
 
 

@@ -53,8 +53,12 @@ inline bool is_safe_with_stock_efficient(const UserCall& call) {
 // Whether it should.
 inline bool loses_to_stock_efficient(const UserCall& call) {
   if (call.query.scalar_type() != at::kFloat || !is_safe_with_stock_efficient(call)) return false;
-  // Below this size, a call is mostly launches.
-  return call.may_need_gradients() && is_wider_than(call, 128) && count_scores(call) >= 1 << 20;
+  if (call.query.numel() + call.key.numel() < 1 << 21) return false;  // Such a call is mostly launches.
+  const int64_t queries = call.query.size(-2), longest = std::max(queries, call.key.size(-2));
+  // Few queries leave most of a portable block idle, and past 256 channels it finds the scores more than once.
+  if (!call.may_need_gradients()) return is_wider_than(call, 256) && queries <= 64;
+  // The passes that cut the inputs into pieces take longer than short sequences give back.
+  return is_wider_than(call, 128) && (longest <= 128 || is_wider_than(call, 4 * longest - 1));
 }
 
 }  // namespace sdpa_memeff::ops

@@ -33,11 +33,21 @@ int keys_visited(const Problem& problem, int rows) {
       std::min({1. * problem.keys, 0.5 * problem.keys + rows, 1. * band.before + band.after + 2 * rows}));
 }
 
+// The items that would take as long as these, if they left none of so many places idle. Equal items go in rounds, and
+// few are split.
+double with_idle_places(double items, int places, bool equal) {
+  if (items <= places) return places / std::floor(places / items);
+  return equal ? std::ceil(items / places) * places : items;
+}
+
 // Fitted to measurements on an H100.
 double forward_cost(const Problem& problem, const ForwardVariant& variant, int multiprocessors) {
-  const int tile = variant.query_tile(), slots = multiprocessors * variant.blocks;
-  double items = 1. * problem.batch * problem.heads / heads_per_item(problem, tile) * ceil_div(problem.queries, tile);
-  if (items > slots && !may_skip_tiles(problem)) items = std::ceil(items / slots) * slots;  // Equal items go in rounds.
+  const int tile = variant.query_tile();
+  const double count =
+      1. * problem.batch * problem.heads / heads_per_item(problem, tile) * ceil_div(problem.queries, tile);
+  // A block that has a multiprocessor to itself gains about half of what the absent ones would have used.
+  const auto filling = [&](int places) { return with_idle_places(count, places, !may_skip_tiles(problem)); };
+  const double items = (filling(multiprocessors) + filling(multiprocessors * variant.blocks)) / 2;
   // Memory sets the time of a lone tile that is shorter than this.
   const int rows = problem.queries <= tile ? larger(tile, 128) : tile;
   // The warpgroups of one block start and finish an item together, while separate blocks cover for each other.

@@ -44,6 +44,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::plain, .head_dim = 32, .warpgroups = 3, .stages = 4, .speed = 1.35f},
     {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .speed = 1.35f},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3},
+    {.scores = Scores::plain, .head_dim = 64, .stages = 4, .overlap = true, .speed = 1.05f},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .speed = 1.35f},
     {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .overlap = true},
     {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .overlap = true},

@@ -49,8 +49,11 @@ bool suits_strips(const Problem& problem, bool trains, const cuda::Device& devic
     if (few_keys && (is_short(problem) || device.compute_capability != 90)) return true;
     return count_readers(problem) == 1 || steps_for_each_sm <= 16;
   }
-  // fp32 can afford more, since the Hopper kernels take passes of their own to split it.
-  return stays_portable_in_fp32(problem) ||
+  // fp32 can afford more, since the Hopper kernels take passes of their own to split it. But a block has room for
+  // few warps of wide strips.
+  if (larger(problem.head_dim, problem.value_dim) > 128)
+    return count_readers(problem) <= 2 && stays_portable_in_fp32(problem, trains);
+  return stays_portable_in_fp32(problem, trains) ||
          (!trains && (count_readers(problem) <= 4 || few_keys || steps_for_each_sm <= 32));
 }
 
@@ -91,9 +94,10 @@ int choose_splits(const Problem& problem, int64_t blocks, int steps, int warps, 
 }  // namespace
 
 // Such calls are bound by memory, and Hopper's passes that split K and V beforehand would multiply their traffic.
-// But short heads too wide for the backward strips would fill little of this family's tiles.
-bool stays_portable_in_fp32(const Problem& problem) {
-  return is_short(problem) ? find_variant(kShortBackwardVariants, problem).has_value() : count_readers(problem) <= 2;
+// But the backward pass of a short head that is too wide for strips would fill little of this family's tiles.
+bool stays_portable_in_fp32(const Problem& problem, bool trains) {
+  if (!is_short(problem)) return count_readers(problem) <= 2;
+  return !trains || find_variant(kShortBackwardVariants, problem);
 }
 
 std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool trains, const cuda::Device& device) {

@@ -56,7 +56,7 @@ struct StripForwardPlan {
 
 // Whether both passes of an fp32 call keep to this family, whose rounding of the scores differs from Hopper's. The
 // batch has no say in it, because vmap may give the two passes different ones.
-bool stays_portable_in_fp32(const Problem& problem);
+bool stays_portable_in_fp32(const Problem& problem, bool trains);
 
 // A call `trains` if it saves its logsumexp.
 std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool trains, const cuda::Device& device);

@@ -24,3 +24,9 @@ def test_finds_serialised_wgmma_and_spills_in_a_main_loop(tmp_path):
         "sm_90 serialised: wgmma is serialised",
         "sm_90 spills_in_loop: 1 accesses to local memory in a main loop",
     ]
+
+
+def test_a_loop_may_follow_the_first_block_directly():
+    lines = ["MOV R0, RZ", ".L_x_0:", "LDL R1, [R1]", "HMMA.16816 R4, R0, R2, R4", "@P0 BRA `(.L_x_0)", "EXIT"]
+    listing = "\n".join(line if line.endswith(":") else f"  /*0000*/  {line} ;" for line in lines)
+    assert check_ptxas.Kernel(f"name,\n{listing}").spills_in_main_loops() == 1

@@ -33,7 +33,12 @@ class BackwardConsumer {
 
  public:
   SDPA_DEVICE BackwardConsumer(const BackwardArgs& args, Block& block, int warp)
-      : args_(args), block_(block), warp_(warp), strip_(args, block, warp), products_{args.inputs.coarse} {}
+      : args_(args),
+        block_(block),
+        warp_(warp),
+        strip_(args, block, warp),
+        turns_(warp / 4),
+        products_{args.inputs.coarse} {}
 
   SDPA_DEVICE void run() {
     for (;; block_.items.release(counts_.items++)) {
@@ -125,9 +130,11 @@ class BackwardConsumer {
     }
     tile::Accumulator<Block::kDqChannels> grad_queries;
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
+    turns_.take();
     products_.template start<Block::kKeyTile>(grad_queries, rows_of(score_grads, Block::dq_row(warp_ / 4)),
                                               columns_of(keys, Block::dq_channel(warp_ / 4)));
     if constexpr (kType != DType::f32) add_over_queries(grad_keys, ds_count, grad_operand, queries);
+    turns_.pass();
     finish<kType == DType::f32 ? 0 : 1>(grad_queries);
     write_grad_query(args_, block_, item, visit, warp_, count, grad_queries);
     if constexpr (kType != DType::f32) {
@@ -251,6 +258,7 @@ class BackwardConsumer {
   Block& block_;
   const int warp_;
   const Strip strip_;
+  const Turns<Block::kStreamed ? 1 : 2> turns_;
   const Products<kType, Block::kPieces, /*kMirrored=*/true> products_;
   BackwardCounts counts_;
 };

@@ -1,0 +1,136 @@
+"""Times random calls under PyTorch's default flags, with and without sdpa_memeff, and lists those that it slows.
+
+Times are the GPU's alone, from a CUDA graph. 'auto' is sdpa_memeff under the default flags, and 'ours' forces the
+efficient backend. Each of our results is also checked against float64. Calls that PyTorch refuses or gets
+wrong are left out.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import sdpa_memeff
+from benchmark import AGREEMENT, Trial, sdpa
+from random_workloads import draw
+from sdpa_memeff._measure import device_name, mean_ms, relative_error
+from workloads import Workload
+
+GPU = torch.device("cuda")
+NOISE = 1.05
+MOST_CACHED_BYTES = 2 << 30
+
+
+@dataclass
+class Result:
+    seed: int
+    name: str
+    default_ms: float
+    ours_ms: float
+    taken: bool  # Under the default flags.
+    accurate: bool
+
+    @property
+    def auto_ms(self) -> float:
+        return self.ours_ms if self.taken else self.default_ms
+
+
+def graph_ms(step: Callable[[], object], exclusive: AbstractContextManager[object]) -> float:
+    """The quickest of three bursts of about 4 ms, because another process may prepare its call during one."""
+    step()  # cuDNN compiles a kernel now, which is most of this script's time.
+    torch.cuda.synchronize()
+    with exclusive:
+        repeats = max(1, min(20, int(2 / mean_ms(step, GPU, 1))))
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        for _ in range(repeats):
+            step()
+        graph.capture_end()
+        graph.replay()
+        return min(mean_ms(graph.replay, GPU, 2) for _ in range(3)) / repeats
+
+
+def is_accurate(trial: Trial) -> bool:
+    results = [t[-1, -1] for t in trial.step(sdpa(trial.w), 0.0)]
+    return relative_error(results, trial.expected) <= AGREEMENT[trial.w.dtype]
+
+
+def start_worker() -> None:
+    warnings.simplefilter("ignore")  # Each backend that refuses a call explains at length.
+    torch.cuda.set_stream(torch.cuda.Stream())  # The default one cannot be captured.
+    Trial(Workload("loads the libraries", 1, 1, 64, 64, 64, train=True), GPU)
+
+
+def measure(seed: int, exclusive: AbstractContextManager[object]) -> Result | None:
+    """None if PyTorch refuses the call or gets it wrong. `exclusive` keeps the other processes from timing."""
+    if torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
+        torch.cuda.empty_cache()
+    w = draw(seed)
+    trial = Trial(w, GPU)
+    step = partial(trial.step, sdpa(w), w.dropout)
+    try:
+        if not is_accurate(trial):
+            return None
+        default_ms = graph_ms(step, exclusive)
+    except RuntimeError:
+        return None
+    with sdpa_memeff.enabled():
+        taken = sdpa_memeff.explain(*trial.inputs, w.dropout, w.causal, enable_gqa=bool(w.kv_heads)).taken
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return Result(seed, w.name, default_ms, graph_ms(step, exclusive), taken, is_accurate(trial))
+
+
+def summary(results: list[Result]) -> str:
+    lines = []
+    for column, time_of in (("auto", lambda r: r.auto_ms), ("ours", lambda r: r.ours_ms)):
+        speedups = [r.default_ms / time_of(r) for r in results]
+        lines.append(
+            f"{column}: {statistics.geometric_mean(speedups):.2f}x in the geometric mean, {min(speedups):.2f}x at the "
+            f"lowest, and over 5% slower on {sum(x < 1 / NOISE for x in speedups)} of {len(results)} calls"
+        )
+    for r in sorted(results, key=lambda r: r.default_ms / r.ours_ms):
+        if r.ours_ms > NOISE * r.default_ms or not r.accurate:
+            notes = "" if r.taken else " (left to PyTorch)", "" if r.accurate else " INACCURATE"
+            lines.append(
+                f"{r.default_ms / r.ours_ms:.2f}x {r.ours_ms:7.3f} ms  seed {r.seed}: {r.name}{''.join(notes)}"
+            )
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--count", type=int, default=500, help="of calls (default: %(default)s)")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=4, help="processes, which take turns on the GPU")
+    parser.add_argument("--json", type=Path, help="write every result here")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("these calls need a GPU")
+    if sdpa_memeff.is_enabled():
+        parser.error("the comparison must run on stock PyTorch: unset SDPA_MEMEFF")
+
+    results = []
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, spawn.Pool(args.jobs, start_worker) as pool:
+        seeds = range(args.first_seed, args.first_seed + args.count)
+        for done, result in enumerate(pool.imap_unordered(partial(measure, exclusive=manager.Lock()), seeds), 1):
+            print(f"[{done}/{args.count}] {result.name if result else 'left out'}", file=sys.stderr, flush=True)
+            results += [result] if result else []
+            if args.json:
+                args.json.write_text(json.dumps([asdict(r) for r in results], indent=1))
+    print(f"{device_name(GPU)}, torch {torch.__version__}\n{summary(results)}")
+    return not all(r.accurate for r in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
