@@ -73,9 +73,10 @@ inline constexpr ForwardVariant kForwardVariants[] = {
 };
 // clang-format on
 
-// Two warpgroups share a block. With 128 keys a tile, each takes 64 of them. Wide heads leave registers for only 64
-// keys a block, and short sequences have no more; in that wide form each warpgroup takes half of the queries for the
-// scores, and half of the channels after that.
+// Two warpgroups share a block. With 128 keys a tile, each takes 64 of them; past 128 channels, it has registers for
+// only half of the queries' scores at a time. The widest heads leave room for only 64 keys a block, and short sequences
+// have no more; in that wide form each warpgroup takes half of the queries for the scores, and half of the channels
+// after that.
 struct BackwardVariant {
   Scores scores;
   int head_dim;
@@ -104,7 +105,7 @@ inline constexpr BackwardVariant kBackwardVariants[] = {
     {.scores = Scores::plain, .head_dim = 80},
     {.scores = Scores::plain, .head_dim = 96},
     {.scores = Scores::plain, .head_dim = 128},
-    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .key_tile = 64},
+    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .score_stages = 1},
     {.scores = Scores::plain, .head_dim = 256, .key_tile = 64, .score_stages = 4, .bulk_dq = false},
     {.scores = Scores::biased, .head_dim = 32, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
     {.scores = Scores::biased, .head_dim = 32, .key_tile = 64, .key_stages = 3, .query_stages = 3, .grad_stages = 3, .score_stages = 4},

@@ -56,7 +56,13 @@ class BackwardConsumer {
       } else if (visits > 0) {
         block_.key_ring.wait_full(counts_.keys);
 #pragma unroll 1
-        for (int left = visits; left > 0; --left) visit_queries(item, grad_keys, grad_values);
+        for (int left = visits; left > 0; --left) {
+          if constexpr (Block::kInHalves) {
+            visit_in_halves(item, grad_keys, grad_values);
+          } else {
+            visit_queries(item, grad_keys, grad_values);
+          }
+        }
         block_.key_ring.release(counts_.keys++);
       }
 
@@ -73,7 +79,7 @@ class BackwardConsumer {
   // Where this warpgroup's part of dK or dV starts.
   SDPA_DEVICE int first_channel(int channels) const { return kWide ? warp_ / 4 * channels : 0; }
 
-  // ---- The two schedules
+  // ---- The three schedules
 
   // Each step's arithmetic runs while the tensor cores work on the product started before it. While they do, they take
   // most of shared memory's bandwidth, so what a step reads from there is asked for well ahead.
@@ -88,17 +94,15 @@ class BackwardConsumer {
     const int flags = visit.flags;
     const Logsumexps logsumexp(block_.stats[stage].logsumexp + strip_.first_query());
 
+    const Scores bias = strip_.load_bias(item, visit);
     Scores weights, grads;
     products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, strip_.first_query()));
     const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
     products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
                                                rows_of(grad_out, strip_.first_query()));
-    if constexpr (Block::kBulkDq) {
-      if (args_.own_grad_query && has_any(flags, Visit::kResumed))
-        OwnGradQuery<Block>(args_, block_, item, visit, warp_).fetch();
-    }
+    resume_grad_query(args_, block_, item, visit, flags, warp_);
     const Bits kept = strip_.find_kept(item, visit);
-    strip_.weigh(item, visit, flags, stage, logsumexp, weights);
+    strip_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
 
     const QueryStats delta(block_.stats[stage].delta + strip_.first_query());
     if constexpr (kType == DType::f32) {  // The pieces of P leave no room for P itself while dV runs.
@@ -136,7 +140,7 @@ class BackwardConsumer {
     if constexpr (kType != DType::f32) add_over_queries(grad_keys, ds_count, grad_operand, queries);
     turns_.pass();
     finish<kType == DType::f32 ? 0 : 1>(grad_queries);
-    write_grad_query(args_, block_, item, visit, warp_, count, grad_queries);
+    write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
     if constexpr (kType != DType::f32) {
       finish<0>(grad_keys);
       block_.query_ring.release(count);
@@ -144,17 +148,73 @@ class BackwardConsumer {
     block_.score_ring.release(ds_count);
   }
 
+  // The same steps for 32 queries at a time, and then dQ for all 64, in thirds that each lie within a block of K.
+  SDPA_DEVICE void visit_in_halves(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
+    const uint32_t count = counts_.queries++;
+    const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = warp_ / 4 * 64;
+    const int stage = block_.query_ring.wait_full(count);
+    const auto& keys = block_.keys[key_stage];
+    const auto& queries = block_.queries[stage];
+    const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
+    const Visit& visit = block_.visits[stage];
+    const int flags = visit.flags;
+    resume_grad_query(args_, block_, item, visit, flags, warp_);
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Strip strip(args_, block_, warp_, half);
+      const int first = strip.first_query();
+      const Logsumexps logsumexp(block_.stats[stage].logsumexp + first);
+      Scores weights, grads;
+      products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, first));
+      products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
+                                                 rows_of(grad_out, first));
+      const Bits kept = strip.find_kept(item, visit);
+      strip.weigh(item, visit, flags, stage, logsumexp, {}, weights);
+
+      const QueryStats delta(block_.stats[stage].delta + first);
+      Operand operand, grad_operand;
+      strip.drop(weights, kept, operand);
+      products_.template add<Block::kScoreQueries>(grad_values, operand, columns_of(grad_out, 0, first));
+      finish<1>(grads);
+      strip.to_score_grads(weights, kept, delta, grads);
+      grad_operand.assign(grads);
+      strip.share(count, grad_operand);
+      finish<0>(grad_values);
+      if (half == 1) block_.grad_ring.release(count);
+      products_.template add<Block::kScoreQueries>(grad_keys, grad_operand, columns_of(queries, 0, first));
+    }
+
+    const auto& score_grads = block_.scores[block_.score_ring.wait_full(count)];
+    finish<0>(grad_keys);
+    tile::Accumulator<Block::kDqChannels / 3> thirds[3];
+    turns_.take();
+#pragma unroll
+    for (int third = 0; third < 3; ++third) {
+      products_.template start<Block::kKeyTile>(
+          thirds[third], rows_of(score_grads),
+          columns_of(keys, Block::dq_channel(warp_ / 4) + third * Block::kDqChannels / 3));
+    }
+    turns_.pass();
+    finish<0>(thirds[0], thirds[1], thirds[2]);
+    block_.score_ring.release(count);
+    auto grad_queries = tile::side_by_side(thirds);
+    write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
+    block_.query_ring.release(count);
+  }
+
   // For heads too wide for shared memory. The L2 cache sets the pace, and the producer runs ahead during the
   // arithmetic.
   SDPA_DEVICE void visit_streamed(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
     const uint32_t count = counts_.queries++, ds_count = Block::count_of_ds(count);
-    Scores weights = sum_over_chunks(problem().head_dim), grads = sum_over_chunks(problem().value_dim);
-
     const int stage = block_.query_ring.wait_full(count);
     const Visit visit = block_.visits[stage];
+    const Scores bias = strip_.load_bias(item, visit);
+    Scores weights = sum_over_chunks(problem().head_dim), grads = sum_over_chunks(problem().value_dim);
+
     const auto& stats = block_.stats[stage];
     const Bits kept = strip_.find_kept(item, visit);
-    strip_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + strip_.first_query()), weights);
+    strip_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + strip_.first_query()), bias, weights);
     strip_.to_score_grads(weights, kept, QueryStats(stats.delta + strip_.first_query()), grads);
     block_.query_ring.release(count);
 
@@ -174,7 +234,7 @@ class BackwardConsumer {
     grad_queries.clear();
     add_chunks(item, grad_queries, rows_of(score_grads), problem().head_dim);
     block_.score_ring.release(ds_count);
-    write_grad_query(args_, block_, item, visit, warp_, count, grad_queries);
+    write_grad_query(args_, block_, item, visit, visit.flags, warp_, count, grad_queries);
   }
 
   // ---- The steps

@@ -27,13 +27,15 @@ struct BackwardBlock {
 
   // One warpgroup's part of each product. See BackwardVariant.
   static constexpr bool kWide = kKeyTile == 64;
-  static constexpr int kScoreQueries = kWide ? kQueryTile / 2 : kQueryTile;
-  static constexpr int kChannelHalf = kHeadDim > 128 ? 128 : half_of_channels(kHeadDim);
+  static constexpr bool kInHalves = !kWide && kHeadDim > 128;
+  static constexpr int kScoreQueries = kWide || kInHalves ? kQueryTile / 2 : kQueryTile;
+  static constexpr int kChannelHalf = half_of_channels(kHeadDim);
   static constexpr int kDkChannels = kWide ? kChannelHalf : kHeadDim;
   static constexpr int kDvChannels = kWide ? half_of_channels(kValueDim) : kValueDim;
   static constexpr bool kDqByRows = kQueryTile == 128;
   static constexpr int kDqChannels = kDqByRows ? kHeadDim : kChannelHalf;
   static_assert(!kWide || kQueryTile == 64, "the wide form splits 64 queries");
+  static_assert(!kInHalves || (kScores == plan::Scores::plain && kQueryTile == 64), "halves have no room for a bias");
   static_assert(!kStreamed || (kWide && !kBulkDq && kValueDim == kHeadDim), "a streamed variant has one form");
 
   using Threads = Roles<2>;
@@ -94,7 +96,7 @@ struct BackwardBlock {
     query_ring.init(1, Threads::kConsumerWarps);
     grad_ring.init(1, Threads::kConsumerWarps);
     if constexpr (kStreamed) chunk_ring.init(1, Threads::kConsumerWarps);
-    score_ring.init(Threads::kConsumerWarps, Threads::kConsumerWarps + has_bias_writer(args));
+    score_ring.init(Threads::kConsumerWarps * (kInHalves ? 2 : 1), Threads::kConsumerWarps + has_bias_writer(args));
     for (int writer = 0; writer < 2; ++writer) {
       ptx::mbarrier_init(dq_allowed[writer], 1);
       ptx::mbarrier_init(dq_written[writer], Threads::kConsumerWarps);

@@ -53,12 +53,12 @@ class BackwardStrip {
   using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
   using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
 
-  SDPA_DEVICE BackwardStrip(const BackwardArgs& args, Block& block, int warp)
-      : args_(args), block_(block), warp_(warp) {}
+  SDPA_DEVICE BackwardStrip(const BackwardArgs& args, Block& block, int warp, int half = 0)
+      : args_(args), block_(block), warp_(warp), half_(kWide ? warp / 4 : half) {}
 
   // Where this warp's strip of scores starts in the tile.
   SDPA_DEVICE int first_key() const { return 16 * (kWide ? warp_ % 4 : warp_); }
-  SDPA_DEVICE int first_query() const { return kWide ? warp_ / 4 * kQueries : 0; }
+  SDPA_DEVICE int first_query() const { return half_ * kQueries; }
 
   SDPA_DEVICE StripPlace place_of(const BackwardItem& item, const Visit& visit) const {
     return {item.batch, visit.head, item.key_tile * Block::kKeyTile + first_key(),
@@ -72,14 +72,34 @@ class BackwardStrip {
                                            place.first_query, place.first_key);
   }
 
+  // For a variant that does not stage it. Best called long before weigh().
+  SDPA_DEVICE Scores load_bias(const BackwardItem& item, const Visit& visit) const {
+    Scores to{};
+    if (!Block::kLoadsBias || !has_any(visit.flags, Visit::kBiased)) return to;
+    const ScoreView& bias = problem().bias;
+    const StripPlace place = place_of(item, visit);
+    const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
+    const int keys = item.sequence.keys - key, queries = item.sequence.queries - query;
+    const auto* row =
+        static_cast<const tile::Element<kType>*>(bias.data) + bias.offset(place.batch, place.head, query, 0) + key;
+#pragma unroll
+    for (int i = 0; i < to.kCount; ++i) {
+      if (tile::half_of(i) == 1) continue;
+      if (tile::column_of(i) < queries) {
+        if (keys > 0) to[i] = tile::load_element<kType>(row);
+        if (keys > 8) to[i + 2] = tile::load_element<kType>(row + 8);
+      }
+      row += (i % 2 ? 7 : 1) * bias.query_stride;
+    }
+    return to;
+  }
+
   // Waits for S and turns it into P.
   SDPA_DEVICE void weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
-                         const Logsumexps& logsumexp, Scores& scores) const {
+                         const Logsumexps& logsumexp, const Scores& bias, Scores& scores) const {
     const bool hides = has_any(flags, Visit::kEdge | Visit::kMasked), biased = has_any(flags, Visit::kBiased);
     Bits visible;
-    Scores bias{};
     if (hides) visible = find_visible(item, visit);
-    if (Block::kLoadsBias && biased) load_bias(item, visit, bias);
     finish<1>(scores);
 
     if constexpr (Block::kScores == plan::Scores::plain) {
@@ -185,21 +205,10 @@ class BackwardStrip {
     }
   }
 
-  SDPA_DEVICE void load_bias(const BackwardItem& item, const Visit& visit, Scores& to) const {
-    const ScoreView& bias = problem().bias;
-    const StripPlace place = place_of(item, visit);
-    const auto row = [&](int half) {
-      const int key = smaller(place.first_key + tile::lane_row() + 8 * half, item.sequence.keys - 1);
-      return static_cast<const tile::Element<kType>*>(bias.data) +
-             bias.offset(place.batch, place.head, place.first_query, key);
-    };
-    tile::for_each_bias<kType, kQueries>({row(0), row(1)}, bias.query_stride, item.sequence.queries - place.first_query,
-                                         [&](int i, float value) { to[i] = value; });
-  }
-
   const BackwardArgs& args_;
   Block& block_;
   const int warp_;
+  const int half_;  // Of the queries.
 };
 
 }  // namespace sdpa_memeff::hopper

@@ -12,10 +12,10 @@ template <int kColumns>
 SDPA_DEVICE void reduce_strip(float* strip, int groups, const tile::Accumulator<kColumns>& from) {
 #pragma unroll
   for (int group = 0; group < kColumns / 8; ++group) {
-    if (group >= groups) break;
     const int i = 4 * group;
-    ptx::reduce_add(strip + group * prepare::Strips::kGroupFloats + 4 * tile::lane_index(), from[i], from[i + 1],
-                    from[i + 2], from[i + 3]);
+    if (group < groups)
+      ptx::reduce_add(strip + group * prepare::Strips::kGroupFloats + 4 * tile::lane_index(), from[i], from[i + 1],
+                      from[i + 2], from[i + 3]);
   }
 }
 
@@ -32,7 +32,6 @@ class OwnGradQuery {
            tile::lane_index();
   }
 
-  // At the start of a visit, for add_to() at its end.
   SDPA_DEVICE void fetch() const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -63,10 +62,21 @@ class OwnGradQuery {
   float4* sum_;
 };
 
-// Hands over a warp's strip of the dQ tile of the block's `count`-th visit.
+// At the start of a visit, for write_grad_query() at its end.
+template <class Block>
+SDPA_DEVICE void resume_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
+                                   int flags, int warp) {
+  if constexpr (Block::kBulkDq) {
+    if (args.own_grad_query && has_any(flags, Visit::kResumed))
+      OwnGradQuery<Block>(args, block, item, visit, warp).fetch();
+  }
+}
+
+// Hands over a warp's strip of the dQ tile of the block's `count`-th visit. `flags` are the visit's, from a
+// register, since shared memory is slow to answer while a product runs.
 template <class Block>
 SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
-                                  int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
+                                  int flags, int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
   if (args.grad_query_sum) {
     const bool has_writer = Block::has_dq_writers(args);
     if (has_writer) ptx::mbarrier_wait(block.dq_allowed[count % 2], count / 2 & 1);
@@ -85,8 +95,8 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
     if constexpr (Block::kBulkDq) {
       if (args.own_grad_query) {
         const OwnGradQuery<Block> own(args, block, item, visit, warp);
-        if (has_any(visit.flags, Visit::kResumed)) own.add_to(strip);
-        if (has_any(visit.flags, Visit::kContinued)) return own.store(strip);
+        if (has_any(flags, Visit::kResumed)) own.add_to(strip);
+        if (has_any(flags, Visit::kContinued)) return own.store(strip);
       }
     }
     const int first_channel = Block::slice_start(item) + Block::dq_channel(warp / 4);

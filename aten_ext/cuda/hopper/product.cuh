@@ -32,8 +32,10 @@ SDPA_DEVICE SharedOperand<Major::k, Tile> rows_of(const Tile& tile, int first = 
 
 // Each column from `first` on does. Columns that begin inside a block must end there too.
 template <class Tile>
-SDPA_DEVICE SharedOperand<Major::mn, Tile> columns_of(const Tile& tile, int first = 0) {
-  return {(tile.address() + first / kBoxColumns * Tile::kBlockBytes + first % kBoxColumns * 2) / 16};
+SDPA_DEVICE SharedOperand<Major::mn, Tile> columns_of(const Tile& tile, int first = 0, int first_row = 0) {
+  return {(tile.address() + first / kBoxColumns * Tile::kBlockBytes + first_row * Tile::kRowBytes +
+           first % kBoxColumns * 2) /
+          16};
 }
 
 template <int kColumns>
