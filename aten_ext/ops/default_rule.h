@@ -25,8 +25,8 @@ inline bool beats_flash_and_cudnn(const UserCall& call, int compute_capability) 
   if (call.mask.defined() || call.query.scalar_type() == at::kFloat) return true;
   // The portable kernels are no match for flash attention on its own ground.
   if (compute_capability != 90) return false;
-  // Past 128 channels a backward block holds half as many keys, so it adds to dQ twice as often.
-  if (call.may_need_gradients()) return !is_wider_than(call, 128);
+  // Past these widths a backward block holds half as many keys, so it adds to dQ twice as often.
+  if (call.may_need_gradients()) return call.query.sym_size(-1) <= 192 && call.value.sym_size(-1) <= 128;
   // Wide heads with few tiles of keys are bound by memory, of which cuDNN gets a little more.
   const bool short_items =
       is_known_within(call.key.sym_size(-2), 65, 768) && !is_known_within(call.query.sym_size(-2), 0, 64);

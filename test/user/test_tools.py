@@ -3,13 +3,17 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 
 import benchmark
+import benchmark_random
 import benchmark_report
+import benchmark_scaling
 import convergence
+import random_workloads
 import workloads
 from sdpa_memeff._measure import default_device, peak_mib
 
@@ -54,6 +58,32 @@ def test_report_takes_geometric_means_and_shows_where_we_lose(tmp_path):
     pytest.importorskip("matplotlib")
     benchmark_report.draw_chart(report, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_random_workloads_repeat_and_have_masks_that_fit_their_scores():
+    for seed in range(200):
+        w = random_workloads.draw(seed)
+        assert w == random_workloads.draw(seed)
+        with torch.device("meta"):
+            q, k, _, mask = w.tensors()
+        scores = (*q.shape[:3], k.size(2))
+        assert mask is None or torch.broadcast_shapes(mask.shape, scores) == scores
+
+
+def test_a_loss_that_is_left_to_pytorch_counts_against_ours_but_not_auto():
+    results = [
+        benchmark_random.Result(0, "win", default_ms=4, ours_ms=1, taken=True, accurate=True),
+        benchmark_random.Result(1, "loss", default_ms=1, ours_ms=4, taken=False, accurate=True),
+    ]
+    auto, ours, loss = benchmark_random.summary(results).splitlines()
+    assert auto.startswith("auto: 2.00x") and auto.endswith("0 of 2 calls")
+    assert ours.startswith("ours: 1.00x") and ours.endswith("1 of 2 calls")
+    assert loss.endswith("seed 1: loss (left to PyTorch)")
+
+
+def test_scaling_sees_memory_grow_with_the_batch():
+    _, memory = benchmark_scaling.growth(SMALL, replace(SMALL, batch=10 * SMALL.batch))
+    assert 2 < memory <= 10.5
 
 
 def test_a_tiny_gpt_with_dropout_learns_as_it_does_with_the_math_backend():

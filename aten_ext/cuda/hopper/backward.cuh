@@ -94,9 +94,9 @@ class BackwardConsumer {
     const int flags = visit.flags;
     const Logsumexps logsumexp(block_.stats[stage].logsumexp + strip_.first_query());
 
-    const Scores bias = strip_.load_bias(item, visit);
     Scores weights, grads;
     products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, strip_.first_query()));
+    const Scores bias = strip_.load_bias(item, visit);
     const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
     products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
                                                rows_of(grad_out, strip_.first_query()));
@@ -113,7 +113,12 @@ class BackwardConsumer {
     Operand operand;
     strip_.drop(weights, kept, operand);
     if constexpr (kWide) strip_.share(ds_count - 1, operand);
-    add_over_queries(grad_values, ds_count - 1, operand, grad_out);
+    if constexpr (kType == DType::f32 && !kWide) {
+      turns_.take();
+      products_.template add<Block::kQueryTile>(grad_values, operand, columns_of(grad_out), [&] { turns_.pass(); });
+    } else {
+      add_over_queries(grad_values, ds_count - 1, operand, grad_out);
+    }
 
     if constexpr (kType != DType::f32) {
       finish<1>(grads);
@@ -337,11 +342,8 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, 1)
       write_bias_tiles(args, block);
     }
   };
-  constexpr int kProducerRegisters = Block::kStreamed                                                           ? 40
-                                     : Block::kQueryTile == 128 || Block::kHeadDim >= 128 || Block::kPieces > 1 ? 24
-                                                                                                                : 40;
-  Block::Threads::template run<kProducerRegisters>(move_data,
-                                                   [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
+  Block::Threads::template run<Block::kProducerRegisters>(
+      move_data, [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
 }
 
 template <int kVariant>

@@ -38,6 +38,10 @@ struct BackwardBlock {
   static_assert(!kInHalves || (kScores == plan::Scores::plain && kQueryTile == 64), "halves have no room for a bias");
   static_assert(!kStreamed || (kWide && !kBulkDq && kValueDim == kHeadDim), "a streamed variant has one form");
 
+  // What the consumers leave.
+  static constexpr bool kCrowded = kQueryTile == 128 || kHeadDim >= (kPieces > 1 ? 48 : 128);
+  static constexpr int kProducerRegisters = kCrowded && !kStreamed ? 24 : 40;
+
   using Threads = Roles<2>;
   using QueryTile = SharedTile<kQueryTile, 2 * kChannelHalf, kPieces>;
   using KeyTile = SharedTile<kKeyTile, 2 * kChannelHalf, kPieces>;

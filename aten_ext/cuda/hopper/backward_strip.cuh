@@ -79,16 +79,15 @@ class BackwardStrip {
     const ScoreView& bias = problem().bias;
     const StripPlace place = place_of(item, visit);
     const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
-    const int keys = item.sequence.keys - key, queries = item.sequence.queries - query;
+    const int queries = item.sequence.queries - query;
+    const int columns[2] = {key < item.sequence.keys ? queries : 0, key + 8 < item.sequence.keys ? queries : 0};
     const auto* row =
         static_cast<const tile::Element<kType>*>(bias.data) + bias.offset(place.batch, place.head, query, 0) + key;
 #pragma unroll
     for (int i = 0; i < to.kCount; ++i) {
       if (tile::half_of(i) == 1) continue;
-      if (tile::column_of(i) < queries) {
-        if (keys > 0) to[i] = tile::load_element<kType>(row);
-        if (keys > 8) to[i + 2] = tile::load_element<kType>(row + 8);
-      }
+      if (tile::column_of(i) < columns[0]) to[i] = tile::load_element<kType>(row);
+      if (tile::column_of(i) < columns[1]) to[i + 2] = tile::load_element<kType>(row + 8);
       row += (i % 2 ? 7 : 1) * bias.query_stride;
     }
     return to;

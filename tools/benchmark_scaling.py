@@ -1,0 +1,45 @@
+"""Shows how our time and memory grow with ten times the batch, and with ten times the visible pairs."""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import sdpa_memeff
+from benchmark import Trial, sdpa
+from sdpa_memeff._measure import default_device, device_name, median_ms, peak_mib
+from workloads import SUITES, Workload, window
+
+NARROW = Workload("window", 1, 32, 16384, 16384, 128, mask=partial(window, size=400))
+WIDE = replace(NARROW, mask=partial(window, size=4600))
+
+
+def cost(w: Workload) -> tuple[float, float]:
+    device = default_device()
+    step = partial(Trial(w, device).step, sdpa(w), w.dropout)
+    with sdpa_memeff.enabled(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        return median_ms(step, device), peak_mib(step, device)
+
+
+def growth(small: Workload, large: Workload) -> tuple[float, float]:
+    """Of the time and of the peak memory."""
+    (small_ms, small_mib), (large_ms, large_mib) = cost(small), cost(large)
+    return large_ms / small_ms, large_mib / small_mib
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("these workloads need a GPU")
+    print(f"{device_name(default_device())}, torch {torch.__version__}")
+    pairs = [(w, replace(w, batch=10 * w.batch)) for members in SUITES.values() for w in members]
+    for small, large in [*pairs, (NARROW, WIDE)]:
+        time, memory = growth(small, large)
+        print(f"{small.name:22} {time:5.1f}x the time {memory:5.1f}x the memory", flush=True)
+
+
+if __name__ == "__main__":
+    main()
