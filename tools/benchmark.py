@@ -11,7 +11,7 @@ import contextlib
 import json
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ PEERS: dict[str, dict[str, SDPBackend | None]] = {
 }
 REFERENCE_PEER = {"cuda": "efficient", "cpu": "math"}  # Our results must agree with this one's.
 AGREEMENT = {BF16: 2e-2, FP16: 3e-3, FP32: 1e-5}
+NAMES_HELP = f"workloads, or suites: {', '.join(SUITES)} (default: all)"
 H100_FLOPS, H100_BYTES_PER_SECOND = 800e12, 3.0e12  # Measured ceilings. fp32 is priced as three 16-bit products.
 
 
@@ -189,23 +190,30 @@ def run(chosen: list[tuple[str, Workload]], with_flex: bool = False, json_path: 
     return report
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=f"workloads, or suites: {', '.join(SUITES)} (default: all)")
-    parser.add_argument("--flex", action="store_true", help="add FlexAttention, which takes minutes to compile")
-    parser.add_argument("--json", type=Path, help="write the results here, for benchmark_report.py")
-    parser.add_argument("--chart", type=Path, help="draw a chart here (needs matplotlib)")
-    args = parser.parse_args()
-
+def choose(parser: argparse.ArgumentParser, names: Sequence[str]) -> list[tuple[str, Workload]]:
+    """The named suites and workloads, or all, each with its suite's name."""
     everything = [(suite, w) for suite, members in SUITES.items() for w in members]
-    names = set(args.names) or set(SUITES)
-    chosen = [(suite, w) for suite, w in everything if {suite, w.name} & names]
-    if unknown := names - set(SUITES) - {w.name for _, w in everything}:
+    if unknown := set(names) - set(SUITES) - {w.name for _, w in everything}:
         parser.error(f"no suite or workload is called {', '.join(sorted(unknown))}")
+    return [(suite, w) for suite, w in everything if not names or suite in names or w.name in names]
+
+
+def require_stock_pytorch_on_a_gpu(parser: argparse.ArgumentParser) -> None:
     if not torch.cuda.is_available():
         parser.error("these workloads need a GPU; benchmark_cpu.py measures the CPU kernels")
     if sdpa_memeff.is_enabled():
         parser.error("the peers must run on stock PyTorch: unset SDPA_MEMEFF")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=NAMES_HELP)
+    parser.add_argument("--flex", action="store_true", help="add FlexAttention, which takes minutes to compile")
+    parser.add_argument("--json", type=Path, help="write the results here, for benchmark_report.py")
+    parser.add_argument("--chart", type=Path, help="draw a chart here (needs matplotlib)")
+    args = parser.parse_args()
+    chosen = choose(parser, args.names)
+    require_stock_pytorch_on_a_gpu(parser)
 
     warnings.simplefilter("ignore")  # Each backend that refuses a call explains at length.
     report = run(chosen, args.flex, args.json)

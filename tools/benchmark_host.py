@@ -17,9 +17,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from benchmark import Trial, sdpa
+from benchmark import Trial, choose, require_stock_pytorch_on_a_gpu, sdpa
 from sdpa_memeff._measure import Step, device_name, mean_ms
-from workloads import BF16, FP32, SUITES, Workload, causal
+from workloads import BF16, FP32, Workload, causal
 
 GPU = torch.device("cuda")
 TURNS, CALLS = 15, 100
@@ -73,10 +73,7 @@ def workload_row(w: Workload) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("these calls need a GPU")
-    if sdpa_memeff.is_enabled():
-        parser.error("the peers must run on stock PyTorch: unset SDPA_MEMEFF")
+    require_stock_pytorch_on_a_gpu(parser)
     warnings.simplefilter("ignore")
     print(f"{device_name(GPU)}, torch {torch.__version__}, in microseconds", file=sys.stderr)
 
@@ -84,10 +81,8 @@ def main() -> None:
     for dtype in (BF16, FP32):
         print(*tiny_call_rows(dtype), sep="\n")
     print("\n| Workload | Efficient | cuDNN | Ours | Over the best | In the worst turn |\n| --- |" + " ---: |" * 5)
-    for members in SUITES.values():
-        for w in members:
-            if w.name in SHORTEST:
-                print(workload_row(w))
+    for _, w in choose(parser, SHORTEST):
+        print(workload_row(w), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """Times random calls under PyTorch's default flags, with and without sdpa_memeff, and lists those that it slows.
 
 Times are the GPU's alone, from a CUDA graph. 'auto' is sdpa_memeff under the default flags, and 'ours' forces the
-efficient backend. Each of our results is also checked against float64. Calls that PyTorch refuses or gets
-wrong are left out.
+efficient backend. The output and dQ of each call's last head are checked against float64. Calls on which PyTorch fails,
+or fails that check, are left out, and counted by their reason.
 """
 
 import argparse
 import json
 import multiprocessing
+import re
 import statistics
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
@@ -21,7 +23,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from benchmark import AGREEMENT, Trial, sdpa
+from benchmark import AGREEMENT, Trial, require_stock_pytorch_on_a_gpu, sdpa
 from random_workloads import draw
 from sdpa_memeff._measure import device_name, mean_ms, relative_error
 from workloads import Workload
@@ -71,8 +73,8 @@ def start_worker() -> None:
     Trial(Workload("loads the libraries", 1, 1, 64, 64, 64, train=True), GPU)
 
 
-def measure(seed: int, exclusive: AbstractContextManager[object]) -> Result | None:
-    """None if PyTorch refuses the call or gets it wrong. `exclusive` keeps the other processes from timing."""
+def measure(seed: int, exclusive: AbstractContextManager[object]) -> Result | str:
+    """Or why PyTorch gives no time to compare with. `exclusive` keeps the other processes from timing."""
     if torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
         torch.cuda.empty_cache()
     w = draw(seed)
@@ -80,18 +82,20 @@ def measure(seed: int, exclusive: AbstractContextManager[object]) -> Result | No
     step = partial(trial.step, sdpa(w), w.dropout)
     try:
         if not is_accurate(trial):
-            return None
+            return "PyTorch is inaccurate"
         default_ms = graph_ms(step, exclusive)
-    except RuntimeError:
-        return None
+    except RuntimeError as error:
+        return re.split(r"\.\s|\n", str(error))[0]
     with sdpa_memeff.enabled():
         taken = sdpa_memeff.explain(*trial.inputs, w.dropout, w.causal, enable_gqa=bool(w.kv_heads)).taken
         with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
             return Result(seed, w.name, default_ms, graph_ms(step, exclusive), taken, is_accurate(trial))
 
 
-def summary(results: list[Result]) -> str:
-    lines = []
+def summary(results: list[Result], left_out: Counter[str]) -> str:
+    lines = [f"{count} left out: {reason}" for reason, count in left_out.most_common()]
+    if not results:
+        return "\n".join([*lines, "no call was timed"])
     for column, time_of in (("auto", lambda r: r.auto_ms), ("ours", lambda r: r.ours_ms)):
         speedups = [r.default_ms / time_of(r) for r in results]
         lines.append(
@@ -114,22 +118,23 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=4, help="processes, which take turns on the GPU")
     parser.add_argument("--json", type=Path, help="write every result here")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("these calls need a GPU")
-    if sdpa_memeff.is_enabled():
-        parser.error("the comparison must run on stock PyTorch: unset SDPA_MEMEFF")
+    require_stock_pytorch_on_a_gpu(parser)
 
-    results = []
+    results: list[Result] = []
+    left_out: Counter[str] = Counter()
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, spawn.Pool(args.jobs, start_worker) as pool:
         seeds = range(args.first_seed, args.first_seed + args.count)
         for done, result in enumerate(pool.imap_unordered(partial(measure, exclusive=manager.Lock()), seeds), 1):
-            print(f"[{done}/{args.count}] {result.name if result else 'left out'}", file=sys.stderr, flush=True)
-            results += [result] if result else []
+            if isinstance(result, str):
+                left_out[result] += 1
+            else:
+                results.append(result)
+            print(f"[{done}/{args.count}] {getattr(result, 'name', result)}", file=sys.stderr, flush=True)
             if args.json:
                 args.json.write_text(json.dumps([asdict(r) for r in results], indent=1))
-    print(f"{device_name(GPU)}, torch {torch.__version__}\n{summary(results)}")
-    return not all(r.accurate for r in results)
+    print(f"{device_name(GPU)}, torch {torch.__version__}\n{summary(results, left_out)}")
+    return not results or not all(r.accurate for r in results)
 
 
 if __name__ == "__main__":

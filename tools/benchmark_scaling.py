@@ -8,9 +8,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from benchmark import Trial, sdpa
+from benchmark import NAMES_HELP, Trial, choose, sdpa
 from sdpa_memeff._measure import default_device, device_name, median_ms, peak_mib
-from workloads import SUITES, Workload, window
+from workloads import Workload, window
 
 NARROW = Workload("window", 1, 32, 16384, 16384, 128, mask=partial(window, size=400))
 WIDE = replace(NARROW, mask=partial(window, size=4600))
@@ -31,11 +31,12 @@ def growth(small: Workload, large: Workload) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.parse_args()
+    parser.add_argument("names", nargs="*", help=NAMES_HELP)
+    chosen = choose(parser, parser.parse_args().names)
     if not torch.cuda.is_available():
         parser.error("these workloads need a GPU")
     print(f"{device_name(default_device())}, torch {torch.__version__}")
-    pairs = [(w, replace(w, batch=10 * w.batch)) for members in SUITES.values() for w in members]
+    pairs = [(w, replace(w, batch=10 * w.batch)) for _, w in chosen]
     for small, large in [*pairs, (NARROW, WIDE)]:
         time, memory = growth(small, large)
         print(f"{small.name:22} {time:5.1f}x the time {memory:5.1f}x the memory", flush=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -75,10 +76,15 @@ def test_a_loss_that_is_left_to_pytorch_counts_against_ours_but_not_auto():
         benchmark_random.Result(0, "win", default_ms=4, ours_ms=1, taken=True, accurate=True),
         benchmark_random.Result(1, "loss", default_ms=1, ours_ms=4, taken=False, accurate=True),
     ]
-    auto, ours, loss = benchmark_random.summary(results).splitlines()
+    auto, ours, loss = benchmark_random.summary(results, Counter()).splitlines()
     assert auto.startswith("auto: 2.00x") and auto.endswith("0 of 2 calls")
     assert ours.startswith("ours: 1.00x") and ours.endswith("1 of 2 calls")
     assert loss.endswith("seed 1: loss (left to PyTorch)")
+
+
+def test_random_calls_that_were_left_out_are_counted_even_if_none_was_timed():
+    lines = benchmark_random.summary([], Counter({"CUDA out of memory": 3})).splitlines()
+    assert lines == ["3 left out: CUDA out of memory", "no call was timed"]
 
 
 def test_scaling_sees_memory_grow_with_the_batch():
