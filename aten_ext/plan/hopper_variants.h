@@ -1,7 +1,6 @@
 // The Hopper kernels that get built. The build makes one file of each row, so keep a row to one line.
 //
-// A 16-bit row serves fp16 and bf16. A call runs on any row that is at least as wide, since tiles are padded with
-// zeros.
+// A 16-bit row serves fp16 and bf16. Tiles are padded with zeros, so a call runs on any row that is wide enough.
 #pragma once
 
 #include "core/host_device.h"
@@ -11,7 +10,7 @@ namespace sdpa_memeff::plan {
 // How a kernel turns products into scores.
 enum class Scores {
   plain,   // 16-bit inputs, a positive scale and no bias.
-  biased,  // 16-bit inputs, any scale, and room in shared memory for bias tiles.
+  biased,  // 16-bit inputs, any scale, and a bias.
   fp32,    // Inputs in pieces, any scale, and a bias.
 };
 
@@ -84,7 +83,7 @@ struct BackwardVariant {
   int query_tile = 64;
   int key_tile = 128;
   int key_stages = 1;    // Of K and V; a second lets the next item's arrive early.
-  int query_stages = 2;  // Of Q and of the bias.
+  int query_stages = 2;  // Of Q, the rows' statistics and a staged bias.
   int grad_stages = 2;   // Of dO.
   int score_stages = 2;  // Of the tiles that the warpgroups hand each other.
   bool bulk_dq = true;   // There is room to pass dQ through shared memory to a bulk reduction.
@@ -93,6 +92,8 @@ struct BackwardVariant {
   int chunk_stages = 0;
 
   constexpr bool streamed() const { return chunk_stages > 0; }
+  // The bias and its gradient pass through shared memory. The other variants read and write them from registers.
+  constexpr bool stages_bias() const { return scores == Scores::biased && !streamed(); }
   // No fewer than the warpgroups hold of dQ, padding included.
   constexpr int dq_channels() const { return round_up(head_dim, head_dim > 128 ? 128 : head_dim > 32 ? 64 : 32); }
 };

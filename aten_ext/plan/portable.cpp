@@ -6,7 +6,7 @@ namespace sdpa_memeff::portable {
 namespace {
 
 constexpr int kShortRows = 64;
-constexpr int kWidestSlice = 256;
+constexpr int kWidestSlice = 256;        // No variant does a wider head in fewer slices than a streamed one with these.
 constexpr int kFewestTilesPerSplit = 4;  // Below this, a block's start and its partial sums cost more than its tiles.
 constexpr int kMostSplits = 128;
 

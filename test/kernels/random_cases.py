@@ -18,7 +18,7 @@ def random_case(seed):
         return pick([random.randint(2, 20), random.randint(2, 300), 64 * random.randint(1, 5) + random.randint(-1, 1)])
 
     def head_dim():
-        return pick([16, 32, 64, 128, 8 * random.randint(2, 34)])
+        return pick([16, 32, 64, 128, 8 * random.randint(2, 34), 8 * random.randint(2, 70)])
 
     def shape():
         return "".join(axis for axis in "bhqk" if sometimes(0.7)) or "k"

@@ -55,3 +55,8 @@ def test_grouped_and_expanded_heads_are_not_copied(make):
     q, k, v = make.qkv(1, 32, 1, 8192, 64, key_heads=1)
     assert peak_mebibytes(make.device, lambda: sdpa(q, k, v, enable_gqa=True)) < 12  # Repeated, K and V would take 64.
     assert peak_mebibytes(make.device, lambda: sdpa(q, k.expand(1, 32, -1, -1), v.expand(1, 32, -1, -1))) < 12
+
+
+def test_gradients_of_short_grouped_heads_are_not_kept_for_each_head(make):
+    q, k, v = (t.float() for t in make.qkv(32, 64, 1, 64, 64, key_heads=1))
+    assert peak_mebibytes(make.device, training_step(q, k, v, enable_gqa=True)) < 12  # Then they would take 64.

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
@@ -131,6 +132,15 @@ def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_win
 def test_under_default_flags_wide_float32_heads_are_ours_unless_short(make, queries, keys, dim, trains, ours):
     q, k = (torch.empty(4, 8, n, dim, device=make.device, requires_grad=trains) for n in (queries, keys))
     assert is_ours(q, k, k) == ours
+
+
+@pytest.mark.gpu
+def test_a_call_that_is_left_to_pytorchs_kernel_still_has_tangents(make):
+    q, k = (torch.randn(4, 8, n, 512, device=make.device) for n in (1, 512))
+    assert not is_ours(q, k, k)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(sdpa(q, k, forward_ad.make_dual(k, 2 * k))).tangent
+    assert_close(tangent, 2 * textbook(q.double(), k.double(), k.double()))  # The output is linear in V.
 
 
 @pytest.mark.gpu

@@ -152,7 +152,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
   args.grad_out = operands.grad_out(query_box);
   if (plan.bias_grad == plan::BiasGrad::stored) {
     if (plan.skips_tiles) prepare::clear_scores(params.grad_bias, problem, context);
-    if (problem.dtype != DType::f32) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
+    if (variant.stages_bias()) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
   }
   if (plan.tiles_per_draw > 1) args.own_grad_query = context.scratch<float>(plan.schedule.blocks * plan.own_sum_floats);
   if (plan.splits() > 1) args.partial = prepare::allocate_partial_grads(params, plan.splits(), context);

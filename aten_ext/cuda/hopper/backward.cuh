@@ -293,7 +293,7 @@ class BackwardConsumer {
   SDPA_DEVICE void finish_grad_values(uint32_t count, GradValues& grad_values) {
     finish<0>(grad_values);
     block_.grad_ring.release(count);
-    if constexpr (kWide) block_.score_ring.release(2 * count);
+    if constexpr (kWide) block_.score_ring.release(Block::count_of_ds(count) - 1);
   }
 
   // Writes dK or dV, or this split's part of it.

@@ -21,7 +21,7 @@ struct BackwardBlock {
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile, /*transposed=*/true}.words();
   static constexpr int kPieces = tile::pieces_of(kType);
   static constexpr bool kStreamed = kConfig.streamed();
-  static constexpr bool kStagesBias = kScores == plan::Scores::biased && !kStreamed;
+  static constexpr bool kStagesBias = kConfig.stages_bias();
   static constexpr bool kLoadsBias = kScores != plan::Scores::plain && !kStagesBias;  // Straight into registers.
   static constexpr bool kBulkDq = kConfig.bulk_dq;
 

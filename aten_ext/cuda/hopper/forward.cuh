@@ -20,7 +20,7 @@ template <class Block>
 class ForwardConsumer {
   static constexpr DType kType = Block::kType;
   static constexpr int kKeyTile = Block::kKeyTile;
-  // fp32 makes a tile's share of the output apart, so many channels at a time.
+  // fp32 and the streamed form make a tile's share of the output apart, so many channels at a time.
   static constexpr int kTermChannels = Block::kValueDim >= 128 ? 64 : Block::kValueDim;
 
   using Scores = tile::Accumulator<kKeyTile>;
@@ -169,6 +169,7 @@ class ForwardConsumer {
   // For heads too wide for shared memory. Each chunk of channels is a product of its own.
   SDPA_DEVICE void attend_streamed(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     constexpr int kChunk = Block::kHeadDim;
+    static_assert(kChunk == kTermChannels, "a chunk of V fills one of K's buffers, and makes one term");
     const int value_channels = problem().value_dim - uniform(item.slice) * Block::kValueDim;
     output.clear();
 #pragma unroll 1

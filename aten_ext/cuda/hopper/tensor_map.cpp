@@ -49,7 +49,8 @@ TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
                                std::to_string(status) + ")");
     }
   };
-  const int columns = box.trimmed ? round_up(extent.columns, 8) : 1 << 30;
+  constexpr int kEndless = 1 << 30;  // A whole number of boxes.
+  const int columns = box.trimmed ? round_up(extent.columns, 8) : kEndless;
   CUtensorMap map, tail{};  // Apart from the result, whose alignment GCC 12 does not keep in a temporary.
   describe(map, smaller(columns, kBoxColumns));
   if (TensorMap::has_tail(columns)) describe(tail, columns % kBoxColumns);

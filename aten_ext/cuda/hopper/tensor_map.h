@@ -1,4 +1,4 @@
-// Describes 16-bit tensors to the TMA unit, which moves them in boxes of 64 columns with the 128-byte swizzle.
+// Describes 16-bit tensors to the TMA unit, which moves them in boxes of up to 64 columns with the 128-byte swizzle.
 #pragma once
 
 #include <cuda.h>
