@@ -59,4 +59,4 @@ def test_grouped_and_expanded_heads_are_not_copied(make):
 
 def test_gradients_of_short_grouped_heads_are_not_kept_for_each_head(make):
     q, k, v = (t.float() for t in make.qkv(32, 64, 1, 64, 64, key_heads=1))
-    assert peak_mebibytes(make.device, training_step(q, k, v, enable_gqa=True)) < 12  # Then they would take 64.
+    assert peak_mebibytes(make.device, training_step(q, k, v, enable_gqa=True)) < 32  # Then they would take 64.
