@@ -122,9 +122,13 @@ class Trial:
         """Every 101st element of the output and of each gradient."""
         return [t.detach().flatten()[::101].double() for t in self.step(attend, 0.0)]
 
+    def error(self, attend: Attend) -> float:
+        """Against `in_float64`."""
+        return relative_error([t[-1, -1] for t in self.step(attend, 0.0)], self.expected)
+
     def measure(self, attend: Attend, helped: bool = False) -> dict[str, Any]:
         return {
-            "error": relative_error([t[-1, -1] for t in self.step(attend, 0.0)], self.expected),
+            "error": self.error(attend),
             "peak_mib": peak_mib(lambda: self.step(attend, self.w.dropout), self.device),
             "ms": median_ms(lambda: self.step(attend, self.w.dropout), self.device),
             "helped": helped,

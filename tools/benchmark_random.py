@@ -1,8 +1,8 @@
 """Times random calls under PyTorch's default flags, with and without sdpa_memeff, and lists those that it slows.
 
-Times are the GPU's alone, from a CUDA graph. 'auto' is sdpa_memeff under the default flags, and 'ours' forces the
-efficient backend. The output and dQ of each call's last head are checked against float64. Calls on which PyTorch fails,
-or fails that check, are left out, and counted by their reason.
+Times are the GPU's alone, from a CUDA graph. 'ours' forces the efficient backend. 'auto' is not timed again: it takes
+our time where the default flags give us the call, and PyTorch's elsewhere. The output and dQ of each call's last head
+are checked against float64. Calls on which PyTorch fails, or fails that check, are left out, and counted by reason.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import statistics
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -25,7 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import sdpa_memeff
 from benchmark import AGREEMENT, Trial, require_stock_pytorch_on_a_gpu, sdpa
 from random_workloads import draw
-from sdpa_memeff._measure import device_name, mean_ms, relative_error
+from sdpa_memeff._measure import Step, device_name, mean_ms
 from workloads import Workload
 
 GPU = torch.device("cuda")
@@ -47,7 +46,7 @@ class Result:
         return self.ours_ms if self.taken else self.default_ms
 
 
-def graph_ms(step: Callable[[], object], exclusive: AbstractContextManager[object]) -> float:
+def graph_ms(step: Step, exclusive: AbstractContextManager[object]) -> float:
     """The quickest of three bursts of about 4 ms, because another process may prepare its call during one."""
     step()  # cuDNN compiles a kernel now, which is most of this script's time.
     torch.cuda.synchronize()
@@ -63,8 +62,7 @@ def graph_ms(step: Callable[[], object], exclusive: AbstractContextManager[objec
 
 
 def is_accurate(trial: Trial) -> bool:
-    results = [t[-1, -1] for t in trial.step(sdpa(trial.w), 0.0)]
-    return relative_error(results, trial.expected) <= AGREEMENT[trial.w.dtype]
+    return trial.error(sdpa(trial.w)) <= AGREEMENT[trial.w.dtype]
 
 
 def start_worker() -> None:
