@@ -172,8 +172,9 @@ SUITES: dict[str, list[Workload]] = {
         W("short-d192-train", 256, 12, 65, 65, 192, train=True),
         W("dit-xl", 128, 16, 256, 256, 72),
         W("short-d64", 512, 12, 128, 128, 64),
-        W("wide-fp32", 4, 8, 1024, 1024, 256, FP32, train=True),
-        W("wide-fp32-bias", 16, 4, 512, 512, 256, FP32, mask=lambda w: bias(w, 1), mask_grad=True, train=True),
+        W("wide-fp32", 64, 8, 128, 128, 256, FP32, train=True),
+        W("wide-fp32-bias", 64, 8, 128, 128, 256, FP32, mask=lambda w: bias(w, 1), mask_grad=True, train=True),
+        W("wide-fp32-decode", 16, 8, 1, 2048, 512, FP32),
     ],
 }
 # fmt: on

@@ -17,9 +17,9 @@ constexpr std::array kArchitectures{80, 90, 120};  // The emulator stands in for
 
 constexpr bool kHasHopper = std::ranges::count(kArchitectures, 90) != 0;
 
-bool uses_hopper(const Problem& problem, const Device& device, const Settings& settings) {
+bool uses_hopper(const Problem& problem, bool trains, const Device& device, const Settings& settings) {
   if (!kHasHopper || device.compute_capability != 90 || settings.force_portable) return false;
-  return problem.dtype != DType::f32 || settings.force_tiles || !portable::stays_portable_in_fp32(problem);
+  return problem.dtype != DType::f32 || settings.force_tiles || !portable::stays_portable_in_fp32(problem, trains);
 }
 
 std::optional<portable::StripForwardPlan> strips_for(const Problem& problem, bool trains, const Device& device,
@@ -42,7 +42,7 @@ void forward(const ForwardParams& params, const Context& context) {
     return portable::forward(params, *plan, context);
   }
   if constexpr (kHasHopper) {
-    if (uses_hopper(params.problem, context.device, context.settings)) {
+    if (uses_hopper(params.problem, trains, context.device, context.settings)) {
       const auto plan = plan::plan_hopper_forward(params.problem, trains, context.device);
       if (plan) return hopper::forward(params, *plan, context);
     }
@@ -57,7 +57,7 @@ void backward(const BackwardParams& params, const Context& context) {
     }
   }
   if constexpr (kHasHopper) {
-    if (uses_hopper(params.problem, context.device, context.settings)) {
+    if (uses_hopper(params.problem, /*trains=*/true, context.device, context.settings)) {
       if (const auto plan = plan::plan_hopper_backward(params, context.device, context.settings.deterministic)) {
         if (plan->bias_grad != plan::BiasGrad::left) return hopper::backward(params, *plan, context);
         BackwardParams without_bias = params;
@@ -76,8 +76,9 @@ Description describe(const Problem& problem, bool keeps_logsumexp, const Device&
   if (const auto plan = strips_for(problem, keeps_logsumexp, device, settings)) {
     return {"portable", portable::kStrip, portable::kStrip, plan->grid.splits};
   }
-  const auto plan = uses_hopper(problem, device, settings) ? plan::plan_hopper_forward(problem, keeps_logsumexp, device)
-                                                           : std::nullopt;
+  const auto plan = uses_hopper(problem, keeps_logsumexp, device, settings)
+                        ? plan::plan_hopper_forward(problem, keeps_logsumexp, device)
+                        : std::nullopt;
   if (!plan) return portable::describe(problem, device, settings);
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
   return {"hopper", variant.query_tile(), variant.key_tile, plan->key_splits};

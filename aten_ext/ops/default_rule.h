@@ -25,8 +25,8 @@ inline bool beats_flash_and_cudnn(const UserCall& call, int compute_capability) 
   if (call.mask.defined() || call.query.scalar_type() == at::kFloat) return true;
   // The portable kernels are no match for flash attention on its own ground.
   if (compute_capability != 90) return false;
-  // Past 128 channels a backward block holds half as many keys, so it adds to dQ twice as often.
-  if (call.may_need_gradients()) return !is_wider_than(call, 128);
+  // Past these widths a backward block holds half as many keys, so it adds to dQ twice as often.
+  if (call.may_need_gradients()) return call.query.sym_size(-1) <= 192 && call.value.sym_size(-1) <= 128;
   // Wide heads with few tiles of keys are bound by memory, of which cuDNN gets a little more.
   const bool short_items =
       is_known_within(call.key.sym_size(-2), 65, 768) && !is_known_within(call.query.sym_size(-2), 0, 64);
@@ -53,8 +53,12 @@ inline bool is_safe_with_stock_efficient(const UserCall& call) {
 // Whether it should.
 inline bool loses_to_stock_efficient(const UserCall& call) {
   if (call.query.scalar_type() != at::kFloat || !is_safe_with_stock_efficient(call)) return false;
-  // Below this size, a call is mostly launches.
-  return call.may_need_gradients() && is_wider_than(call, 128) && count_scores(call) >= 1 << 20;
+  if (call.query.numel() + call.key.numel() < 1 << 21) return false;  // Such a call is mostly launches.
+  const int64_t queries = call.query.size(-2), longest = std::max(queries, call.key.size(-2));
+  // Few queries leave most of a portable block idle, and past 256 channels it finds the scores more than once.
+  if (!call.may_need_gradients()) return is_wider_than(call, 256) && queries <= 64;
+  // The passes that cut the inputs into pieces take longer than short sequences give back.
+  return is_wider_than(call, 128) && (longest <= 128 || is_wider_than(call, 4 * longest - 1));
 }
 
 }  // namespace sdpa_memeff::ops

@@ -13,6 +13,7 @@ namespace {
 
 // Costs are in units of one score times one channel. Softmax takes about as long as this many channels.
 constexpr double kSoftmaxChannels = 96;
+constexpr double kLastResort = 1e100;
 
 bool can_run(Scores scores, const Problem& problem) {
   if ((scores == Scores::fp32) != (problem.dtype == DType::f32)) return false;
@@ -32,11 +33,21 @@ int keys_visited(const Problem& problem, int rows) {
       std::min({1. * problem.keys, 0.5 * problem.keys + rows, 1. * band.before + band.after + 2 * rows}));
 }
 
+// The items that would take as long as these, if they left none of so many places idle. Equal items go in rounds, and
+// few are split.
+double with_idle_places(double items, int places, bool equal) {
+  if (items <= places) return places / std::floor(places / items);
+  return equal ? std::ceil(items / places) * places : items;
+}
+
 // Fitted to measurements on an H100.
 double forward_cost(const Problem& problem, const ForwardVariant& variant, int multiprocessors) {
-  const int tile = variant.query_tile(), slots = multiprocessors * variant.blocks;
-  double items = 1. * problem.batch * problem.heads / heads_per_item(problem, tile) * ceil_div(problem.queries, tile);
-  if (items > slots && !may_skip_tiles(problem)) items = std::ceil(items / slots) * slots;  // Equal items go in rounds.
+  const int tile = variant.query_tile();
+  const double count =
+      1. * problem.batch * problem.heads / heads_per_item(problem, tile) * ceil_div(problem.queries, tile);
+  // A block that has a multiprocessor to itself gains about half of what the absent ones would have used.
+  const auto filling = [&](int places) { return with_idle_places(count, places, !may_skip_tiles(problem)); };
+  const double items = (filling(multiprocessors) + filling(multiprocessors * variant.blocks)) / 2;
   // Memory sets the time of a lone tile that is shorter than this.
   const int rows = problem.queries <= tile ? larger(tile, 128) : tile;
   // The warpgroups of one block start and finish an item together, while separate blocks cover for each other.
@@ -69,9 +80,13 @@ int heads_per_item(const Problem& problem, int query_tile) {
   return same_for_all_heads && one_box ? largest_divisor(problem.group(), query_tile / problem.queries) : 1;
 }
 
-int choose_forward_variant(const Problem& problem, const cuda::Device& device) {
+int choose_forward_variant(const Problem& problem, bool trains, const cuda::Device& device) {
+  // Streaming rounds fp32 scores differently. Weights that differ from those behind the output would keep a row of dS
+  // from summing to 0, and dQ would pick up whatever the keys have in common.
+  const int backward = trains && problem.dtype == DType::f32 ? choose_backward_variant(problem) : -1;
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem) || (problem.head_dim > variant.head_dim && !variant.streamed)) return {};
+    if (backward >= 0 && variant.streamed != kBackwardVariants[backward].streamed()) return {};
     return forward_cost(problem, variant, device.multiprocessors);
   });
 }
@@ -79,6 +94,7 @@ int choose_forward_variant(const Problem& problem, const cuda::Device& device) {
 int choose_backward_variant(const Problem& problem) {
   return cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem)) return {};
+    if (variant.streamed()) return kLastResort;
     if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
     const double speed = variant.key_tile == 64 ? 0.7 : 1;  // The wide form passes more through shared memory.
     return 1 / speed * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *

@@ -7,7 +7,7 @@
 namespace sdpa_memeff::plan {
 
 // Indices into the tables of hopper_variants.h, or -1 where no variant can run the call.
-int choose_forward_variant(const Problem& problem, const cuda::Device& device);
+int choose_forward_variant(const Problem& problem, bool trains, const cuda::Device& device);
 int choose_backward_variant(const Problem& problem);
 
 // How many of the heads that share K and V can put their queries into one tile.

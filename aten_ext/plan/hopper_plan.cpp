@@ -88,16 +88,13 @@ BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
 }  // namespace
 
 std::optional<HopperForward> plan_hopper_forward(const Problem& problem, bool trains, const cuda::Device& device) {
-  const int variant = choose_forward_variant(problem, device);
+  const int variant = choose_forward_variant(problem, trains, device);
   if (variant < 0) return {};
-  // The families round fp32 scores differently. Weights that differ from those behind the output would keep a row of
-  // dS from summing to 0, and dQ would pick up whatever the keys have in common.
-  if (problem.dtype == DType::f32 && trains && choose_backward_variant(problem) < 0) return {};
   return plan_forward(problem, device, variant, false);
 }
 
 HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& device) {
-  return plan_forward(problem, device, choose_forward_variant(problem, device), true);
+  return plan_forward(problem, device, choose_forward_variant(problem, /*trains=*/true, device), true);
 }
 
 std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params, const cuda::Device& device,
@@ -117,7 +114,8 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.order = order_streams(problem, problem.key_heads);
 
   const int slots = device.multiprocessors;
-  const int64_t streams = int64_t{problem.batch} * problem.key_heads;
+  plan.slices = variant.streamed() ? ceil_div(larger(problem.head_dim, problem.value_dim), variant.head_dim) : 1;
+  const int64_t streams = int64_t{problem.batch} * problem.key_heads * plan.slices;
   const int visits = static_cast<int>(std::min<int64_t>(int64_t{query_tiles} * problem.group(), INT32_MAX / 2));
   const double item_time = kItemRows / variant.query_tile;
   Splittable work{.items = streams * tiles,
@@ -153,7 +151,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.schedule = make_schedule({.tiles = tiles / plan.tiles_per_draw,
                                  .streams = streams * plan.splits(),
                                  .slots = slots,
-                                 .together = samples * plan.splits(),
+                                 .together = samples * plan.splits() * plan.slices,
                                  .shared_bytes = samples * problem.queries * query_bytes,
                                  .uneven = plan.skips_tiles,
                                  .fewest_streams = interleaved});

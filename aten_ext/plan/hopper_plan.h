@@ -35,6 +35,7 @@ struct HopperBackward {
   Divisor head_splits;   // Of the query heads that share a key head.
   Divisor query_splits;  // Split s takes every query_splits-th query tile.
   Divisor heads_per_item;
+  Divisor slices;    // Of the gradients' channels.
   bool skips_tiles;  // Some tiles of scores may never be visited.
   // The key tiles that a block takes in turn for each item that it draws: all of a stream's, or 1.
   int tiles_per_draw;
@@ -44,7 +45,7 @@ struct HopperBackward {
   BiasGrad bias_grad;
   bool summarize_bias;
   StreamOrder order;
-  Schedule schedule;  // A stream is ((sample and key head) * head_splits + head split) * query_splits + query split.
+  Schedule schedule;  // A stream's digits, the fastest first: slice, query split, head split, sample and key head.
 
   SDPA_HOST_DEVICE int splits() const { return head_splits * query_splits; }
 };

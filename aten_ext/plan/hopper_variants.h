@@ -1,6 +1,6 @@
 // The Hopper kernels that get built. The build makes one file of each row, so keep a row to one line.
 //
-// A 16-bit row serves fp16 and bf16. A call runs on any row that is at least as wide, since TMA pads with zeros.
+// A 16-bit row serves fp16 and bf16. Tiles are padded with zeros, so a call runs on any row that is wide enough.
 #pragma once
 
 #include "core/host_device.h"
@@ -10,7 +10,7 @@ namespace sdpa_memeff::plan {
 // How a kernel turns products into scores.
 enum class Scores {
   plain,   // 16-bit inputs, a positive scale and no bias.
-  biased,  // 16-bit inputs, any scale, and room in shared memory for bias tiles.
+  biased,  // 16-bit inputs, any scale, and a bias.
   fp32,    // Inputs in pieces, any scale, and a bias.
 };
 
@@ -35,7 +35,7 @@ struct ForwardVariant {
   // of what the scores would read from shared memory.
   constexpr bool splits_queries() const { return scores == Scores::fp32 && head_dim <= 64 && !streamed; }
   // The output can leave through Q's buffer, by TMA, while the next item runs from the other.
-  constexpr bool can_stage_output() const { return scores != Scores::fp32 && query_stages > 1; }
+  constexpr bool can_stage_output() const { return scores != Scores::fp32 && query_stages > 1 && !streamed; }
 };
 
 // clang-format off
@@ -43,6 +43,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::plain, .head_dim = 32, .warpgroups = 3, .stages = 4, .speed = 1.35f},
     {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .speed = 1.35f},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3},
+    {.scores = Scores::plain, .head_dim = 64, .stages = 4, .overlap = true, .speed = 1.05f},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .speed = 1.35f},
     {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .overlap = true},
     {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .overlap = true},
@@ -60,6 +61,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 80, .warpgroups = 3, .key_tile = 64, .value_stages = 3, .overlap = true, .speed = 1.1f},
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
+    {.scores = Scores::biased, .head_dim = 64, .value_dim = 256, .key_tile = 96, .query_stages = 6, .stages = 8, .bias_stages = 1, .streamed = true, .speed = 0.5f},
     {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
     {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3, .bias_stages = 2, .speed = 1.2f},
     {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
@@ -70,9 +72,10 @@ inline constexpr ForwardVariant kForwardVariants[] = {
 };
 // clang-format on
 
-// Two warpgroups share a block. With 128 keys a tile, each takes 64 of them. Wide heads leave registers for only 64
-// keys a block, and short sequences have no more; in that wide form each warpgroup takes half of the queries for the
-// scores, and half of the channels after that.
+// Two warpgroups share a block. With 128 keys a tile, each takes 64 of them; past 128 channels, it has registers for
+// only half of the queries' scores at a time. The widest heads leave room for only 64 keys a block, and short sequences
+// have no more; in that wide form each warpgroup takes half of the queries for the scores, and half of the channels
+// after that.
 struct BackwardVariant {
   Scores scores;
   int head_dim;
@@ -80,11 +83,17 @@ struct BackwardVariant {
   int query_tile = 64;
   int key_tile = 128;
   int key_stages = 1;    // Of K and V; a second lets the next item's arrive early.
-  int query_stages = 2;  // Of Q and of the bias.
+  int query_stages = 2;  // Of Q, the rows' statistics and a staged bias.
   int grad_stages = 2;   // Of dO.
   int score_stages = 2;  // Of the tiles that the warpgroups hand each other.
   bool bulk_dq = true;   // There is room to pass dQ through shared memory to a bulk reduction.
+  // Above 0, all operands pass through so many pairs of buffers, 64 channels at a time, and any head dim fits. The
+  // gradients are then done in slices of head_dim channels, each of which recomputes the scores.
+  int chunk_stages = 0;
 
+  constexpr bool streamed() const { return chunk_stages > 0; }
+  // The bias and its gradient pass through shared memory. The other variants read and write them from registers.
+  constexpr bool stages_bias() const { return scores == Scores::biased && !streamed(); }
   // No fewer than the warpgroups hold of dQ, padding included.
   constexpr int dq_channels() const { return round_up(head_dim, head_dim > 128 ? 128 : head_dim > 32 ? 64 : 32); }
 };
@@ -97,17 +106,19 @@ inline constexpr BackwardVariant kBackwardVariants[] = {
     {.scores = Scores::plain, .head_dim = 80},
     {.scores = Scores::plain, .head_dim = 96},
     {.scores = Scores::plain, .head_dim = 128},
-    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .key_tile = 64},
+    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .score_stages = 1},
     {.scores = Scores::plain, .head_dim = 256, .key_tile = 64, .score_stages = 4, .bulk_dq = false},
     {.scores = Scores::biased, .head_dim = 32, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
     {.scores = Scores::biased, .head_dim = 32, .key_tile = 64, .key_stages = 3, .query_stages = 3, .grad_stages = 3, .score_stages = 4},
     {.scores = Scores::biased, .head_dim = 64, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
     {.scores = Scores::biased, .head_dim = 128},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .bulk_dq = false},
+    {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .bulk_dq = false, .chunk_stages = 12},
     {.scores = Scores::fp32, .head_dim = 32, .grad_stages = 1, .score_stages = 1},
     {.scores = Scores::fp32, .head_dim = 48, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
     {.scores = Scores::fp32, .head_dim = 64, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .grad_stages = 1, .score_stages = 1, .bulk_dq = false},
+    {.scores = Scores::fp32, .head_dim = 256, .key_tile = 64, .score_stages = 1, .bulk_dq = false, .chunk_stages = 4},
 };
 // clang-format on
 

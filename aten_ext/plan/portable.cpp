@@ -6,6 +6,7 @@ namespace sdpa_memeff::portable {
 namespace {
 
 constexpr int kShortRows = 64;
+constexpr int kWidestSlice = 256;        // No variant does a wider head in fewer slices than a streamed one with these.
 constexpr int kFewestTilesPerSplit = 4;  // Below this, a block's start and its partial sums cost more than its tiles.
 constexpr int kMostSplits = 128;
 
@@ -28,7 +29,8 @@ Plan choose_variant(const Problem& problem, int64_t rows) {
   const auto& variants = variants_of<kPass>();
   for (int index = 0;; ++index) {
     const Variant& variant = variants[index];
-    const bool wide_enough = larger(problem.head_dim, problem.value_dim) <= variant.slice;
+    const bool wide_enough = larger(problem.head_dim, problem.value_dim) <= variant.slice ||
+                             (variant.streamed && variant.slice == kWidestSlice);
     const bool tall_enough = variant.rows > kShortRows || rows <= variant.rows;
     if (variant.bytes == size_of(problem.dtype) && (is_last(variants, index) || (wide_enough && tall_enough))) {
       return {.index = index, .variant = variant, .grid = {}, .packing = HeadPacking::none(variant.rows)};

@@ -50,6 +50,7 @@ inline constexpr Variant kForwardVariants[] = {
     {.bytes = 4, .width = 64, .rows = 128, .columns = 64},
     {.bytes = 4, .width = 128, .rows = 64, .columns = 32, .blocks = 2},
     {.bytes = 4, .width = 128, .rows = 128, .columns = 32},
+    {.bytes = 4, .width = 64, .rows = 64, .columns = 32, .blocks = 2, .streamed = true, .slice = 256},
     {.bytes = 4, .width = 64, .rows = 128, .columns = 64, .streamed = true, .slice = 256},
 };
 

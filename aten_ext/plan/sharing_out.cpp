@@ -7,8 +7,10 @@
 
 namespace sdpa_memeff::plan {
 
-// The H100's L2 holds 50 MB, but keeps a copy in each half of the chip, and other tensors pass through it too.
-constexpr int64_t kSectionBytes = 12 << 20;
+// The H100's L2 holds 50 MB, but keeps a copy in each half of the chip. Beside a short stream's shared data, as much
+// again passes through it, and the next section starts before this one has ended.
+constexpr int64_t kSectionBytes = 4 << 20, kLastSectionBytes = 24 << 20;
+constexpr int kLongStream = 8;  // In tiles.
 
 int best_splits(const Splittable& work, int multiprocessors) {
   const int64_t most_items = (work.evenness < 1 ? 4 : 2) * multiprocessors;
@@ -37,8 +39,13 @@ Schedule make_schedule(const Workload& work) {
   const int64_t groups = std::max(cached_groups, ceil_div<int64_t>(work.fewest_streams, work.together));
   const int streams = static_cast<int>(work.streams);
   const int section = static_cast<int>(std::min(work.streams, groups * work.together));
-  // More than a round of items keeps the other blocks busy beside the longest. Beyond that, the cache loses more.
-  const int at_the_end = clamp(work.uneven ? ceil_div(3 * work.slots / 2, work.tiles) : 1, section, streams);
+  // More than a round of items keeps the other blocks busy beside the longest. Long streams repay a third round, as
+  // far as the cache holds it.
+  int64_t to_even_out = ceil_div(3 * work.slots / 2, work.tiles);
+  if (work.tiles >= kLongStream) {
+    to_even_out = clamp(kLastSectionBytes / work.shared_bytes * work.together, to_even_out, 2 * to_even_out);
+  }
+  const int at_the_end = static_cast<int>(clamp<int64_t>(work.uneven ? to_even_out : 1, section, streams));
   return {.tiles = work.tiles,
           .streams = streams,
           .section = section,

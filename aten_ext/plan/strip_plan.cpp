@@ -49,8 +49,12 @@ bool suits_strips(const Problem& problem, bool trains, const cuda::Device& devic
     if (few_keys && (is_short(problem) || device.compute_capability != 90)) return true;
     return count_readers(problem) == 1 || steps_for_each_sm <= 16;
   }
-  // fp32 can afford more, since the Hopper kernels take passes of their own to split it.
-  return stays_portable_in_fp32(problem) ||
+  // fp32 can afford more, since the Hopper kernels take passes of their own to split it. But a block has room for
+  // few warps of wide strips.
+  if (larger(problem.head_dim, problem.value_dim) > 128) {
+    return count_readers(problem) <= 2 && stays_portable_in_fp32(problem, trains);
+  }
+  return stays_portable_in_fp32(problem, trains) ||
          (!trains && (count_readers(problem) <= 4 || few_keys || steps_for_each_sm <= 32));
 }
 
@@ -88,10 +92,24 @@ int choose_splits(const Problem& problem, int64_t blocks, int steps, int warps, 
   return best;
 }
 
+// Heads that share K and V each leave their own part of dK and dV. That repays its traffic only beside the costly tiles
+// of fp32, and must not dwarf the inputs.
+bool affords_parts_for_each_head(const Problem& problem) {
+  constexpr double kMostTimesTheInputs = 8, kFreeBytes = 8 << 20;
+  const double row_bytes = 4. * problem.batch * (problem.head_dim + problem.value_dim);
+  const double input_rows = 1. * problem.heads * problem.queries + 1. * problem.key_heads * problem.keys;
+  return problem.dtype == DType::f32 &&
+         row_bytes * problem.heads * problem.keys <= larger(kMostTimesTheInputs * row_bytes * input_rows, kFreeBytes);
+}
+
 }  // namespace
 
 // Such calls are bound by memory, and Hopper's passes that split K and V beforehand would multiply their traffic.
-bool stays_portable_in_fp32(const Problem& problem) { return count_readers(problem) <= 2 || is_short(problem); }
+// But the backward pass of a short head that is too wide for strips would fill little of this family's tiles.
+bool stays_portable_in_fp32(const Problem& problem, bool trains) {
+  if (!is_short(problem)) return count_readers(problem) <= 2;
+  return !trains || find_variant(kShortBackwardVariants, problem);
+}
 
 std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool trains, const cuda::Device& device) {
   const std::optional<int> index = find_variant(kStripForwardVariants, problem);
@@ -106,7 +124,8 @@ std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool 
 std::optional<ShortBackwardPlan> plan_short_backward(const BackwardParams& params, const cuda::Device& device) {
   const Problem& problem = params.problem;
   const std::optional<int> index = find_variant(kShortBackwardVariants, problem);
-  if (!index || !is_short(problem) || problem.group() > 1) return {};
+  if (!index || !is_short(problem)) return {};
+  if (problem.group() > 1 && !affords_parts_for_each_head(problem)) return {};
   const StripVariant& variant = kShortBackwardVariants[*index];
 
   const ScoreView& gradient = params.grad_bias;

@@ -29,6 +29,7 @@ inline constexpr StripVariant kStripForwardVariants[] = {
     {.bytes = 4, .width = 32, .warps = 16},
     {.bytes = 4, .width = 64, .warps = 12},
     {.bytes = 4, .width = 128, .warps = 12},
+    {.bytes = 4, .width = 256, .warps = 6},
 };
 
 inline constexpr StripVariant kShortBackwardVariants[] = {
@@ -55,7 +56,7 @@ struct StripForwardPlan {
 
 // Whether both passes of an fp32 call keep to this family, whose rounding of the scores differs from Hopper's. The
 // batch has no say in it, because vmap may give the two passes different ones.
-bool stays_portable_in_fp32(const Problem& problem);
+bool stays_portable_in_fp32(const Problem& problem, bool trains);
 
 // A call `trains` if it saves its logsumexp.
 std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool trains, const cuda::Device& device);

@@ -46,10 +46,10 @@ ScoreView aligned_view(const Case& c, DType dtype, const ScoreLayout& layout) {
   return {memory + layout.offset * size_of(dtype), dtype, strides[0], strides[1], strides[2], strides[3]};
 }
 
-void print_hopper(const BackwardParams& params, const cuda::Device& device, bool deterministic) {
-  if (const auto plan = plan::plan_hopper_forward(params.problem, /*trains=*/false, device)) {
+void print_hopper_forward(const char* name, const Problem& problem, bool trains, const cuda::Device& device) {
+  if (const auto plan = plan::plan_hopper_forward(problem, trains, device)) {
     const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
-    print("hopper_forward",
+    print(name,
           {{"head_dim", variant.head_dim},
            {"value_dim", variant.value_dim},
            {"query_tile", variant.query_tile()},
@@ -63,6 +63,11 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"slices", plan->value_slices}},
           describe(plan->schedule));
   }
+}
+
+void print_hopper(const BackwardParams& params, const cuda::Device& device, bool deterministic) {
+  print_hopper_forward("hopper_forward", params.problem, /*trains=*/false, device);
+  print_hopper_forward("hopper_training_forward", params.problem, /*trains=*/true, device);
   if (const auto plan = plan::plan_hopper_backward(params, device, deterministic)) {
     const plan::BackwardVariant& variant = plan::kBackwardVariants[plan->variant];
     print("hopper_backward",
@@ -71,6 +76,8 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"query_tile", variant.query_tile},
            {"key_tile", variant.key_tile},
            {"resident", 1},
+           {"streamed", variant.streamed()},
+           {"slices", plan->slices},
            {"head_splits", plan->head_splits},
            {"query_splits", plan->query_splits},
            {"splits", plan->splits()},

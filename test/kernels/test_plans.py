@@ -93,16 +93,17 @@ def test_hopper_plans_cover_the_call_once(plan, call):
 
     if backward := getattr(plans, "hopper_backward", None):
         check_schedule(backward, call)
-        assert backward.head_dim >= call.d
-        assert backward.value_dim >= call.dv
+        assert backward.slices == max(tiles(call.d, backward.head_dim), tiles(call.dv, backward.value_dim))
+        assert backward.streamed or backward.slices == 1
         assert backward.tiles * backward.tiles_per_draw == tiles(call.k, backward.key_tile)
         assert call.h // call.kh % backward.head_splits == 0
         assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
-        assert backward.streams == call.b * call.kh * backward.splits
+        assert backward.streams == call.b * call.kh * backward.splits * backward.slices
         assert backward.direct_dq == (backward.tiles == 1)
         assert backward.tiles_per_draw == 1 or (backward.direct_dq and backward.splits == 1)
         # The splits of a head may wait for each other, so they must be drawn rank by rank.
-        assert backward.section % backward.splits == backward.last_section % backward.splits == 0
+        together = backward.splits * backward.slices
+        assert backward.section % together == backward.last_section % together == 0
         if call.deterministic:
             assert backward.tiles == 1 or (backward.ordered_dq and backward.dynamic)
             assert not backward.adds_to_bias
@@ -172,6 +173,24 @@ def test_the_batch_has_no_say_in_the_family_that_trains_float32(plan, call):
     """vmap may give the backward pass another batch than the forward pass had."""
     alone, together = (plan(SimpleNamespace(**vars(call) | {"dtype": "f32", "b": b})) for b in (1, call.b))
     assert hasattr(alone, "strips") == hasattr(together, "strips")
+
+
+@settings(max_examples=200)
+@given(call=calls())
+def test_float32_trains_streamed_in_both_passes_or_in_neither(plan, call):
+    """Streaming rounds the scores differently."""
+    plans = plan(SimpleNamespace(**vars(call) | {"dtype": "f32"}))
+    forward, backward = (getattr(plans, name, None) for name in ("hopper_training_forward", "hopper_backward"))
+    assert plans.refusal or getattr(forward, "streamed", None) == getattr(backward, "streamed", None)
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "queries", "taken"),
+    [(4096, 8, 1, True), (4096, 64, 16, True), (4, 64, 1, True), (4096, 64, 1, False)],
+)
+def test_short_grouped_heads_leave_no_parts_that_dwarf_the_inputs(plan, batch, heads, queries, taken):
+    plans = plan(SimpleNamespace(dtype="f32", b=batch, h=heads, kh=1, q=queries, k=64, d=32, multiprocessors=132))
+    assert hasattr(plans, "short_backward") == taken
 
 
 @pytest.mark.parametrize(("batch", "whole"), [(128, True), (16, False), (2, False)])

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
@@ -94,6 +95,7 @@ def test_under_default_flags_hopper_takes_unmasked_calls_unless_wide_heads_train
     assert is_ours(wide, wide, wide) == on_hopper
     assert is_ours(narrow.requires_grad_(), narrow, narrow) == on_hopper
     assert not is_ours(wide.requires_grad_(), wide, wide)
+    assert is_ours(wide[..., :192], wide[..., :192], narrow) == on_hopper
 
 
 @pytest.mark.gpu
@@ -103,7 +105,7 @@ def test_under_default_flags_short_inference_with_wide_heads_stays_with_pytorch(
 
 @pytest.mark.gpu
 def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_wins(make):
-    shape = (1, 2, 1024, 256)
+    shape = (4, 8, 128, 256)
     q, k, v = (torch.randn(shape, device=make.device, requires_grad=True) for _ in range(3))
     before = _ops.launches()
     (grad,) = torch.autograd.grad(sdpa(q, k, v).square().sum(), q)
@@ -115,6 +117,30 @@ def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_win
     assert is_ours(q, k, v, q.new_full((1, shape[2]), torch.finfo(FP32).min))
     with sdpa_kernel(EFFICIENT):
         assert is_ours(q, k, v)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "trains", "ours"),
+    [
+        (256, 256, 256, True, True),
+        (256, 256, 1024, True, False),
+        (1, 512, 256, False, True),
+        (1, 512, 512, False, False),
+    ],
+)
+def test_under_default_flags_wide_float32_heads_are_ours_unless_short(make, queries, keys, dim, trains, ours):
+    q, k = (torch.empty(4, 8, n, dim, device=make.device, requires_grad=trains) for n in (queries, keys))
+    assert is_ours(q, k, k) == ours
+
+
+@pytest.mark.gpu
+def test_a_call_that_is_left_to_pytorchs_kernel_still_has_tangents(make):
+    q, k = (torch.randn(4, 8, n, 512, device=make.device) for n in (1, 512))
+    assert not is_ours(q, k, k)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(sdpa(q, k, forward_ad.make_dual(k, 2 * k))).tangent
+    assert_close(tangent, 2 * textbook(q.double(), k.double(), k.double()))  # The output is linear in V.
 
 
 @pytest.mark.gpu

@@ -29,6 +29,8 @@ constexpr auto kLaunchBackward = backward_launchers(std::make_index_sequence<std
 struct InputsRequest {
   tile::TileShape shape;
   Box query_box;
+  bool trims_keys;
+  bool trims_values;
   bool whole_query = false;
   bool summarize_bias;
   int* counter_to_clear = nullptr;
@@ -38,8 +40,8 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
                       const cuda::Context& context) {
   Inputs inputs{
       .query = request.whole_query ? operands.whole_query(request.query_box) : operands.query(request.query_box),
-      .key = operands.key({request.shape.keys}),
-      .value = operands.value({request.shape.keys}),
+      .key = operands.key({.rows = request.shape.keys, .trimmed = request.trims_keys}),
+      .value = operands.value({.rows = request.shape.keys, .trimmed = request.trims_values}),
       .next_item = request.counter_to_clear,
       .coarse = context.settings.allow_tf32,
       .pieces = operands.piece_count()};
@@ -59,8 +61,13 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
 ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForward& plan, const Operands& operands,
                             const cuda::Context& context) {
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan.variant];
+  // A buffer's padding is cleared only once, so a box is trimmed only where nothing else ever writes there.
+  const bool trims = !variant.streamed;
+  const bool overwrites_padding = plan.stages_output && params.problem.head_dim < variant.head_dim;
   const InputsRequest request{.shape = {variant.query_tile(), variant.key_tile},
-                              .query_box = {plan.rows_per_head, plan.heads_per_item},
+                              .query_box = {plan.rows_per_head, plan.heads_per_item, trims && !overwrites_padding},
+                              .trims_keys = trims,
+                              .trims_values = trims && plan.value_slices == 1,
                               .whole_query = variant.splits_queries(),
                               .summarize_bias = plan.summarize_bias,
                               .counter_to_clear = plan.schedule.dynamic ? context.scratch<int>(1) : nullptr};
@@ -91,8 +98,9 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
       prepare::Strips::shaped(prepare::BiasMatrices(params).count(), ceil_div(problem.keys, 16), problem.queries);
   const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes() : 0;
   const size_t bias_bytes = args.plan.bias_grad == plan::BiasGrad::reduced ? args.grad_bias_sum.bytes() : 0;
-  const size_t turn_bytes =
-      args.plan.ordered_dq ? sizeof(int) * batch_heads * ceil_div(problem.queries, variant.query_tile) : 0;
+  const size_t turn_bytes = args.plan.ordered_dq ? sizeof(int) * batch_heads *
+                                                       ceil_div(problem.queries, variant.query_tile) * args.plan.slices
+                                                 : 0;
 
   args.stats = prepare::compute_row_stats(
       params,
@@ -132,16 +140,19 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
   const Operands operands = Operands::for_backward(params, context);
   if (problem.bias) recover_residuals(problem, operands, args.stats, context);
 
+  const Box query_box{.rows = variant.query_tile, .trimmed = !variant.streamed()};
   args.inputs = prepare_inputs(problem, operands,
                                {.shape = {variant.query_tile, variant.key_tile, true},
-                                .query_box = {variant.query_tile},
+                                .query_box = query_box,
+                                .trims_keys = query_box.trimmed,
+                                .trims_values = query_box.trimmed,
                                 .summarize_bias = plan.summarize_bias},
                                context);
   args.inputs.next_item = counter;
-  args.grad_out = operands.grad_out({variant.query_tile});
+  args.grad_out = operands.grad_out(query_box);
   if (plan.bias_grad == plan::BiasGrad::stored) {
     if (plan.skips_tiles) prepare::clear_scores(params.grad_bias, problem, context);
-    if (problem.dtype != DType::f32) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
+    if (variant.stages_bias()) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
   }
   if (plan.tiles_per_draw > 1) args.own_grad_query = context.scratch<float>(plan.schedule.blocks * plan.own_sum_floats);
   if (plan.splits() > 1) args.partial = prepare::allocate_partial_grads(params, plan.splits(), context);

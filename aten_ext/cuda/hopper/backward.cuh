@@ -11,64 +11,34 @@
 #pragma once
 
 #include "cuda/hopper/backward_producer.cuh"
-#include "cuda/hopper/backward_sums.cuh"
+#include "cuda/hopper/backward_strip.cuh"
 #include "cuda/hopper/kernel.cuh"
-#include "cuda/hopper/product.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/matrix.cuh"
-#include "cuda/tile/bias.cuh"
-#include "cuda/tile/dropout.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace sdpa_memeff::hopper {
-
-// One number for each query of a strip, from shared memory: the first kEarly groups of 8 at once, the rest on use.
-template <int kQueries, int kEarly>
-class StatsOfColumns {
- public:
-  SDPA_DEVICE explicit StatsOfColumns(const float* stats)
-      : pairs_(reinterpret_cast<const float2*>(stats + tile::lane_column())) {
-#pragma unroll
-    for (int group = 0; group < kEarly; ++group) early_[group] = pairs_[4 * group];
-  }
-
-  // Calls apply(i, its query's number) for each element i of the strip.
-  template <class Apply>
-  SDPA_DEVICE void for_each(Apply apply) const {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const float2 pair = group < kEarly ? early_[group] : pairs_[4 * group];
-      apply(4 * group, pair.x), apply(4 * group + 1, pair.y), apply(4 * group + 2, pair.x),
-          apply(4 * group + 3, pair.y);
-    }
-  }
-
- private:
-  static constexpr int kGroups = kQueries / 8;
-
-  const float2* pairs_;
-  float2 early_[kEarly];
-};
 
 template <class Block>
 class BackwardConsumer {
   static constexpr DType kType = Block::kType;
   static constexpr bool kWide = Block::kWide;
-  static constexpr int kQueries = Block::kScoreQueries;
 
-  using Scores = tile::Accumulator<kQueries>;
-  using Operand = tile::Operand<kType, kQueries>;
-  using Bits = tile::ScoreBits<kQueries>;
-  // As much early as the registers allow.
-  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 2 : 4;
-  using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
-  using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
+  using Strip = BackwardStrip<Block>;
+  using Scores = typename Strip::Scores;
+  using Operand = typename Strip::Operand;
+  using Bits = typename Strip::Bits;
+  using Logsumexps = typename Strip::Logsumexps;
+  using QueryStats = typename Strip::QueryStats;
   using GradKeys = tile::Accumulator<Block::kDkChannels>;
   using GradValues = tile::Accumulator<Block::kDvChannels>;
 
  public:
   SDPA_DEVICE BackwardConsumer(const BackwardArgs& args, Block& block, int warp)
-      : args_(args), block_(block), warp_(warp), products_{args.inputs.coarse} {}
+      : args_(args),
+        block_(block),
+        warp_(warp),
+        strip_(args, block, warp),
+        turns_(warp / 4),
+        products_{args.inputs.coarse} {}
 
   SDPA_DEVICE void run() {
     for (;; block_.items.release(counts_.items++)) {
@@ -80,10 +50,19 @@ class BackwardConsumer {
       GradValues grad_values;
       grad_keys.clear();
       grad_values.clear();
-      if (visits > 0) {
+      if constexpr (Block::kStreamed) {
+#pragma unroll 1
+        for (int left = visits; left > 0; --left) visit_streamed(item, grad_keys, grad_values);
+      } else if (visits > 0) {
         block_.key_ring.wait_full(counts_.keys);
 #pragma unroll 1
-        for (int left = visits; left > 0; --left) visit_queries(item, grad_keys, grad_values);
+        for (int left = visits; left > 0; --left) {
+          if constexpr (Block::kInHalves) {
+            visit_in_halves(item, grad_keys, grad_values);
+          } else {
+            visit_queries(item, grad_keys, grad_values);
+          }
+        }
         block_.key_ring.release(counts_.keys++);
       }
 
@@ -97,63 +76,60 @@ class BackwardConsumer {
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
 
-  // Where this warp's strip of scores starts in the tile.
-  SDPA_DEVICE int first_key() const { return 16 * (kWide ? warp_ % 4 : warp_); }
-  SDPA_DEVICE int first_query() const { return kWide ? warp_ / 4 * kQueries : 0; }
   // Where this warpgroup's part of dK or dV starts.
   SDPA_DEVICE int first_channel(int channels) const { return kWide ? warp_ / 4 * channels : 0; }
 
-  SDPA_DEVICE StripPlace place_of(const BackwardItem& item, const Visit& visit) const {
-    return {item.batch, visit.head, item.key_tile * Block::kKeyTile + first_key(),
-            visit.tile * Block::kQueryTile + first_query()};
-  }
+  // ---- The three schedules
 
   // Each step's arithmetic runs while the tensor cores work on the product started before it. While they do, they take
   // most of shared memory's bandwidth, so what a step reads from there is asked for well ahead.
   SDPA_DEVICE void visit_queries(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
     const uint32_t count = counts_.queries++, ds_count = Block::count_of_ds(count);
-    const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = first_key() / 64 * 64;
+    const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = strip_.first_key() / 64 * 64;
     const auto& keys = block_.keys[key_stage];
     const int stage = block_.query_ring.wait_full(count);
     const auto& queries = block_.queries[stage];
     // Registers are short, so this is read as needed; but fp32 gives up the stage before it is done.
     std::conditional_t<kType == DType::f32, const Visit, const Visit&> visit = block_.visits[stage];
     const int flags = visit.flags;
-    const Logsumexps logsumexp(block_.stats[stage].logsumexp + first_query());
+    const Logsumexps logsumexp(block_.stats[stage].logsumexp + strip_.first_query());
 
     Scores weights, grads;
-    products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, first_query()));
+    products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, strip_.first_query()));
+    const Scores bias = strip_.load_bias(item, visit);
     const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
     products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
-                                               rows_of(grad_out, first_query()));
-    if constexpr (Block::kBulkDq) {
-      if (args_.own_grad_query && has_any(flags, Visit::kResumed))
-        OwnGradQuery<Block>(args_, block_, item, visit, warp_).fetch();
-    }
-    const Bits kept = find_kept(item, visit);
-    weigh(item, visit, flags, stage, logsumexp, weights);
+                                               rows_of(grad_out, strip_.first_query()));
+    resume_grad_query(args_, block_, item, visit, flags, warp_);
+    const Bits kept = strip_.find_kept(item, visit);
+    strip_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
 
-    const QueryStats delta(block_.stats[stage].delta + first_query());
+    const QueryStats delta(block_.stats[stage].delta + strip_.first_query());
     if constexpr (kType == DType::f32) {  // The pieces of P leave no room for P itself while dV runs.
       finish<0>(grads);
-      to_score_grads(weights, kept, delta, grads);
-      write_grad_bias<kType>(args_, item.sequence, place_of(item, visit), grads);
+      strip_.to_score_grads(weights, kept, delta, grads);
+      write_grad_bias<Block>(args_, item.sequence, strip_.place_of(item, visit), grads);
     }
     Operand operand;
-    drop(weights, kept, operand);
-    if constexpr (kWide) share(ds_count - 1, operand);
-    add_over_queries(grad_values, ds_count - 1, operand, grad_out);
+    strip_.drop(weights, kept, operand);
+    if constexpr (kWide) strip_.share(ds_count - 1, operand);
+    if constexpr (kType == DType::f32 && !kWide) {
+      turns_.take();
+      products_.template add<Block::kQueryTile>(grad_values, operand, columns_of(grad_out), [&] { turns_.pass(); });
+    } else {
+      add_over_queries(grad_values, ds_count - 1, operand, grad_out);
+    }
 
     if constexpr (kType != DType::f32) {
       finish<1>(grads);
-      to_score_grads(weights, kept, delta, grads);
+      strip_.to_score_grads(weights, kept, delta, grads);
     }
     Operand grad_operand;
     grad_operand.assign(grads);
     if constexpr (kWide) finish_grad_values(count, grad_values);  // Frees the tile that dS may need.
-    share(ds_count, grad_operand);
+    strip_.share(ds_count, grad_operand);
     // After the fence in share(), which would wait for these writes.
-    if constexpr (Block::kStagesBias) write_grad_bias<kType>(args_, item.sequence, place_of(item, visit), grads);
+    if constexpr (Block::kStagesBias) write_grad_bias<Block>(args_, item.sequence, strip_.place_of(item, visit), grads);
     if constexpr (!kWide) finish_grad_values(count, grad_values);
 
     // dQ leaves while dK runs. In fp32 nothing overlaps, and dK goes first to free Q's buffer sooner.
@@ -163,11 +139,13 @@ class BackwardConsumer {
     }
     tile::Accumulator<Block::kDqChannels> grad_queries;
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
+    turns_.take();
     products_.template start<Block::kKeyTile>(grad_queries, rows_of(score_grads, Block::dq_row(warp_ / 4)),
                                               columns_of(keys, Block::dq_channel(warp_ / 4)));
     if constexpr (kType != DType::f32) add_over_queries(grad_keys, ds_count, grad_operand, queries);
+    turns_.pass();
     finish<kType == DType::f32 ? 0 : 1>(grad_queries);
-    write_grad_query(args_, block_, item, visit, warp_, count, grad_queries);
+    write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
     if constexpr (kType != DType::f32) {
       finish<0>(grad_keys);
       block_.query_ring.release(count);
@@ -175,135 +153,128 @@ class BackwardConsumer {
     block_.score_ring.release(ds_count);
   }
 
+  // The same steps for 32 queries at a time, and then dQ for all 64, in thirds that each lie within a block of K.
+  SDPA_DEVICE void visit_in_halves(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
+    const uint32_t count = counts_.queries++;
+    const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = warp_ / 4 * 64;
+    const int stage = block_.query_ring.wait_full(count);
+    const auto& keys = block_.keys[key_stage];
+    const auto& queries = block_.queries[stage];
+    const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
+    const Visit& visit = block_.visits[stage];
+    const int flags = visit.flags;
+    resume_grad_query(args_, block_, item, visit, flags, warp_);
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Strip strip(args_, block_, warp_, half);
+      const int first = strip.first_query();
+      const Logsumexps logsumexp(block_.stats[stage].logsumexp + first);
+      Scores weights, grads;
+      products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, first));
+      products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
+                                                 rows_of(grad_out, first));
+      const Bits kept = strip.find_kept(item, visit);
+      strip.weigh(item, visit, flags, stage, logsumexp, {}, weights);
+
+      const QueryStats delta(block_.stats[stage].delta + first);
+      Operand operand, grad_operand;
+      strip.drop(weights, kept, operand);
+      products_.template add<Block::kScoreQueries>(grad_values, operand, columns_of(grad_out, 0, first));
+      finish<1>(grads);
+      strip.to_score_grads(weights, kept, delta, grads);
+      grad_operand.assign(grads);
+      strip.share(count, grad_operand);
+      finish<0>(grad_values);
+      if (half == 1) block_.grad_ring.release(count);
+      products_.template add<Block::kScoreQueries>(grad_keys, grad_operand, columns_of(queries, 0, first));
+    }
+
+    const auto& score_grads = block_.scores[block_.score_ring.wait_full(count)];
+    finish<0>(grad_keys);
+    tile::Accumulator<Block::kDqChannels / 3> thirds[3];
+    turns_.take();
+#pragma unroll
+    for (int third = 0; third < 3; ++third) {
+      products_.template start<Block::kKeyTile>(
+          thirds[third], rows_of(score_grads),
+          columns_of(keys, Block::dq_channel(warp_ / 4) + third * Block::kDqChannels / 3));
+    }
+    turns_.pass();
+    finish<0>(thirds[0], thirds[1], thirds[2]);
+    block_.score_ring.release(count);
+    auto grad_queries = tile::side_by_side(thirds);
+    write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
+    block_.query_ring.release(count);
+  }
+
+  // For heads too wide for shared memory. The L2 cache sets the pace, and the producer runs ahead during the
+  // arithmetic.
+  SDPA_DEVICE void visit_streamed(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
+    const uint32_t count = counts_.queries++, ds_count = Block::count_of_ds(count);
+    const int stage = block_.query_ring.wait_full(count);
+    const Visit visit = block_.visits[stage];
+    const Scores bias = strip_.load_bias(item, visit);
+    Scores weights = sum_over_chunks(problem().head_dim), grads = sum_over_chunks(problem().value_dim);
+
+    const auto& stats = block_.stats[stage];
+    const Bits kept = strip_.find_kept(item, visit);
+    strip_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + strip_.first_query()), bias, weights);
+    strip_.to_score_grads(weights, kept, QueryStats(stats.delta + strip_.first_query()), grads);
+    block_.query_ring.release(count);
+
+    Operand operand;
+    strip_.drop(weights, kept, operand);
+    strip_.share(ds_count - 1, operand);
+    if (uniform(item.slice) == 0) write_grad_bias<Block>(args_, item.sequence, strip_.place_of(item, visit), grads);
+    add_chunks(item, grad_values, columns_of(block_.scores[block_.score_ring.wait_full(ds_count - 1)]),
+               problem().value_dim);
+    block_.score_ring.release(ds_count - 1);
+
+    operand.assign(grads);
+    strip_.share(ds_count, operand);
+    const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
+    add_chunks(item, grad_keys, columns_of(score_grads), problem().head_dim);
+    tile::Accumulator<Block::kDqChannels> grad_queries;
+    grad_queries.clear();
+    add_chunks(item, grad_queries, rows_of(score_grads), problem().head_dim);
+    block_.score_ring.release(ds_count);
+    write_grad_query(args_, block_, item, visit, visit.flags, warp_, count, grad_queries);
+  }
+
   // ---- The steps
 
-  SDPA_DEVICE Bits find_kept(const BackwardItem& item, const Visit& visit) const {
-    if (!problem().dropout) return {};
-    const StripPlace place = place_of(item, visit);
-    return tile::kept_transposed<kQueries>(problem().dropout, place.batch * problem().heads + place.head,
-                                           place.first_query, place.first_key);
+  // K Q^T or V dO^T. Each chunk of channels is a product of its own, as in the forward pass.
+  SDPA_DEVICE Scores sum_over_chunks(int channels) {
+    Scores sums;
+    sums.clear();
+#pragma unroll 1
+    for (; channels > 0; channels -= kBoxColumns) {
+      const auto& [keys, queries] = block_.chunks[block_.chunk_ring.wait_full(counts_.chunks)];
+      products_.template add<kBoxColumns>(sums, rows_of(keys), rows_of(queries, strip_.first_query()));
+      finish<0>(sums);
+      block_.chunk_ring.release(counts_.chunks++);
+    }
+    return sums;
   }
 
-  SDPA_DEVICE Bits find_visible(const BackwardItem& item, const Visit& visit) const {
-    Bits visible;
-    if (visit.flags & Visit::kMasked) {
-      const uint32_t* bits = args_.inputs.mask_tiles.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
+  // total += scores * (this warpgroup's half of the item's slice of the next tensor, which has `channels` in all).
+  template <class SharedScores>
+  SDPA_DEVICE void add_chunks(const BackwardItem& item, tile::Accumulator<Block::kChannelHalf>& total,
+                              SharedScores scores, int channels) {
+    const int left = channels - uniform(Block::slice_start(item));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        visible.keep_summary(half, bits, first_key() + tile::lane_row() + 8 * half);
-        visible.rows[half] >>= first_query() / 4;
+    for (int channel = 0; channel < Block::kChannelHalf; channel += kBoxColumns) {
+      if (channel >= left) break;
+      const auto& chunk = block_.chunks[block_.chunk_ring.wait_full(counts_.chunks)][warp_ / 4];
+      if (first_channel(Block::kChannelHalf) + channel < left) {
+        tile::Accumulator<kBoxColumns> term;
+        products_.template start<64>(term, scores, columns_of(chunk));
+        finish<0>(term);
+        total.add(term, channel);
       }
+      block_.chunk_ring.release(counts_.chunks++);
     }
-    if (visit.flags & Visit::kEdge) {
-      const StripPlace place = place_of(item, visit);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int key = place.first_key + tile::lane_row() + 8 * half;
-        visible.keep_range(half, key < item.sequence.keys ? item.sequence.queries_seeing(key) : Range{0, 0},
-                           place.first_query);
-      }
-    }
-    return visible;
-  }
-
-  // Waits for S and turns it into P.
-  SDPA_DEVICE void weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
-                         const Logsumexps& logsumexp, Scores& scores) const {
-    const bool hides = has_any(flags, Visit::kEdge | Visit::kMasked), biased = has_any(flags, Visit::kBiased);
-    Bits visible;
-    Scores bias{};
-    if (hides) visible = find_visible(item, visit);
-    if (kType == DType::f32 && biased) load_bias(item, visit, bias);
-    finish<1>(scores);
-
-    if constexpr (Block::kScores == plan::Scores::plain) {
-      const float to_log2 = problem().scale * tile::kLog2e;
-      if (hides) visible.select(scores, -INFINITY);
-      logsumexp.for_each(
-          [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
-    } else {
-      if constexpr (!Block::kStagesBias) {
-        tile::add_bias(scores, problem().scale, bias);
-      } else if (biased) {
-        add_staged_bias(stage, scores);
-      } else {
-        scores.scale(problem().scale);
-      }
-      if (hides) visible.select(scores, -INFINITY);
-      // Subtracting first keeps finfo.min from overflowing.
-      logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * tile::kLog2e; });
-      if (has_any(flags, Visit::kResiduals)) {
-        QueryStats(block_.stats[stage].residual + first_query()).for_each([&](int i, float residual) {
-          scores[i] -= residual;
-        });
-      }
-#pragma unroll
-      for (int i = 0; i < scores.kCount; ++i) scores[i] = tile::probability(scores[i]);
-    }
-  }
-
-  // This lane's part in moving one 16x16 block of the strip to or from a [query, key] tile, transposing it.
-  template <class Tile>
-  SDPA_DEVICE uint32_t block_address(const Tile& tile, int block, int piece, bool one_row = false) const {
-    const int lane = tile::lane_index(), query = first_query() + 16 * block + lane / 16 * 8 + lane % 8;
-    return tile.address(one_row ? 0 : query, first_key() + (lane & 8), piece);
-  }
-
-  SDPA_DEVICE void add_staged_bias(int stage, Scores& scores) const {
-#pragma unroll
-    for (int block = 0; block < kQueries / 16; ++block) {
-      uint32_t pairs[4];
-      ptx::load_matrices_transposed(pairs,
-                                    block_address(block_.biases[stage], block, 0, problem().bias.query_stride == 0));
-      tile::add_bias_block<kType>(scores, problem().scale, block, pairs);
-    }
-  }
-
-  SDPA_DEVICE void load_bias(const BackwardItem& item, const Visit& visit, Scores& to) const {
-    const ScoreView& bias = problem().bias;
-    const StripPlace place = place_of(item, visit);
-    const auto row = [&](int half) {
-      const int key = smaller(place.first_key + tile::lane_row() + 8 * half, item.sequence.keys - 1);
-      return static_cast<const float*>(bias.data) + bias.offset(place.batch, place.head, place.first_query, key);
-    };
-    tile::for_each_bias<DType::f32, kQueries>({row(0), row(1)}, bias.query_stride,
-                                              item.sequence.queries - place.first_query,
-                                              [&](int i, float value) { to[i] = value; });
-  }
-
-  // The scale of the kept weights is applied once, to dV.
-  SDPA_DEVICE void drop(const Scores& weights, const Bits& kept, Operand& operand) const {
-    if (problem().dropout) {
-      Scores survivors = weights;
-      kept.select(survivors, 0.f);
-      operand.assign(survivors);
-    } else {
-      operand.assign(weights);
-    }
-  }
-
-  // Turns dP into dS.
-  SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, const QueryStats& deltas,
-                                  Scores& grads) const {
-    if (problem().dropout) {
-      grads.scale(problem().dropout.checked_keep_scale());
-      kept.select(grads, 0.f);
-    }
-    deltas.for_each([&](int i, float delta) { grads[i] = weights[i] * (grads[i] - delta); });
-  }
-
-  // Puts this warp's strip into a score tile, for both warpgroups to multiply.
-  SDPA_DEVICE void share(uint32_t count, const Operand& strip) {
-    const int stage = block_.score_ring.wait_empty(count);
-#pragma unroll
-    for (int piece = 0; piece < Block::kPieces; ++piece) {
-#pragma unroll
-      for (int block = 0; block < kQueries / 16; ++block) {
-        ptx::store_matrices_transposed(block_address(block_.scores[stage], block, piece), strip.blocks[piece][block]);
-      }
-    }
-    ptx::fence_async_shared();
-    warp_arrive(block_.score_ring.full[stage]);
   }
 
   // total += strip * rows. The wide form takes the strips of both warpgroups, from score tile `count`.
@@ -322,7 +293,7 @@ class BackwardConsumer {
   SDPA_DEVICE void finish_grad_values(uint32_t count, GradValues& grad_values) {
     finish<0>(grad_values);
     block_.grad_ring.release(count);
-    if constexpr (kWide) block_.score_ring.release(2 * count);
+    if constexpr (kWide) block_.score_ring.release(Block::count_of_ds(count) - 1);
   }
 
   // Writes dK or dV, or this split's part of it.
@@ -330,13 +301,13 @@ class BackwardConsumer {
   SDPA_DEVICE void store(const BackwardItem& item, tile::Accumulator<kChannels>& grads, float scale, int channels,
                          const RowView& whole, float* partial) const {
     if (!whole) return;
-    const int key = item.key_tile * Block::kKeyTile + first_key() + tile::lane_row(), column = first_channel(kChannels);
+    const int key = item.key_tile * Block::kKeyTile + strip_.first_key() + tile::lane_row(),
+              column = Block::slice_start(item) + first_channel(kChannels);
     grads.scale(scale);
     if (partial) {
       const auto row = [&](int key) {
-        const int64_t index = int64_t{item.batch * problem().key_heads + item.key_head} * problem().keys + key;
-        return key < item.sequence.keys ? partial + (index * args_.partial.splits + item.split) * channels + column
-                                        : nullptr;
+        const int64_t part = args_.partial.part(problem(), item.batch, item.key_head, key, item.split);
+        return key < item.sequence.keys ? partial + part * channels + column : nullptr;
       };
       tile::store_rows<DType::f32>(grads, {row(key), row(key + 8)}, channels - column);
     } else {
@@ -351,6 +322,8 @@ class BackwardConsumer {
   const BackwardArgs& args_;
   Block& block_;
   const int warp_;
+  const Strip strip_;
+  const Turns<Block::kStreamed ? 1 : 2> turns_;
   const Products<kType, Block::kPieces, /*kMirrored=*/true> products_;
   BackwardCounts counts_;
 };
@@ -369,9 +342,8 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, 1)
       write_bias_tiles(args, block);
     }
   };
-  constexpr int kProducerRegisters = Block::kQueryTile == 128 || Block::kHeadDim >= 128 || Block::kPieces > 1 ? 24 : 40;
-  Block::Threads::template run<kProducerRegisters>(move_data,
-                                                   [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
+  Block::Threads::template run<Block::kProducerRegisters>(
+      move_data, [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
 }
 
 template <int kVariant>

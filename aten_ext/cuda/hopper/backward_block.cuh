@@ -20,24 +20,34 @@ struct BackwardBlock {
   static constexpr int kKeyTile = kConfig.key_tile;
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile, /*transposed=*/true}.words();
   static constexpr int kPieces = tile::pieces_of(kType);
-  static constexpr bool kStagesBias = kScores == plan::Scores::biased;
+  static constexpr bool kStreamed = kConfig.streamed();
+  static constexpr bool kStagesBias = kConfig.stages_bias();
+  static constexpr bool kLoadsBias = kScores != plan::Scores::plain && !kStagesBias;  // Straight into registers.
   static constexpr bool kBulkDq = kConfig.bulk_dq;
 
   // One warpgroup's part of each product. See BackwardVariant.
   static constexpr bool kWide = kKeyTile == 64;
-  static constexpr int kScoreQueries = kWide ? kQueryTile / 2 : kQueryTile;
-  static constexpr int kChannelHalf = kHeadDim > 128 ? 128 : half_of_channels(kHeadDim);
+  static constexpr bool kInHalves = !kWide && kHeadDim > 128;
+  static constexpr int kScoreQueries = kWide || kInHalves ? kQueryTile / 2 : kQueryTile;
+  static constexpr int kChannelHalf = half_of_channels(kHeadDim);
   static constexpr int kDkChannels = kWide ? kChannelHalf : kHeadDim;
   static constexpr int kDvChannels = kWide ? half_of_channels(kValueDim) : kValueDim;
   static constexpr bool kDqByRows = kQueryTile == 128;
   static constexpr int kDqChannels = kDqByRows ? kHeadDim : kChannelHalf;
   static_assert(!kWide || kQueryTile == 64, "the wide form splits 64 queries");
+  static_assert(!kInHalves || (kScores == plan::Scores::plain && kQueryTile == 64), "halves have no room for a bias");
+  static_assert(!kStreamed || (kWide && !kBulkDq && kValueDim == kHeadDim), "a streamed variant has one form");
+
+  // What the consumers leave.
+  static constexpr bool kCrowded = kQueryTile == 128 || kHeadDim >= (kPieces > 1 ? 48 : 128);
+  static constexpr int kProducerRegisters = kCrowded && !kStreamed ? 24 : 40;
 
   using Threads = Roles<2>;
   using QueryTile = SharedTile<kQueryTile, 2 * kChannelHalf, kPieces>;
   using KeyTile = SharedTile<kKeyTile, 2 * kChannelHalf, kPieces>;
   using ValueTile = SharedTile<kKeyTile, kValueDim, kPieces>;
   using GradTile = SharedTile<kQueryTile, kValueDim, kPieces>;
+  using Chunk = SharedTile<64, kBoxColumns, kPieces>;
   using ScoreTile = SharedTile<kQueryTile, kKeyTile, kPieces>;
   using BiasTile = SharedTile<kQueryTile, kKeyTile>;
 
@@ -47,10 +57,11 @@ struct BackwardBlock {
     float residual[kScores == plan::Scores::plain ? 0 : kQueryTile];
   };
 
-  KeyTile keys[kConfig.key_stages];
-  ValueTile values[kConfig.key_stages];
-  QueryTile queries[kConfig.query_stages];
-  GradTile grads[kConfig.grad_stages];
+  KeyTile keys[kStreamed ? 0 : kConfig.key_stages];
+  ValueTile values[kStreamed ? 0 : kConfig.key_stages];
+  QueryTile queries[kStreamed ? 0 : kConfig.query_stages];
+  GradTile grads[kStreamed ? 0 : kConfig.grad_stages];
+  Chunk chunks[kConfig.chunk_stages][2];   // Both operands of a product, or each warpgroup's right one.
   ScoreTile scores[kConfig.score_stages];  // dS, and in the wide form P before it.
   BiasTile biases[kStagesBias ? kConfig.query_stages : 0];
   float4 dq_strips[kBulkDq ? Threads::kConsumerWarps : 0][kDqChannels / 8][32];
@@ -61,6 +72,7 @@ struct BackwardBlock {
   Ring<kConfig.key_stages> key_ring;
   Ring<kConfig.query_stages> query_ring;
   Ring<kConfig.grad_stages> grad_ring;
+  Ring<kStreamed ? kConfig.chunk_stages : 1> chunk_ring;
   Ring<kConfig.score_stages> score_ring;
   ptx::MBarrier dq_allowed[2];  // For even and for odd visits; see GradQueryWriter.
   ptx::MBarrier dq_written[2];
@@ -73,17 +85,30 @@ struct BackwardBlock {
     return kStagesBias && args.plan.bias_grad == plan::BiasGrad::stored;
   }
 
+  SDPA_DEVICE void clear_unloaded(const BackwardArgs& args) {
+    if constexpr (!kStreamed) {
+      clear_from(keys, args.inputs.key.columns);
+      clear_from(values, args.inputs.value.columns);
+      clear_from(queries, args.inputs.query.columns);
+      clear_from(grads, args.grad_out.columns);
+    }
+  }
+
   SDPA_DEVICE void init(const BackwardArgs& args) {
     items.init(1, Threads::kConsumerWarps + 2 * has_dq_writers(args) + has_bias_writer(args));
     key_ring.init(1, Threads::kConsumerWarps);
     query_ring.init(1, Threads::kConsumerWarps);
     grad_ring.init(1, Threads::kConsumerWarps);
-    score_ring.init(Threads::kConsumerWarps, Threads::kConsumerWarps + has_bias_writer(args));
+    if constexpr (kStreamed) chunk_ring.init(1, Threads::kConsumerWarps);
+    score_ring.init(Threads::kConsumerWarps * (kInHalves ? 2 : 1), Threads::kConsumerWarps + has_bias_writer(args));
     for (int writer = 0; writer < 2; ++writer) {
       ptx::mbarrier_init(dq_allowed[writer], 1);
       ptx::mbarrier_init(dq_written[writer], Threads::kConsumerWarps);
     }
   }
+
+  SDPA_DEVICE static int slice_of(const BackwardItem& item) { return kStreamed ? item.slice : 0; }
+  SDPA_DEVICE static int slice_start(const BackwardItem& item) { return slice_of(item) * kHeadDim; }
 
   // Where a warpgroup's part of a dQ tile starts.
   SDPA_DEVICE static int dq_row(int warpgroup) { return kDqByRows ? warpgroup * 64 : 0; }
@@ -98,6 +123,7 @@ struct BackwardCounts {
   uint32_t items = 0;
   uint32_t keys = 0;
   uint32_t queries = 0;  // And output gradients.
+  uint32_t chunks = 0;
 };
 
 }  // namespace sdpa_memeff::hopper

@@ -8,15 +8,18 @@ namespace sdpa_memeff::hopper {
 struct BackwardItem : Item {
   int key_tile;
   int first_head;
+  int slice;
   Candidates query_tiles;  // The same for each head.
 };
 
-template <int kQueryTile, int kKeyTile>
+template <int kQueryTile, int kKeyTile, bool kSliced>
 SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Schedule::Place place) {
   const plan::HopperBackward& plan = args.plan;
   const Problem& problem = args.params.problem;
-  const int share = plan.query_splits.quotient(place.stream), owner = plan.head_splits.quotient(share);
-  const int query_split = plan.query_splits.remainder(place.stream), head_split = plan.head_splits.remainder(share);
+  const int slice = kSliced ? plan.slices.remainder(place.stream) : 0;
+  const int stream = kSliced ? plan.slices.quotient(place.stream) : place.stream;
+  const int share = plan.query_splits.quotient(stream), owner = plan.head_splits.quotient(share);
+  const int query_split = plan.query_splits.remainder(stream), head_split = plan.head_splits.remainder(share);
   const int batch = plan.order.batch_of(owner), key_head = plan.order.head_of(owner);
   const Sequence sequence = problem.sequence(batch);
 
@@ -41,7 +44,7 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Sche
                   .key_head = key_head,
                   .split = head_split * plan.query_splits + query_split,
                   .sequence = sequence};
-  return {item, key_tile, (key_head * plan.head_splits + head_split) * plan.heads_per_item, query_tiles};
+  return {item, key_tile, (key_head * plan.head_splits + head_split) * plan.heads_per_item, slice, query_tiles};
 }
 
 SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item, int head, int query_tile,

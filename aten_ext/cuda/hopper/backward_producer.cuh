@@ -19,7 +19,7 @@ class BackwardProducer {
   SDPA_DEVICE void run() {
     for (plan::Schedule::Place place; queue_.take(place);) {
       do {
-        BackwardItem item = find_backward_item<Block::kQueryTile, Block::kKeyTile>(args_, place);
+        BackwardItem item = find_backward_item<Block::kQueryTile, Block::kKeyTile, Block::kStreamed>(args_, place);
         item.visits = count_visits(args_, item);
         block_.items.send(counts_.items, item);
         __syncwarp();
@@ -47,9 +47,14 @@ class BackwardProducer {
       Visit visit{flags, tile, head};
       find_mask_tile<Block::kMaskWords>(visit, args_.inputs.mask_tiles, item.batch, head, tile, item.key_tile);
       load_queries(item, visit);
-      load_grads(item, head, tile);
-      // After the first queries, since the keys' buffer is the last that the previous item gives up.
-      if (left-- == item.visits) load_keys(item);
+      if constexpr (Block::kStreamed) {
+        stream_chunks(item, visit);
+      } else {
+        load_grads(item, head, tile);
+        // After the first queries, since the keys' buffer is the last that the previous item gives up.
+        if (left == item.visits) load_keys(item);
+      }
+      ++counts_.queries, --left;
     });
   }
 
@@ -73,7 +78,8 @@ class BackwardProducer {
   SDPA_DEVICE void load_keys(const BackwardItem& item) {
     const int stage = block_.key_ring.wait_empty(counts_.keys++);
     if (!ptx::elect_one()) return;
-    auto& done = block_.key_ring.expect(stage, Block::KeyTile::load_bytes() + Block::ValueTile::load_bytes());
+    auto& done = block_.key_ring.expect(
+        stage, Block::KeyTile::load_bytes(args_.inputs.key) + Block::ValueTile::load_bytes(args_.inputs.value));
     const auto load = [&](auto& tile, const TensorMap& map) {
       tile.load(map, {item.key_origin(map), item.key_head, item.key_tile * Block::kKeyTile}, done);
     };
@@ -87,14 +93,17 @@ class BackwardProducer {
     const int first_query = visit.tile * Block::kQueryTile;
     const bool biased = Block::kStagesBias && (visit.flags & Visit::kBiased);
     const bool one_row = problem().bias.query_stride == 0;
-    const uint32_t bytes = Block::QueryTile::load_bytes() + (has_residuals_ ? 3 : 2) * kStatBytes +
-                           (biased ? Block::BiasTile::load_bytes(one_row ? 1 : Block::kQueryTile) : 0);
+    const uint32_t bytes = (Block::kStreamed ? 0 : Block::QueryTile::load_bytes(inputs.query)) +
+                           (has_residuals_ ? 3 : 2) * kStatBytes +
+                           (biased ? Block::BiasTile::load_bytes(inputs.bias, one_row ? 1 : Block::kQueryTile) : 0);
 
     const int stage = block_.query_ring.wait_empty(counts_.queries);
     if (!ptx::elect_one()) return;
     block_.visits[stage] = visit;
     auto& done = block_.query_ring.expect(stage, bytes);
-    block_.queries[stage].load(inputs.query, {item.query_origin(inputs.query), visit.head, first_query}, done);
+    if constexpr (!Block::kStreamed) {
+      block_.queries[stage].load(inputs.query, {item.query_origin(inputs.query), visit.head, first_query}, done);
+    }
 
     const auto load_stat = [&](float* to, const StatView& from) {
       const float* row = from.row(item.batch * problem().heads + visit.head);
@@ -112,10 +121,51 @@ class BackwardProducer {
   }
 
   SDPA_DEVICE void load_grads(const BackwardItem& item, int head, int tile) {
-    const int stage = block_.grad_ring.wait_empty(counts_.queries++);
+    const int stage = block_.grad_ring.wait_empty(counts_.queries);
     if (!ptx::elect_one()) return;
     block_.grads[stage].load(args_.grad_out, {item.query_origin(args_.grad_out), head, tile * Block::kQueryTile},
-                             block_.grad_ring.expect(stage, Block::GradTile::load_bytes()));
+                             block_.grad_ring.expect(stage, Block::GradTile::load_bytes(args_.grad_out)));
+  }
+
+  // A tile's rows of one tensor.
+  struct Source {
+    const TensorMap& map;
+    typename Block::Chunk::Corner corner;
+  };
+
+  // In the order of the five products.
+  SDPA_DEVICE void stream_chunks(const BackwardItem& item, const Visit& visit) {
+    const auto of_keys = [&](const TensorMap& map) {
+      return Source{map, {item.key_origin(map), item.key_head, item.key_tile * Block::kKeyTile}};
+    };
+    const auto of_queries = [&](const TensorMap& map) {
+      return Source{map, {item.query_origin(map), visit.head, visit.tile * Block::kQueryTile}};
+    };
+    const auto stream_slice = [&](Source source, int channels) {
+      Source upper = source;
+      source.corner.column = Block::slice_start(item);
+      upper.corner.column = Block::slice_start(item) + Block::kChannelHalf;
+      stream_pairs(source, upper, smaller(channels - Block::slice_start(item), Block::kChannelHalf));
+    };
+    const Inputs& inputs = args_.inputs;
+    stream_pairs(of_keys(inputs.key), of_queries(inputs.query), problem().head_dim);
+    stream_pairs(of_keys(inputs.value), of_queries(args_.grad_out), problem().value_dim);
+    stream_slice(of_queries(args_.grad_out), problem().value_dim);
+    stream_slice(of_queries(inputs.query), problem().head_dim);
+    stream_slice(of_keys(inputs.key), problem().head_dim);
+  }
+
+  SDPA_DEVICE void stream_pairs(Source first, Source second, int channels) {
+#pragma unroll 1
+    for (; channels > 0; channels -= kBoxColumns) {
+      const int stage = block_.chunk_ring.wait_empty(counts_.chunks++);
+      if (ptx::elect_one()) {
+        auto& done = block_.chunk_ring.expect(stage, sizeof block_.chunks[stage]);
+        block_.chunks[stage][0].load(first.map, first.corner, done);
+        block_.chunks[stage][1].load(second.map, second.corner, done);
+      }
+      first.corner.column += kBoxColumns, second.corner.column += kBoxColumns;
+    }
   }
 
   const BackwardArgs& args_;

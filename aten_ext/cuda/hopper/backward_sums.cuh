@@ -12,10 +12,10 @@ template <int kColumns>
 SDPA_DEVICE void reduce_strip(float* strip, int groups, const tile::Accumulator<kColumns>& from) {
 #pragma unroll
   for (int group = 0; group < kColumns / 8; ++group) {
-    if (group >= groups) break;
     const int i = 4 * group;
-    ptx::reduce_add(strip + group * prepare::Strips::kGroupFloats + 4 * tile::lane_index(), from[i], from[i + 1],
-                    from[i + 2], from[i + 3]);
+    if (group < groups)
+      ptx::reduce_add(strip + group * prepare::Strips::kGroupFloats + 4 * tile::lane_index(), from[i], from[i + 1],
+                      from[i + 2], from[i + 3]);
   }
 }
 
@@ -32,7 +32,6 @@ class OwnGradQuery {
            tile::lane_index();
   }
 
-  // At the start of a visit, for add_to() at its end.
   SDPA_DEVICE void fetch() const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -63,10 +62,21 @@ class OwnGradQuery {
   float4* sum_;
 };
 
-// Hands over a warp's strip of the dQ tile of the block's `count`-th visit.
+// At the start of a visit, for write_grad_query() at its end.
+template <class Block>
+SDPA_DEVICE void resume_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
+                                   int flags, int warp) {
+  if constexpr (Block::kBulkDq) {
+    if (args.own_grad_query && has_any(flags, Visit::kResumed))
+      OwnGradQuery<Block>(args, block, item, visit, warp).fetch();
+  }
+}
+
+// Hands over a warp's strip of the dQ tile of the block's `count`-th visit. `flags` are the visit's, from a
+// register, since shared memory is slow to answer while a product runs.
 template <class Block>
 SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
-                                  int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
+                                  int flags, int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
   if (args.grad_query_sum) {
     const bool has_writer = Block::has_dq_writers(args);
     if (has_writer) ptx::mbarrier_wait(block.dq_allowed[count % 2], count / 2 & 1);
@@ -85,18 +95,20 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
     if constexpr (Block::kBulkDq) {
       if (args.own_grad_query) {
         const OwnGradQuery<Block> own(args, block, item, visit, warp);
-        if (has_any(visit.flags, Visit::kResumed)) own.add_to(strip);
-        if (has_any(visit.flags, Visit::kContinued)) return own.store(strip);
+        if (has_any(flags, Visit::kResumed)) own.add_to(strip);
+        if (has_any(flags, Visit::kContinued)) return own.store(strip);
       }
     }
-    const int first_channel = Block::dq_channel(warp / 4);
+    const int first_channel = Block::slice_start(item) + Block::dq_channel(warp / 4);
     const auto row = [&](int query) {
       return query < item.sequence.queries
                  ? to.row<tile::Element<Block::kType>>(item.batch, visit.head, item.sequence.query_start + query) +
                        first_channel
                  : nullptr;
     };
-    const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + tile::lane_row();
+    uint32_t lane_row = tile::lane_row();
+    ptx::pin(lane_row);  // Or the sum below is worked out before the main loop, and spilled.
+    const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + lane_row;
     strip.scale(args.params.problem.scale);
     tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args.params.problem.head_dim - first_channel);
   }
@@ -111,7 +123,7 @@ struct StripPlace {
 };
 
 // The bias gradient is dS. This covers the cases that leave from registers; write_bias_tiles has the other.
-template <DType kType, int kQueries>
+template <class Block, int kQueries>
 SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& sequence, const StripPlace& place,
                                  const tile::Accumulator<kQueries>& grads) {
   if (const prepare::Strips& sum = args.grad_bias_sum) {
@@ -119,14 +131,14 @@ SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& seque
     const int first_group = place.first_query / 8;
     reduce_strip(sum.at(matrix, place.first_key / 16, first_group),
                  place.first_key < sequence.keys ? sum.groups - first_group : 0, grads);
-  } else if (const ScoreView& to = args.params.grad_bias; kType == DType::f32 && to) {
+  } else if (const ScoreView& to = args.params.grad_bias; Block::kLoadsBias && to) {
     const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
-    float* corner = static_cast<float*>(to.data) + to.offset(place.batch, place.head, query, key);
+    auto* corner = static_cast<tile::Element<Block::kType>*>(to.data) + to.offset(place.batch, place.head, query, key);
 #pragma unroll
     for (int i = 0; i < grads.kCount; ++i) {
       const int down = 8 * tile::half_of(i), across = tile::column_of(i);
       if (key + down < sequence.keys && query + across < sequence.queries)
-        corner[to.offset(0, 0, across, down)] = grads[i];
+        tile::store_element<Block::kType>(corner + to.offset(0, 0, across, down), grads[i]);
     }
   }
   __syncwarp();

@@ -27,7 +27,7 @@ struct GradQueryStrip {
                                        int warp) {
     const prepare::Strips& sums = args.grad_query_sum;
     const int first_query = tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16;
-    const int first_group = Block::dq_channel(warp / 4) / 8;
+    const int first_group = (Block::slice_start(item) + Block::dq_channel(warp / 4)) / 8;
     float* strip =
         prepare::grad_query_strip(sums, args.params.problem, item.sequence, item.batch, head, first_query / 16);
     return {strip + first_group * prepare::Strips::kGroupFloats,
@@ -69,7 +69,8 @@ class GradQueryWriter {
 
   SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, int turn) {
     const int64_t row = (item.batch * args_.params.problem.heads + head) * args_.stats.delta.length;
-    int* turns = args_.grad_query_turns + row / Block::kQueryTile + tile;
+    const int slices = Block::kStreamed ? +args_.plan.slices : 1;
+    int* turns = args_.grad_query_turns + (row / Block::kQueryTile + tile) * slices + Block::slice_of(item);
     if (turn && ptx::elect_one()) ptx::acquire_when_equal(turns, turn), ptx::fence_async_global();
     if constexpr (Block::kBulkDq) {
       add_strips(item, head, tile);

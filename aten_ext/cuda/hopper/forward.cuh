@@ -20,7 +20,7 @@ template <class Block>
 class ForwardConsumer {
   static constexpr DType kType = Block::kType;
   static constexpr int kKeyTile = Block::kKeyTile;
-  // fp32 makes a tile's share of the output apart, so many channels at a time.
+  // fp32 and the streamed form make a tile's share of the output apart, so many channels at a time.
   static constexpr int kTermChannels = Block::kValueDim >= 128 ? 64 : Block::kValueDim;
 
   using Scores = tile::Accumulator<kKeyTile>;
@@ -166,9 +166,10 @@ class ForwardConsumer {
     }
   }
 
-  // For fp32 heads too wide for shared memory. Each chunk of channels is a product of its own.
+  // For heads too wide for shared memory. Each chunk of channels is a product of its own.
   SDPA_DEVICE void attend_streamed(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     constexpr int kChunk = Block::kHeadDim;
+    static_assert(kChunk == kTermChannels, "a chunk of V fills one of K's buffers, and makes one term");
     const int value_channels = problem().value_dim - uniform(item.slice) * Block::kValueDim;
     output.clear();
 #pragma unroll 1
@@ -183,6 +184,7 @@ class ForwardConsumer {
         const int stage = block_.key_ring.wait_full(counts_.keys);
         visit = block_.visits[stage];
         products_.template add<kChunk>(scores, rows_of(queries, warp_ / 4 * 64), rows_of(block_.keys[stage]));
+        finish<0>(scores);
         block_.query_ring.release(counts_.queries++);
       }
       weigh<0>(item, visit, softmax, scores);
@@ -287,7 +289,7 @@ class ForwardConsumer {
     if (hides) visible.select(scores, -INFINITY);
   }
 
-  // For fp32: waits for the scores and turns them into weights, ready to be split.
+  // Waits for the scores and turns them into weights, all in one step.
   template <int kLater>
   SDPA_DEVICE void weigh(const ForwardItem& item, const Visit& visit, Softmax& softmax, Scores& scores) {
     finish_scores<kLater>(item, visit, scores);
@@ -357,7 +359,6 @@ class ForwardConsumer {
 template <class Block>
 SDPA_DEVICE void run_forward_block(const ForwardArgs& args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
-  if (args.plan.heads_per_item > 1) block.clear_queries();
   start_block(block, args);
   constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kStreamed;
   constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32

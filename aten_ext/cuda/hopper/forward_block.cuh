@@ -56,15 +56,14 @@ struct ForwardBlock {
   Ring<kValueStages> value_ring;
   Ring<kConfig.bias_stages> bias_ring;
 
-  // Where heads share a tile, TMA never writes its last rows. Whatever was left there would take part in the warp's
-  // votes on when to raise the maximum, and blocks that share a row's value slices must agree on that.
-  SDPA_DEVICE void clear_queries() {
-    constexpr int kBytes = sizeof(queries);
-#pragma unroll 1
-    for (int chunk = threadIdx.x; chunk < kBytes / 16; chunk += Threads::kThreads) {
-      reinterpret_cast<uint4*>(queries)[chunk] = make_uint4(0, 0, 0, 0);
+  SDPA_DEVICE void clear_unloaded(const ForwardArgs& args) {
+    // Where heads share a tile, TMA never writes its last rows. Whatever was left there would take part in the warp's
+    // votes on when to raise the maximum, and blocks that share a row's value slices must agree on that.
+    clear_from(queries, args.plan.heads_per_item > 1 ? 0 : args.inputs.query.columns);
+    if constexpr (!kStreamed) {
+      clear_from(keys, args.inputs.key.columns);
+      clear_from(values, args.inputs.value.columns);
     }
-    ptx::fence_async_shared();
   }
 
   SDPA_DEVICE void init(const ForwardArgs&) {

@@ -7,17 +7,23 @@
 
 namespace sdpa_memeff::hopper {
 
+SDPA_DEVICE void prefetch(const TensorMap& map) {
+  ptx::prefetch_tensor_map(map.map);
+  if (TensorMap::has_tail(map.columns)) ptx::prefetch_tensor_map(map.tail);
+}
+
 // Everything before the wait overlaps the end of the previous kernel.
 template <class Block, class Args>
 SDPA_DEVICE void start_block(Block& block, const Args& args) {
   ptx::let_next_kernel_start();
   if (threadIdx.x == 0) {
-    ptx::prefetch_tensor_map(args.inputs.query.map);
-    ptx::prefetch_tensor_map(args.inputs.key.map);
-    ptx::prefetch_tensor_map(args.inputs.value.map);
+    prefetch(args.inputs.query);
+    prefetch(args.inputs.key);
+    prefetch(args.inputs.value);
     block.init(args);
-    ptx::fence_async_shared();
   }
+  block.clear_unloaded(args);
+  ptx::fence_async_shared();
   __syncthreads();
   ptx::wait_for_previous_kernel();
 }

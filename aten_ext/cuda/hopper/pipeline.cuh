@@ -106,7 +106,7 @@ struct Roles {
     const int warp = uniform(threadIdx.x / 32) & 15;  // The mask shows that it is not negative.
     if (warp >= kConsumerWarps) {
       if constexpr (kConsumers > 1) ptx::shrink_registers<kProducerRegisters>();
-      produce(warp - kConsumerWarps);
+      produce(uniform(threadIdx.x / 32) & 3);  // Found anew: ptxas may spill a value that both roles keep.
       __syncwarp();
     } else {
       if constexpr (kConsumers > 1) ptx::grow_registers<kConsumerRegisters>();

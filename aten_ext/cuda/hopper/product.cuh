@@ -32,8 +32,10 @@ SDPA_DEVICE SharedOperand<Major::k, Tile> rows_of(const Tile& tile, int first = 
 
 // Each column from `first` on does. Columns that begin inside a block must end there too.
 template <class Tile>
-SDPA_DEVICE SharedOperand<Major::mn, Tile> columns_of(const Tile& tile, int first = 0) {
-  return {(tile.address() + first / kBoxColumns * Tile::kBlockBytes + first % kBoxColumns * 2) / 16};
+SDPA_DEVICE SharedOperand<Major::mn, Tile> columns_of(const Tile& tile, int first = 0, int first_row = 0) {
+  return {(tile.address() + first / kBoxColumns * Tile::kBlockBytes + first_row * Tile::kRowBytes +
+           first % kBoxColumns * 2) /
+          16};
 }
 
 template <int kColumns>
@@ -56,12 +58,23 @@ SDPA_DEVICE void pin(SharedOperand<kMajor, Tile>& operand) {
   ptx::pin(operand.chunk);
 }
 
+// Likewise for the descriptors that the terms of an fp32 product have in common. Short of uniform registers for them,
+// ptxas would use none in the whole kernel.
+template <class Operand>
+SDPA_DEVICE void forget_descriptors(Operand& operand) {
+  if constexpr (requires { operand.chunk; }) pin(operand);
+}
+
 // Waits until at most kPending products are still running. `results` are the accumulators that become readable.
 template <int kPending, class... Accumulators>
 SDPA_DEVICE void finish(Accumulators&... results) {
   ptx::wgmma_wait<kPending>();
   (pin(results), ...);
 }
+
+struct Nothing {
+  SDPA_DEVICE void operator()() const {}
+};
 
 // kMirrored takes the terms of fp32 in the order that makes K Q^T round exactly like Q K^T.
 template <DType kType, int kPieces, bool kMirrored = false>
@@ -77,12 +90,13 @@ struct Products {
   }
 
   // Starts total += a b. The tensor cores truncate as they add, so a long fp32 sum would drift: there the product is
-  // made apart, and has been added by the time this returns.
-  template <int kDepth, int kColumns, class A, class B>
-  SDPA_DEVICE void add(tile::Accumulator<kColumns>& total, A&& a, B b) const {
+  // made apart, and has been added by the time this returns. Either way, started() is called at once.
+  template <int kDepth, int kColumns, class A, class B, class Started = Nothing>
+  SDPA_DEVICE void add(tile::Accumulator<kColumns>& total, A&& a, B b, Started started = {}) const {
     if constexpr (kType == DType::f32) {
       tile::Accumulator<kColumns> term;
       start<kDepth>(term, a, b);
+      started();
       finish<0>(term);
       total.add(term);
     } else {
@@ -90,6 +104,7 @@ struct Products {
       pin(b);
       pin(total);
       issue<kDepth>(total, a, b, true);
+      started();
     }
   }
 
@@ -97,7 +112,7 @@ struct Products {
   static constexpr DType kPieceType = tile::piece_type(kType, kPieces);
 
   template <int kDepth, int kColumns, class A, class B>
-  SDPA_DEVICE void issue(tile::Accumulator<kColumns>& result, const A& a, const B& b, bool accumulate) const {
+  SDPA_DEVICE void issue(tile::Accumulator<kColumns>& result, A& a, B b, bool accumulate) const {
     if constexpr (kPieces != tile::kExactPieces) {
       issue_terms<kDepth, kPieces - 1>(result, a, b, accumulate);
     } else if (coarse) {
@@ -109,13 +124,14 @@ struct Products {
 
   // Piece i of a times piece j of b is of order i + j. Small terms go first, while the sum is still small.
   template <int kDepth, int kHighestOrder, int kColumns, class A, class B>
-  SDPA_DEVICE static void issue_terms(tile::Accumulator<kColumns>& result, const A& a, const B& b, bool accumulate) {
+  SDPA_DEVICE static void issue_terms(tile::Accumulator<kColumns>& result, A& a, B b, bool accumulate) {
     ptx::wgmma_fence();
 #pragma unroll
     for (int order = kHighestOrder; order >= 0; --order) {
 #pragma unroll
       for (int term = 0; term <= order; ++term) {
         const int piece = kMirrored ? order - term : term;
+        if constexpr (kPieces > 1) forget_descriptors(a), forget_descriptors(b);
 #pragma unroll
         for (int step = 0; step < kDepth / 16; ++step) {
           const bool first = order == kHighestOrder && term == 0 && step == 0;

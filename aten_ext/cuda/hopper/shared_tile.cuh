@@ -10,6 +10,7 @@ namespace sdpa_memeff::hopper {
 template <int kRows, int kColumns, int kPieces = 1>
 struct alignas(1024) SharedTile {
   static_assert(kRows % 8 == 0, "the swizzle repeats every 8 rows");
+  static constexpr int kWidth = kColumns;
   static constexpr int kRowBytes = 128;
   static constexpr int kBlocks = ceil_div(kColumns, kBoxColumns);
   static constexpr int kBlockBytes = kRows * kRowBytes;
@@ -33,8 +34,20 @@ struct alignas(1024) SharedTile {
   }
 
   // What load() counts on its barrier when the map's box has so many rows.
-  SDPA_DEVICE static constexpr uint32_t load_bytes(int box_rows = kRows) {
-    return kPieces * kBlocks * box_rows * kRowBytes;
+  SDPA_DEVICE static uint32_t load_bytes(const TensorMap& from, int box_rows = kRows) {
+    return kPieces * box_rows * 2 * smaller(from.columns, kBlocks * kBoxColumns);
+  }
+
+  // `first_column` is a multiple of 8. All of a block's threads take part.
+  SDPA_DEVICE void clear_from(int first_column) {
+#pragma unroll 1
+    for (int column = first_column; column < kColumns; column += 8) {
+#pragma unroll 1
+      for (int row = threadIdx.x; row < kPieces * kRows; row += blockDim.x) {
+        *reinterpret_cast<uint4*>(bytes + row / kRows * kPieceBytes + offset(row % kRows, column)) =
+            make_uint4(0, 0, 0, 0);
+      }
+    }
   }
 
   struct Corner {
@@ -46,10 +59,13 @@ struct alignas(1024) SharedTile {
 
   SDPA_DEVICE void load(const TensorMap& from, const Corner& at, ptx::MBarrier& done) {
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
+    for (int block = 0; block < kBlocks; ++block) {
+      const int left = from.columns - block * kBoxColumns;
+      if (block > 0 && left <= 0) break;
+      const CUtensorMap& map = block > 0 && left < kBoxColumns ? from.tail : from.map;
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        ptx::tma_load(address() + piece * kPieceBytes + block * kBlockBytes, from.map, at.column + block * kBoxColumns,
+      for (int piece = 0; piece < kPieces; ++piece) {
+        ptx::tma_load(address() + piece * kPieceBytes + block * kBlockBytes, map, at.column + block * kBoxColumns,
                       at.origin.row + at.row, at.head * from.head_step + piece * from.piece_heads, at.origin.batch,
                       done);
       }
@@ -65,5 +81,12 @@ struct alignas(1024) SharedTile {
     }
   }
 };
+
+template <class Tile, int kStages>
+SDPA_DEVICE void clear_from(Tile (&stages)[kStages], int first_column) {
+  if (first_column >= Tile::kWidth) return;
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) stages[stage].clear_from(first_column);
+}
 
 }  // namespace sdpa_memeff::hopper

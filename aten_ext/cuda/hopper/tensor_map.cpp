@@ -35,20 +35,28 @@ TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
                               size(int64_t{extent.heads} * extent.pieces, view.head_stride),
                               size(packed ? extent.packed_rows + 1 : extent.batch, batch_stride)};
   const cuuint64_t strides[] = {bytes(row_stride), bytes(view.head_stride), bytes(batch_stride)};
-  const cuuint32_t box_sizes[] = {kBoxColumns, static_cast<cuuint32_t>(box.rows), static_cast<cuuint32_t>(box.heads),
-                                  1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   const uintptr_t base = reinterpret_cast<uintptr_t>(view.data) - longest * row_stride * kElementBytes;
 
-  CUtensorMap map;  // Apart from the result, whose alignment GCC 12 does not keep in a temporary.
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, reinterpret_cast<void*>(base), sizes, strides,
-                                 box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("sdpa_memeff: TMA cannot describe a tensor with these sizes and strides (driver error " +
-                             std::to_string(status) + ")");
-  }
+  const auto describe = [&](CUtensorMap& map, cuuint32_t box_columns) {
+    const cuuint32_t box_sizes[] = {box_columns, static_cast<cuuint32_t>(box.rows), static_cast<cuuint32_t>(box.heads),
+                                    1};
+    const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, reinterpret_cast<void*>(base), sizes,
+                                   strides, box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS) {
+      throw std::runtime_error("sdpa_memeff: TMA cannot describe a tensor with these sizes and strides (driver error " +
+                               std::to_string(status) + ")");
+    }
+  };
+  constexpr int kEndless = 1 << 30;  // A whole number of boxes.
+  const int columns = box.trimmed ? round_up(extent.columns, 8) : kEndless;
+  CUtensorMap map, tail{};  // Apart from the result, whose alignment GCC 12 does not keep in a temporary.
+  describe(map, smaller(columns, kBoxColumns));
+  if (TensorMap::has_tail(columns)) describe(tail, columns % kBoxColumns);
   return {.map = map,
+          .tail = tail,
+          .columns = columns,
           .head_step = view.head_stride != 0 && extent.heads > 1,
           .batch_step = view.batch_stride != 0,
           .piece_heads = extent.heads,

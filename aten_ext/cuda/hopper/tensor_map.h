@@ -1,4 +1,4 @@
-// Describes 16-bit tensors to the TMA unit, which moves them in boxes of 64 columns with the 128-byte swizzle.
+// Describes 16-bit tensors to the TMA unit, which moves them in boxes of up to 64 columns with the 128-byte swizzle.
 #pragma once
 
 #include <cuda.h>
@@ -12,10 +12,14 @@ inline constexpr int kBoxColumns = 64;
 // Coordinates are {column, row, head, batch}.
 struct TensorMap {
   CUtensorMap map;
-  int head_step;    // 0 where the heads are broadcast, else 1.
-  int batch_step;   // Likewise.
-  int piece_heads;  // The pieces of an fp32 tensor lie this many heads apart.
-  int longest;      // Of packed sequences; 0 for a dense tensor.
+  CUtensorMap tail;  // For a trimmed box that follows whole ones.
+  int columns;       // A load leaves those from here on as they are.
+  int head_step;     // 0 where the heads are broadcast, else 1.
+  int batch_step;    // Likewise.
+  int piece_heads;   // The pieces of an fp32 tensor lie this many heads apart.
+  int longest;       // Of packed sequences; 0 for a dense tensor.
+
+  SDPA_HOST_DEVICE static bool has_tail(int columns) { return columns > kBoxColumns && columns % kBoxColumns != 0; }
 
   // Where one sequence's rows begin.
   struct Origin {
@@ -42,6 +46,9 @@ struct Extent {
 struct Box {
   int rows;
   int heads = 1;
+  // The last box of a row ends where the row does. TMA would pad a whole one with zeros, but that takes it up to half
+  // as long again, which is more than the products of a narrow head can hide.
+  bool trimmed = false;
 };
 
 TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box);

@@ -60,6 +60,7 @@ struct ShortBackwardArgs {
   ScoreView sums;     // The bias's gradient, or its partial sums, with the parts for samples.
   bool aligned_sums;  // `sums` has the inputs' dtype and aligned rows, whose padding may be overwritten.
   bool allow_tf32;
+  prepare::PartialGrads partial;  // In fp32, one for each of the heads that share K and V.
 };
 
 void launch(const StripForwardPlan& plan, const ForwardArgs& args, const cuda::Context& context);

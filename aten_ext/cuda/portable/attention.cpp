@@ -145,12 +145,16 @@ void backward(const BackwardParams& params, const ShortBackwardPlan& plan, const
   const Problem& problem = params.problem;
   const Extents elements{1, problem.heads, problem.queries, problem.keys};
   const ScoreView sums = plan.sums_grad_bias ? allocate_parts(plan.parts, elements, context) : params.grad_bias;
+  const int group = problem.group();
+  const auto partial = group > 1 ? prepare::allocate_partial_grads(params, group, context) : prepare::PartialGrads{};
   launch({.params = params,
           .plan = plan,
           .sums = sums,
           .aligned_sums = is_aligned(sums, problem) && !problem.packing,
-          .allow_tf32 = context.settings.allow_tf32},
+          .allow_tf32 = context.settings.allow_tf32,
+          .partial = partial},
          context);
+  if (group > 1) prepare::merge_grads(partial, params, context);
   if (plan.sums_grad_bias) {
     sum_bias_gradient(static_cast<float*>(sums.data), plan.parts, elements, params.grad_bias, context);
   }

@@ -71,8 +71,8 @@ struct KeyBlock {
     const Problem& problem = args.scoring.problem;
     if (partial) {
       const auto address = [&](int row) {
-        const int64_t index = (int64_t{place.batch} * problem.key_heads + place.head) * problem.keys + key(row);
-        return has(row) ? partial + (index * args.grid.splits + place.split) * channels + first_channel() : nullptr;
+        const int64_t part = args.partial.part(problem, place.batch, place.head, key(row), place.split);
+        return has(row) ? partial + part * channels + first_channel() : nullptr;
       };
       tile::store_rows<DType::f32>(from, {address(row_in_block(0)), address(row_in_block(1))},
                                    channels - first_channel());

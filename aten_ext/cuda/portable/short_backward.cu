@@ -1,7 +1,8 @@
 // The whole backward pass in one launch, for sequences so short that a head fits in shared memory.
 //
 // First each warp owns 16 queries. It finds their weights and the gradients of their scores, sums dQ, and leaves both
-// in shared memory. Then each warp owns 16 keys, and sums dV and dK from what the others left.
+// in shared memory. Then each warp owns 16 keys, and sums dV and dK from what the others left. Heads that share K and V
+// each leave their part of those, for a second launch to add up.
 #include "cuda/portable/direct_scores.cuh"
 #include "cuda/portable/gradient.cuh"
 #include "cuda/portable/square.cuh"
@@ -21,7 +22,7 @@ class ShortWarp {
  public:
   SDPA_DEVICE ShortWarp(const ShortBackwardArgs& args, int batch, int head)
       : args_(args), params_(args.params), problem_(args.params.problem), block_(problem_, batch, head, warp()) {
-    block_.key_head = head;  // Which spares two divisions.
+    if (!is_grouped()) block_.key_head = head;  // Which spares two divisions.
   }
 
   SDPA_DEVICE void run() const {
@@ -68,6 +69,7 @@ class ShortWarp {
   };
 
   SDPA_DEVICE static int warp() { return threadIdx.x / 32; }
+  SDPA_DEVICE bool is_grouped() const { return C::kType == DType::f32 && args_.partial.splits > 1; }
   SDPA_DEVICE bool has_queries() const { return in_whole_warp(block_.has(0)); }
   SDPA_DEVICE bool has_keys() const { return in_whole_warp(warp() * kStrip < block_.sequence.keys); }
   SDPA_DEVICE int key_steps() const { return ceil_div(block_.sequence.keys, kStrip); }
@@ -219,10 +221,16 @@ class ShortWarp {
       });
     }
     sums.scale(factor);
-    const auto address = [&](int key) {
-      return key < block_.sequence.keys
-                 ? to.row<Element>(block_.batch, block_.first_head, block_.sequence.key_start + key)
-                 : nullptr;
+    const auto address = [&](int key) -> Element* {
+      if (key >= block_.sequence.keys) return nullptr;
+      if constexpr (C::kType == DType::f32) {
+        const prepare::PartialGrads& partial = args_.partial;
+        if (float* parts = product == kWeights ? partial.value : partial.key) {
+          const int in_group = block_.first_head - block_.key_head * partial.splits;
+          return parts + partial.part(problem_, block_.batch, block_.key_head, key, in_group) * channels;
+        }
+      }
+      return to.row<Element>(block_.batch, block_.first_head, block_.sequence.key_start + key);
     };
     tile::store_rows<C::kType>(sums, {address(row_in_block(0)), address(row_in_block(1))}, channels);
   }

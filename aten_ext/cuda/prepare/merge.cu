@@ -133,6 +133,7 @@ PartialGrads allocate_partial_grads(const BackwardParams& params, int splits, co
 }
 
 void merge_grads(const PartialGrads& partial, const BackwardParams& params, const cuda::Context& context) {
+  if (!partial.key && !partial.value) return;
   const Problem& problem = params.problem;
   tile::with_dtype(problem.dtype, [&]<DType kType> {
     const int chunks = (problem.head_dim + problem.value_dim) / tile::Chunk<kType>::kCount;

@@ -23,6 +23,11 @@ struct PartialGrads {
   int splits = 1;
   float* key = nullptr;    // [row, split, head_dim], fully scaled. Null when dK is not wanted.
   float* value = nullptr;  // [row, split, value_dim], likewise.
+
+  // Counted in rows of `key` or of `value`.
+  SDPA_HOST_DEVICE int64_t part(const Problem& problem, int batch, int key_head, int key_row, int split) const {
+    return ((int64_t{batch} * problem.key_heads + key_head) * problem.keys + key_row) * splits + split;
+  }
 };
 
 PartialGrads allocate_partial_grads(const BackwardParams& params, int splits, const cuda::Context& context);

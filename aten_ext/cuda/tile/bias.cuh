@@ -6,23 +6,17 @@
 
 namespace sdpa_memeff::tile {
 
-// Calls take(i, bias) for each element of a strip, reading global memory at any strides. `rows` point to column 0 of
-// the tile, in two rows that exist; `columns` of the tile's columns exist.
-template <DType kBiasType, int kColumns, class Take>
-SDPA_DEVICE void for_each_bias(const Element<kBiasType>* const (&rows)[2], int64_t column_stride, int columns,
-                               Take take) {
-#pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) {
-    const int column = lane_column() + column_of(i);
-    take(i, column < columns ? load_element<kBiasType>(rows[half_of(i)] + column * column_stride) : 0.f);
-  }
-}
-
+// Reads global memory at any strides. `rows` point to column 0 of the tile, in two rows that exist; `columns` of the
+// tile's columns exist.
 template <DType kBiasType, int kColumns>
 SDPA_DEVICE void add_bias(Accumulator<kColumns>& scores, float scale, const Element<kBiasType>* const (&rows)[2],
                           int64_t column_stride, int columns) {
-  for_each_bias<kBiasType, kColumns>(rows, column_stride, columns,
-                                     [&](int i, float bias) { scores[i] = fmaf(scores[i], scale, bias); });
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    const int column = lane_column() + column_of(i);
+    const float bias = column < columns ? load_element<kBiasType>(rows[half_of(i)] + column * column_stride) : 0.f;
+    scores[i] = fmaf(scores[i], scale, bias);
+  }
 }
 
 template <int kColumns>

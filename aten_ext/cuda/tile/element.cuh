@@ -57,10 +57,9 @@ struct Chunk {
   SDPA_DEVICE void add(const float* from, float factor) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      const float4 part = *reinterpret_cast<const float4*>(from + i);
-      const float parts[4] = {part.x, part.y, part.z, part.w};
+      const auto part = Chunk<DType::f32>::load(from + i);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[i + j] = fmaf(parts[j], factor, values[i + j]);
+      for (int j = 0; j < 4; ++j) values[i + j] = fmaf(part.values[j], factor, values[i + j]);
     }
   }
 

@@ -61,6 +61,14 @@ struct Accumulator {
   }
 };
 
+template <int kColumns, int kParts>
+SDPA_DEVICE Accumulator<kParts * kColumns> side_by_side(const Accumulator<kColumns> (&parts)[kParts]) {
+  Accumulator<kParts * kColumns> whole;
+#pragma unroll
+  for (int i = 0; i < whole.kCount; ++i) whole[i] = parts[i / (kColumns / 2)][i % (kColumns / 2)];
+  return whole;
+}
+
 // A strip as the left operand of a product: four registers for each piece of each 16x16 block.
 template <DType kType, int kColumns, int kPieces = pieces_of(kType)>
 struct Operand {

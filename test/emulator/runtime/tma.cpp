@@ -34,7 +34,7 @@ const char* broken_rule(const TensorMap& map, const cuuint32_t* element_strides)
   }
   const uint32_t row_bytes = map.box[0] * map.element_bytes;
   if (row_bytes % 16) return "a box's rows must be multiples of 16 bytes";
-  if (map.swizzle_width > 16 && row_bytes != map.swizzle_width) return "a box's rows must be as wide as the swizzle";
+  if (map.swizzle_width > 16 && row_bytes > map.swizzle_width) return "a box's rows must be no wider than the swizzle";
   return nullptr;
 }
 
@@ -58,7 +58,8 @@ Pieces cut_box(const CUtensorMap& encoded, std::array<int64_t, 4> corner, uint32
   if (map.mark != kMapMark) fail("%s has a tensor map that was never encoded", instruction);
   if (corner[0] * map.element_bytes % 16) fail("%s starts a box at column %ld, off 16 bytes", instruction, corner[0]);
   const uint32_t row_bytes = map.box[0] * map.element_bytes, rows = map.box[1] * map.box[2] * map.box[3];
-  this_block().shared.at(shared, rows * row_bytes, 128, instruction);
+  const uint32_t pitch = std::max(row_bytes, map.swizzle_width);
+  this_block().shared.at(shared, rows * pitch, 128, instruction);
   Pieces pieces;
   pieces.reserve(rows * row_bytes / 16);
   for (uint32_t row = 0; row < rows; ++row) {
@@ -72,7 +73,7 @@ Pieces cut_box(const CUtensorMap& encoded, std::array<int64_t, 4> corner, uint32
     for (uint32_t byte = 0; byte < row_bytes; byte += 16) {
       const int64_t first = corner[0] * map.element_bytes + byte, left = map.sizes[0] * map.element_bytes - first;
       const uint32_t bytes = inside && first >= 0 ? std::clamp<int64_t>(left, 0, 16) : 0;
-      pieces.push_back({swizzle(shared + row * row_bytes + byte, map.swizzle_width), bytes,
+      pieces.push_back({swizzle(shared + row * pitch + byte, map.swizzle_width), bytes,
                         reinterpret_cast<unsigned char*>(global + first)});
     }
   }

@@ -6,20 +6,23 @@ namespace sdpa_memeff::check {
 namespace {
 
 constexpr int kTileBytes = 16384;
+constexpr uint32_t kUntouched = 0xfefefefe;
 
 struct BoxArgs {
   CUtensorMap map;
   int corner[4];
   int bytes;
-  uint32_t* image;  // Of shared memory.
+  uint32_t* image;    // Of shared memory.
+  int gap_bytes = 0;  // In the image, between rows that are narrower than their swizzle.
 };
 
 __global__ void load_box(const __grid_constant__ BoxArgs args) {
+  for (int i = threadIdx.x; i < args.bytes / 4; i += blockDim.x) shared<uint32_t>()[i] = kUntouched;
   ptx::MBarrier& done = make_barrier(kTileBytes);
   if (threadIdx.x == 0) {
     const int* at = args.corner;
     ptx::prefetch_tensor_map(args.map);
-    ptx::mbarrier_arrive_expecting(done, args.bytes);
+    ptx::mbarrier_arrive_expecting(done, args.bytes - args.gap_bytes);
     ptx::tma_load(ptx::shared_address(shared<char>()), args.map, at[0], at[1], at[2], at[3], done);
   }
   ptx::mbarrier_wait(done, 0);
@@ -38,6 +41,12 @@ __global__ void store_box(const __grid_constant__ BoxArgs args) {
   }
 }
 
+// The elements from one row of a box to the next in shared memory.
+template <class T>
+int pitch_of(const MapShape& shape) {
+  return larger<int>(shape.box[0], shape.swizzle / sizeof(T));
+}
+
 // Calls visit(position in shared memory, position in the tensor or -1) for each element of a box.
 template <class T, class Visit>
 void walk_box(const MapShape& shape, const int (&corner)[4], Visit visit) {
@@ -51,7 +60,8 @@ void walk_box(const MapShape& shape, const int (&corner)[4], Visit visit) {
       position += at * static_cast<int64_t>(axis ? shape.strides[axis - 1] / sizeof(T) : 1);
     }
     // Each 128-byte line has its 16-byte chunks permuted by the line's number.
-    const int byte = i * sizeof(T), line = shape.swizzle ? byte / 128 % (shape.swizzle / 16) : 0;
+    const int byte = (i / shape.box[0] * pitch_of<T>(shape) + i % shape.box[0]) * sizeof(T);
+    const int line = shape.swizzle ? byte / 128 % (shape.swizzle / 16) : 0;
     visit((byte ^ 16 * line) / sizeof(T), inside ? position : -1);
   }
 }
@@ -59,14 +69,15 @@ void walk_box(const MapShape& shape, const int (&corner)[4], Visit visit) {
 // `base` is where the map's base lies, in elements from the allocation.
 template <class T>
 void check_load(const MapShape& shape, const int (&corner)[4], int base = 0) {
-  const int count = shape.box[0] * shape.box[1] * shape.box[2] * shape.box[3];
+  const int rows = shape.box[1] * shape.box[2] * shape.box[3], count = rows * pitch_of<T>(shape);
   const DeviceVector<T> tensor(tabulate<T>(60000, [](int i) { return i + 1; })), image(count);
   run_block<load_box>(128, kTileBytes + 8,
                       BoxArgs{make_map(tensor.data() + base, shape),
                               {corner[0], corner[1], corner[2], corner[3]},
                               static_cast<int>(count * sizeof(T)),
-                              reinterpret_cast<uint32_t*>(image.data())});
-  std::vector<T> expected(count);
+                              reinterpret_cast<uint32_t*>(image.data()),
+                              static_cast<int>((count - rows * shape.box[0]) * sizeof(T))});
+  std::vector<T> expected(count, static_cast<T>(kUntouched));
   walk_box<T>(shape, corner, [&](int to, int64_t from) { expected[to] = from < 0 ? 0 : base + from + 1; });
   expect_equal("box with swizzle " + std::to_string(shape.swizzle), image.read(), expected);
 }
@@ -89,6 +100,13 @@ TEST(tma_load_fills_with_zeros) {
   check_load<uint16_t>(strided({64, 16, 4, 1}, 128), {-8, -3, 0, 0});
   check_load<uint16_t>(strided({64, 16, 1, 1}, 128), {128, 70, 0, 0});
   check_load<uint16_t>({{21, 1, 1, 1}, {48, 48, 48}, {64, 8, 1, 1}, 128}, {0, 0, 0, 0});
+}
+
+TEST(tma_load_leaves_the_gaps_between_narrow_rows) {
+  for (cuuint32_t columns = 8; columns < 64; columns += 8) {
+    check_load<uint16_t>(strided({columns, 128, 1, 1}, 128), {8, 3, 1, 1});
+    check_load<uint16_t>(strided({columns, 5, 3, 1}, 128), {8, 47, 0, 1});
+  }
 }
 
 TEST(tma_load_takes_zero_strides) {
