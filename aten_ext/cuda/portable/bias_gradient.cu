@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
 
     score_tile.finish(scores, block.strip());
     block.drop(grad_weights, problem, key_tile);
-    stats.differentiate(scores, grad_weights, late_scale(problem), keep_scale);
+    stats.differentiate(scores, grad_weights, late_scale<C>(problem), keep_scale);
     sums.add(scores);
   }
   store_sums<C>(sums, args, owned, split);

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
 
     if (has_rows) {
       score_tile.finish(scores, block.strip());
-      softmax.step(scores, late_scale(problem));
+      softmax.step(scores, late_scale<C>(problem));
       // After the first few tiles, a row's maximum seldom moves.
       if (__any_sync(tile::kAllLanes, softmax.correction[0] != 1.f || softmax.correction[1] != 1.f)) {
         out.scale_rows(softmax.correction);
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   }
 
   if (!has_rows) return;
-  const tile::RowTotal totals[2] = {softmax.total(0, late_scale(problem)), softmax.total(1, late_scale(problem))};
+  const tile::RowTotal totals[2] = {softmax.total(0, late_scale<C>(problem)), softmax.total(1, late_scale<C>(problem))};
   if (args.stats.residual) {
     store_residuals(args, block, totals);
   } else {

@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
                                                   block.key(warp_row(fresh_thread_index())));
         kept.select(grad_scores, 0.f);
       }
-      stats.differentiate(weights, grad_scores, late_scale(problem), keep_scale);
+      stats.differentiate(weights, grad_scores, late_scale<C>(problem), keep_scale);
       if (problem.dropout) kept.select(weights, 0.f);
     }
 

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     if (has_rows) {
       score_tile.finish(scores, block.strip());
       block.drop(grad_weights, problem, key_tile);
-      stats.differentiate(scores, grad_weights, late_scale(problem), keep_scale);
+      stats.differentiate(scores, grad_weights, late_scale<C>(problem), keep_scale);
     }
 
     visit = walk.next();

@@ -17,9 +17,17 @@ struct Strip {
   int rows[2];
 };
 
-// Whether ScoreTile applies the scale itself. Otherwise that is left to the exponential, where it is free.
-SDPA_DEVICE bool scales_early(const Problem& problem) { return problem.bias || !(problem.scale > 0.f); }
-SDPA_DEVICE float late_scale(const Problem& problem) { return scales_early(problem) ? 1.f : problem.scale; }
+// Whether ScoreTile applies the scale itself. Otherwise that is left to the exponential, where it is free, but where
+// only the backward pass rounds the scaled score. In fp32 the passes' weights would then differ enough to show in dQ.
+template <class C>
+SDPA_DEVICE bool scales_early(const Problem& problem) {
+  return C::kType == DType::f32 || problem.bias || !(problem.scale > 0.f);
+}
+
+template <class C>
+SDPA_DEVICE float late_scale(const Problem& problem) {
+  return scales_early<C>(problem) ? 1.f : problem.scale;
+}
 
 template <class C>
 class ScoreTile {
@@ -44,7 +52,7 @@ class ScoreTile {
     const Problem& problem = scoring_.problem;
     if (problem.bias && (partial_ || problem.mask)) {
       add_bias(scores, strip);
-    } else if (scales_early(problem)) {
+    } else if (scales_early<C>(problem)) {
       scores.scale(problem.scale);
     }
 
