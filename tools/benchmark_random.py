@@ -1,8 +1,9 @@
 """Times random calls under PyTorch's default flags, with and without sdpa_memeff, and lists those that it slows.
 
 Times are the GPU's alone, from a CUDA graph. 'ours' forces the efficient backend. 'auto' is not timed again: it takes
-our time where the default flags give us the call, and PyTorch's elsewhere. The output and dQ of each call's last head
-are checked against float64. Calls on which PyTorch fails, or fails that check, are left out, and counted by reason.
+our time where the default flags give us the call, and PyTorch's elsewhere. The processes disturb each other, so a call
+that seems slower is timed again with the GPU to itself. The output and dQ of each call's last head are checked against
+float64. Calls on which PyTorch fails, or fails that check, are left out, and counted by reason.
 """
 
 import argparse
@@ -44,6 +45,10 @@ class Result:
     @property
     def auto_ms(self) -> float:
         return self.ours_ms if self.taken else self.default_ms
+
+    @property
+    def slower(self) -> bool:
+        return self.ours_ms > NOISE * self.default_ms
 
 
 def graph_ms(step: Step, exclusive: AbstractContextManager[object]) -> float:
@@ -101,7 +106,7 @@ def summary(results: list[Result], left_out: Counter[str]) -> str:
             f"lowest, and over 5% slower on {sum(x < 1 / NOISE for x in speedups)} of {len(results)} calls"
         )
     for r in sorted(results, key=lambda r: r.default_ms / r.ours_ms):
-        if r.ours_ms > NOISE * r.default_ms or not r.accurate:
+        if r.slower or not r.accurate:
             notes = "" if r.taken else " (left to PyTorch)", "" if r.accurate else " INACCURATE"
             lines.append(
                 f"{r.default_ms / r.ours_ms:.2f}x {r.ours_ms:7.3f} ms  seed {r.seed}: {r.name}{''.join(notes)}"
@@ -118,21 +123,29 @@ def main() -> int:
     args = parser.parse_args()
     require_stock_pytorch_on_a_gpu(parser)
 
-    results: list[Result] = []
+    results: dict[int, Result] = {}
     left_out: Counter[str] = Counter()
+
+    def keep(stage: str, result: Result | str) -> None:
+        if isinstance(result, str):
+            left_out[result] += 1
+        else:
+            results[result.seed] = result
+        print(f"[{stage}] {getattr(result, 'name', result)}", file=sys.stderr, flush=True)
+        if args.json:
+            args.json.write_text(json.dumps([asdict(r) for r in results.values()], indent=1))
+
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, spawn.Pool(args.jobs, start_worker) as pool:
+        task = partial(measure, exclusive=manager.Lock())
         seeds = range(args.first_seed, args.first_seed + args.count)
-        for done, result in enumerate(pool.imap_unordered(partial(measure, exclusive=manager.Lock()), seeds), 1):
-            if isinstance(result, str):
-                left_out[result] += 1
-            else:
-                results.append(result)
-            print(f"[{done}/{args.count}] {getattr(result, 'name', result)}", file=sys.stderr, flush=True)
-            if args.json:
-                args.json.write_text(json.dumps([asdict(r) for r in results], indent=1))
-    print(f"{device_name(GPU)}, torch {torch.__version__}\n{summary(results, left_out)}")
-    return not results or not all(r.accurate for r in results)
+        for done, result in enumerate(pool.imap_unordered(task, seeds), 1):
+            keep(f"{done}/{args.count}", result)
+        for seed in [r.seed for r in results.values() if r.slower and r.accurate]:
+            del results[seed]
+            keep("alone", pool.apply(task, (seed,)))
+    print(f"{device_name(GPU)}, torch {torch.__version__}\n{summary([*results.values()], left_out)}")
+    return not results or not all(r.accurate for r in results.values())
 
 
 if __name__ == "__main__":
