@@ -14,6 +14,11 @@ struct Range {
   int end;
 };
 
+// The tiles of this size that a range touches.
+SDPA_HOST_DEVICE Range tiles_of(Range range, int size) {
+  return range.end > range.begin ? Range{range.begin / size, ceil_div(range.end, size)} : Range{0, 0};
+}
+
 // Query i sees the keys from `before` ahead of its diagonal to `after` behind it. Causal is after = 0, and a causal
 // window of w keys adds before = w - 1. Both lie in [0, kUnbounded].
 struct Band {

@@ -25,14 +25,6 @@ double cost_of_score(Scores scores, int channels) {
   return channels + kSoftmaxChannels * (scores == Scores::biased ? 1.5 : 1);
 }
 
-// How many keys a tile of `rows` queries visits, on average. A mask is taken to be causal.
-int keys_visited(const Problem& problem, int rows) {
-  const Band& band = problem.band;
-  if (!band.bounded() && !problem.mask) return problem.keys;
-  return static_cast<int>(
-      std::min({1. * problem.keys, 0.5 * problem.keys + rows, 1. * band.before + band.after + 2 * rows}));
-}
-
 // The items that would take as long as these, if they left none of so many places idle. Equal items go in rounds, and
 // few are split.
 double with_idle_places(double items, int places, bool equal) {
@@ -73,6 +65,13 @@ int cheapest(const Variant (&variants)[kCount], Cost cost) {
 }
 
 }  // namespace
+
+int keys_visited(const Problem& problem, int rows) {
+  const Band& band = problem.band;
+  if (!band.bounded() && !problem.mask) return problem.keys;
+  return static_cast<int>(
+      std::min({1. * problem.keys, 0.5 * problem.keys + rows, 1. * band.before + band.after + 2 * rows}));
+}
 
 int heads_per_item(const Problem& problem, int query_tile) {
   const bool same_for_all_heads = !problem.dropout && !problem.mask.head_stride && !problem.bias.head_stride;

@@ -10,6 +10,9 @@ namespace sdpa_memeff::plan {
 int choose_forward_variant(const Problem& problem, bool trains, const cuda::Device& device);
 int choose_backward_variant(const Problem& problem);
 
+// How many keys a tile of `rows` queries visits, on average. A mask is taken to be causal.
+int keys_visited(const Problem& problem, int rows);
+
 // How many of the heads that share K and V can put their queries into one tile.
 int heads_per_item(const Problem& problem, int query_tile);
 

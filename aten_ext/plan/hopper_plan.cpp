@@ -74,6 +74,14 @@ bool repays_whole_streams(const Problem& problem, int64_t sum_floats, bool uneve
   return idle <= 0.1 * rounds;
 }
 
+// A relay spares the same passes, at a small price for each visit. So a tile of queries should have few visitors, and
+// an item enough visits to keep them apart. Fitted to measurements on an H100.
+bool repays_relay(const Problem& problem, const BackwardVariant& variant, int item_visits, bool single_round) {
+  const bool hides_the_price = !single_round && (variant.scores == Scores::plain || variant.head_dim > 64);
+  const int visitors = ceil_div(keys_visited(problem, variant.query_tile), variant.key_tile);
+  return variant.can_relay() && visitors <= std::min(hides_the_price ? 20 : 5, item_visits);
+}
+
 BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
   const Problem& problem = params.problem;
   const ScoreView& grad = params.grad_bias;
@@ -139,6 +147,11 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.tiles_per_draw = whole_streams ? tiles : 1;
   plan.direct_dq = plan.tiles_per_draw == tiles;
   plan.ordered_dq = deterministic && params.grad_query && !plan.direct_dq;
+  const int item_visits = visits / plan.splits();
+  const bool single_round = streams * plan.splits() * tiles <= slots;
+  plan.relays_dq = params.grad_query && !plan.direct_dq && repays_relay(problem, variant, item_visits, single_round);
+  plan.stagger = plan.draws_tickets() ? clamp(item_visits / tiles, 1, 2) : 0;
+  plan.lap = std::max(plan.stagger * tiles, 1);
 
   // A query's Q and dO, and its fp32 row of dQ, which is read and written.
   const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +
@@ -157,6 +170,8 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
                                  .fewest_streams = interleaved});
   // A block may only wait for items that some running block has already drawn.
   plan.schedule.dynamic |= plan.ordered_dq;
+  // The waits of a relay make equal items uneven.
+  plan.schedule.dynamic |= plan.relays_dq && !single_round;
   return plan;
 }
 

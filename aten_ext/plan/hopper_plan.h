@@ -42,12 +42,17 @@ struct HopperBackward {
   int64_t own_sum_floats;  // With several, the size of a block's sum for dQ.
   bool direct_dq;          // One block sees all of a query's keys, so it writes dQ itself.
   bool ordered_dq;  // Blocks add to a tile of dQ from the last keys to the first, so the sum repeats bit for bit.
+  bool relays_dq;   // The first block to reach a tile of dQ clears its sum, and the last writes dQ, so no pass has to.
+  // An item's visits go in laps. Key tile t starts each lap t * stagger visits in, so that two seldom meet at a tile.
+  int stagger;
+  Divisor lap;
   BiasGrad bias_grad;
   bool summarize_bias;
   StreamOrder order;
   Schedule schedule;  // A stream's digits, the fastest first: slice, query split, head split, sample and key head.
 
   SDPA_HOST_DEVICE int splits() const { return head_splits * query_splits; }
+  SDPA_HOST_DEVICE bool draws_tickets() const { return relays_dq && !ordered_dq; }
 };
 
 // Both are empty for a call that is the portable family's. A call `trains` if it saves its logsumexp.

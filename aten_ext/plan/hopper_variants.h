@@ -95,6 +95,8 @@ struct BackwardVariant {
   constexpr bool streamed() const { return chunk_stages > 0; }
   // The bias and its gradient pass through shared memory. The other variants read and write them from registers.
   constexpr bool stages_bias() const { return scores == Scores::biased && !streamed(); }
+  // Blocks can hand a sum for dQ on to each other. The passes that this spares cost too little with narrow heads.
+  constexpr bool can_relay() const { return bulk_dq && head_dim > 32; }
   // No fewer than the warpgroups hold of dQ, padding included.
   constexpr int dq_channels() const { return round_up(head_dim, head_dim > 128 ? 128 : head_dim > 32 ? 64 : 32); }
 };

@@ -84,6 +84,8 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"tiles_per_draw", plan->tiles_per_draw},
            {"direct_dq", plan->direct_dq},
            {"ordered_dq", plan->ordered_dq},
+           {"relays_dq", plan->relays_dq},
+           {"stagger", plan->stagger},
            {"adds_to_bias", plan->bias_grad == plan::BiasGrad::reduced}},
           describe(plan->schedule));
   }

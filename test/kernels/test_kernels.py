@@ -27,6 +27,12 @@ def test_cases(cases, family, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("order", ["schedule=1", "schedule=2", "deterministic=1"])
+def test_relays(order, target):
+    passing_lines(program("kernel_check", target), CASES / "relay.cases", FAMILIES["hopper"], order)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("gpu", ["family=auto", "sm=86"])
 def test_strips(gpu, target):
     lines = passing_lines(program("kernel_check", target), CASES / "strips.cases", gpu)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import program
+from programs import CASES, program
 
 LENGTHS = st.one_of(st.integers(1, 20), st.integers(1, 700), st.integers(1, 200_000), st.integers(1, 2**29))
 SHAPES = st.sampled_from(["bhqk", "hqk", "bqk", "qk", "bk", "hk", "q"])
@@ -32,6 +32,8 @@ def calls(draw):
         "deterministic": draw(st.integers(0, 1)),
         "multiprocessors": draw(st.sampled_from([1, 16, 114, 132])),
     }
+    if not call["causal"] and draw(st.booleans()):
+        call |= {"before": draw(LENGTHS), "after": draw(LENGTHS)}
     if call["b"] * call["h"] * call["q"] * call["k"] < 2**50:
         if draw(st.booleans()):
             call |= {"mask": "random", "mask_shape": draw(SHAPES)}
@@ -104,7 +106,11 @@ def test_hopper_plans_cover_the_call_once(plan, call):
         # The splits of a head may wait for each other, so they must be drawn rank by rank.
         together = backward.splits * backward.slices
         assert backward.section % together == backward.last_section % together == 0
+        # A tally counts a tile's visitors in 16 bits.
+        reach = getattr(call, "before", call.k) + getattr(call, "after", call.k) + backward.query_tile
+        assert not backward.relays_dq or 1 < min(backward.tiles, reach // backward.key_tile + 2) < 2**16
         if call.deterministic:
+            assert backward.stagger == 0
             assert backward.tiles == 1 or (backward.ordered_dq and backward.dynamic)
             assert not backward.adds_to_bias
 
@@ -196,6 +202,30 @@ def test_short_grouped_heads_leave_no_parts_that_dwarf_the_inputs(plan, batch, h
 @pytest.mark.parametrize(("batch", "whole"), [(128, True), (16, False), (2, False)])
 def test_a_block_takes_a_whole_short_stream_only_where_streams_divide_evenly(plan, batch, whole):
     assert plan(SimpleNamespace(b=batch, h=12, q=200, multiprocessors=132)).hopper_backward.direct_dq == whole
+
+
+@pytest.mark.parametrize(
+    ("changes", "relayed"),
+    [
+        ({}, True),
+        ({"deterministic": 1}, True),
+        ({"q": 4096, "causal": 1}, True),
+        ({"q": 2**24, "before": 500, "after": 0}, True),
+        ({"q": 4096}, False),
+        ({"q": 64, "k": 1024}, False),
+        ({"d": 32}, False),
+        ({"d": 256}, False),
+    ],
+)
+def test_dq_is_relayed_where_a_tile_has_few_visitors(plan, changes, relayed):
+    call = SimpleNamespace(**{"b": 4, "h": 16, "q": 1024, "d": 128, "multiprocessors": 132} | changes)
+    assert plan(call).hopper_backward.relays_dq == relayed
+
+
+def test_the_relay_cases_are_relayed(plan):
+    lines = [line for line in (CASES / "relay.cases").read_text().splitlines() if line and not line.startswith("#")]
+    calls = [SimpleNamespace(**dict(word.split("=") for word in line.split())) for line in lines]
+    assert [call for call in calls if not plan(call).hopper_backward.relays_dq] == []
 
 
 def test_decoding_fills_the_gpu(plan):

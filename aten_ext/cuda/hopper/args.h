@@ -43,7 +43,7 @@ struct BackwardArgs {
   prepare::Strips grad_query_sum;  // Unscaled.
   void* own_grad_query;            // Or one for each block: [block, head of an item, query tile], as the warps hold it.
   prepare::Strips grad_bias_sum;   // A matrix [key, query] for each sample and head that the gradient has.
-  int* grad_query_turns;           // [batch, head, query tile, slice]: the key tile that added last, plus 1.
+  int* grad_query_turns;           // [batch, head, query tile, slice]: the key tiles that an ordered sum is past.
   prepare::PartialGrads partial;
 };
 

@@ -85,8 +85,9 @@ void recover_residuals(const Problem& problem, const Operands& operands, const p
   kLaunchForward[plan.variant](args, context);
 }
 
-// Computes the row statistics, and has that pass clear everything that the kernel adds to or counts in.
-int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
+// Computes the row statistics, and has that pass clear whatever the kernel adds to or counts in, except a relayed sum.
+// It counts each tile's visitors from the summaries, so `args.inputs` must be ready.
+void prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   const BackwardParams& params = args.params;
   const Problem& problem = params.problem;
   const plan::BackwardVariant& variant = plan::kBackwardVariants[args.plan.variant];
@@ -96,7 +97,8 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
   args.grad_query_sum = prepare::grad_query_strips(problem);
   args.grad_bias_sum =
       prepare::Strips::shaped(prepare::BiasMatrices(params).count(), ceil_div(problem.keys, 16), problem.queries);
-  const size_t query_bytes = params.grad_query && !args.plan.direct_dq ? args.grad_query_sum.bytes() : 0;
+  const bool writes_dq = args.plan.direct_dq || args.plan.relays_dq;
+  const size_t query_bytes = params.grad_query && !writes_dq ? args.grad_query_sum.bytes() : 0;
   const size_t bias_bytes = args.plan.bias_grad == plan::BiasGrad::reduced ? args.grad_bias_sum.bytes() : 0;
   const size_t turn_bytes = args.plan.ordered_dq ? sizeof(int) * batch_heads *
                                                        ceil_div(problem.queries, variant.query_tile) * args.plan.slices
@@ -106,16 +108,18 @@ int* prepare_sums(BackwardArgs& args, const cuda::Context& context) {
       params,
       {.query_tile = variant.query_tile,
        .in_log2 = variant.scores == plan::Scores::plain,
-       .clears_grad_query = params.grad_query && args.plan.direct_dq && args.plan.skips_tiles,
+       .visiting = {variant.key_tile, args.inputs.mask_tiles, args.inputs.bias_tiles},
+       .clears_unvisited = params.grad_query && writes_dq && args.plan.skips_tiles,
+       .makes_tallies = args.plan.draws_tickets(),
        .zeroed_bytes = kCounterBytes + query_bytes + bias_bytes + round_up<size_t>(turn_bytes, 16)},
       context);
   auto* next = static_cast<char*>(args.stats.zeroed);
   const auto take = [&](size_t bytes) -> void* { return bytes ? std::exchange(next, next + bytes) : nullptr; };
-  int* counter = static_cast<int*>(take(kCounterBytes));
-  args.grad_query_sum.data = static_cast<float*>(take(query_bytes));
+  args.inputs.next_item = static_cast<int*>(take(kCounterBytes));
+  args.grad_query_sum.data = args.plan.relays_dq ? context.scratch<float>(args.grad_query_sum.bytes() / sizeof(float))
+                                                 : static_cast<float*>(take(query_bytes));
   args.grad_bias_sum.data = static_cast<float*>(take(bias_bytes));
   args.grad_query_turns = static_cast<int*>(take(turn_bytes));
-  return counter;
 }
 
 }  // namespace
@@ -136,10 +140,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
   const Problem& problem = params.problem;
   const plan::BackwardVariant& variant = plan::kBackwardVariants[plan.variant];
   BackwardArgs args{.params = params, .plan = plan};
-  int* counter = prepare_sums(args, context);
   const Operands operands = Operands::for_backward(params, context);
-  if (problem.bias) recover_residuals(problem, operands, args.stats, context);
-
   const Box query_box{.rows = variant.query_tile, .trimmed = !variant.streamed()};
   args.inputs = prepare_inputs(problem, operands,
                                {.shape = {variant.query_tile, variant.key_tile, true},
@@ -148,8 +149,9 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
                                 .trims_values = query_box.trimmed,
                                 .summarize_bias = plan.summarize_bias},
                                context);
-  args.inputs.next_item = counter;
   args.grad_out = operands.grad_out(query_box);
+  prepare_sums(args, context);
+  if (problem.bias) recover_residuals(problem, operands, args.stats, context);
   if (plan.bias_grad == plan::BiasGrad::stored) {
     if (plan.skips_tiles) prepare::clear_scores(params.grad_bias, problem, context);
     if (variant.stages_bias()) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
@@ -160,7 +162,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
   kLaunchBackward[plan.variant](args, context);
 
   if (plan.splits() > 1) prepare::merge_grads(args.partial, params, context);
-  if (args.grad_query_sum) prepare::store_grad_query(args.grad_query_sum, params, context);
+  if (args.grad_query_sum && !plan.relays_dq) prepare::store_grad_query(args.grad_query_sum, params, context);
   if (args.grad_bias_sum) prepare::store_grad_bias(args.grad_bias_sum, params, context);
 }
 

@@ -7,7 +7,7 @@
 //   dP = V dO^T   dS = P (dP - delta)        dK += dS Q      dQ = dS^T K
 //
 // dS also goes through shared memory, for dQ, which is added to a sum in global memory: one that the blocks share, or
-// the block's own if it takes all the keys in turn (backward_sums.cuh).
+// the block's own if it takes all the keys in turn (backward_sums.cuh, backward_dq_writer.cuh).
 #pragma once
 
 #include "cuda/hopper/backward_producer.cuh"

@@ -24,6 +24,7 @@ struct BackwardBlock {
   static constexpr bool kStagesBias = kConfig.stages_bias();
   static constexpr bool kLoadsBias = kScores != plan::Scores::plain && !kStagesBias;  // Straight into registers.
   static constexpr bool kBulkDq = kConfig.bulk_dq;
+  static constexpr bool kCanRelay = kConfig.can_relay();
 
   // One warpgroup's part of each product. See BackwardVariant.
   static constexpr bool kWide = kKeyTile == 64;
@@ -74,10 +75,16 @@ struct BackwardBlock {
   Ring<kConfig.grad_stages> grad_ring;
   Ring<kStreamed ? kConfig.chunk_stages : 1> chunk_ring;
   Ring<kConfig.score_stages> score_ring;
-  ptx::MBarrier dq_allowed[2];  // For even and for odd visits; see GradQueryWriter.
-  ptx::MBarrier dq_written[2];
 
-  // Which of the warps of backward_writers.cuh have work.
+  // For even and for odd visits; see GradQueryWriter.
+  ptx::MBarrier dq_allowed[2];  // The consumers may go ahead with dQ.
+  ptx::MBarrier dq_written[2];  // They have.
+  ptx::MBarrier dq_vacated[2];  // In a relay: the visit before has finished with dq_strips.
+  int dq_flags[2];              // In a relay: whether the sum is resumed from dq_strips, and whether it is continued.
+
+  SDPA_DEVICE static bool relays_dq(const BackwardArgs& args) { return kCanRelay && args.plan.relays_dq; }
+
+  // Which of the spare warps have work.
   SDPA_DEVICE static bool has_dq_writers(const BackwardArgs& args) {
     return args.grad_query_sum && (kBulkDq || args.plan.ordered_dq);
   }
@@ -102,6 +109,7 @@ struct BackwardBlock {
     if constexpr (kStreamed) chunk_ring.init(1, Threads::kConsumerWarps);
     score_ring.init(Threads::kConsumerWarps * (kInHalves ? 2 : 1), Threads::kConsumerWarps + has_bias_writer(args));
     for (int writer = 0; writer < 2; ++writer) {
+      ptx::mbarrier_init(dq_vacated[writer], 1);
       ptx::mbarrier_init(dq_allowed[writer], 1);
       ptx::mbarrier_init(dq_written[writer], Threads::kConsumerWarps);
     }

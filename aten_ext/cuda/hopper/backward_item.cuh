@@ -60,10 +60,13 @@ SDPA_DEVICE Range key_tiles_of(const BackwardItem& item, int tile) {
 }
 
 // An item's candidates are its heads within its query tiles, so that the key tiles of a stream read the same rows at
-// the same time, however many query tiles each has. Calls use(head, query tile) for the n-th.
+// about the same time, however many query tiles each has. Calls use(head, query tile) for the n-th, after the stagger.
 template <class Use>
 SDPA_DEVICE auto with_candidate(const BackwardArgs& args, const BackwardItem& item, int n, Use use) {
   const plan::Divisor& heads = args.plan.heads_per_item;
+  const int within = args.plan.lap.remainder(n), ahead = item.key_tile * args.plan.stagger;
+  const int lap = smaller<int>(args.plan.lap, item.query_tiles.count * heads - (n - within));  // The last is shorter.
+  if (ahead < lap) n += within + ahead < lap ? ahead : ahead - lap;
   return use(item.first_head + heads.remainder(n), item.query_tiles.tile(heads.quotient(n)));
 }
 

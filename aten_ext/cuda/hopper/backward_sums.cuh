@@ -1,7 +1,7 @@
 // How dQ and the bias gradient, which several items may contribute to, leave a consumer's registers.
 #pragma once
 
-#include "cuda/hopper/backward_writers.cuh"
+#include "cuda/hopper/backward_dq_writer.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/tile/store.cuh"
 
@@ -19,56 +19,42 @@ SDPA_DEVICE void reduce_strip(float* strip, int groups, const tile::Accumulator<
   }
 }
 
+// These two take a thread's first element of a strip.
+template <int kColumns>
+SDPA_DEVICE void store_strip(float4* to, const tile::Accumulator<kColumns>& strip) {
+#pragma unroll
+  for (int i = 0; i < strip.kCount; i += 4) to[8 * i] = make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
+}
+
+template <int kColumns>
+SDPA_DEVICE void add_strip(tile::Accumulator<kColumns>& strip, const float4* from) {
+#pragma unroll
+  for (int i = 0; i < strip.kCount; i += 4) {
+    const float4 sum = from[8 * i];
+    strip[i] += sum.x, strip[i + 1] += sum.y, strip[i + 2] += sum.z, strip[i + 3] += sum.w;
+  }
+}
+
 // A thread's part of the sum for dQ that a block keeps to itself. No other thread touches it, so it needs no barriers.
 template <class Block>
-class OwnGradQuery {
- public:
-  SDPA_DEVICE OwnGradQuery(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
-                           int warp)
-      : staged_(block.dq_strips[warp][0] + tile::lane_index()) {
-    const int head = blockIdx.x * args.plan.heads_per_item + visit.head - item.first_head;
-    const int tile = head * ceil_div<uint32_t>(args.params.problem.queries, Block::kQueryTile) + visit.tile;
-    sum_ = static_cast<float4*>(args.own_grad_query) + (tile * Block::Threads::kConsumerWarps + warp) * kGroups * 32 +
-           tile::lane_index();
-  }
-
-  SDPA_DEVICE void fetch() const {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      ptx::copy_async(ptx::shared_address(staged_ + 32 * group), sum_ + 32 * group, true);
-    }
-  }
-
-  SDPA_DEVICE void add_to(tile::Accumulator<Block::kDqChannels>& strip) const {
-    ptx::wait_for_copies();
-#pragma unroll
-    for (int group = 0, i = 0; group < kGroups; ++group, i += 4) {
-      const float4 sum = staged_[32 * group];
-      strip[i] += sum.x, strip[i + 1] += sum.y, strip[i + 2] += sum.z, strip[i + 3] += sum.w;
-    }
-  }
-
-  SDPA_DEVICE void store(const tile::Accumulator<Block::kDqChannels>& strip) const {
-#pragma unroll
-    for (int group = 0, i = 0; group < kGroups; ++group, i += 4) {
-      sum_[32 * group] = make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
-    }
-  }
-
- private:
-  static constexpr int kGroups = Block::kDqChannels / 8;
-
-  float4* staged_;
-  float4* sum_;
-};
+SDPA_DEVICE float4* own_sum(const BackwardArgs& args, const BackwardItem& item, const Visit& visit, int warp) {
+  const int head = blockIdx.x * args.plan.heads_per_item + visit.head - item.first_head;
+  const int tile = head * ceil_div<uint32_t>(args.params.problem.queries, Block::kQueryTile) + visit.tile;
+  return static_cast<float4*>(args.own_grad_query) +
+         (tile * Block::Threads::kConsumerWarps + warp) * (Block::kDqChannels / 8 * 32) + tile::lane_index();
+}
 
 // At the start of a visit, for write_grad_query() at its end.
 template <class Block>
 SDPA_DEVICE void resume_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
                                    int flags, int warp) {
   if constexpr (Block::kBulkDq) {
-    if (args.own_grad_query && has_any(flags, Visit::kResumed))
-      OwnGradQuery<Block>(args, block, item, visit, warp).fetch();
+    if (!args.own_grad_query || !has_any(flags, Visit::kResumed)) return;
+    const float4* sum = own_sum<Block>(args, item, visit, warp);
+#pragma unroll
+    for (int group = 0; group < Block::kDqChannels / 8; ++group) {
+      ptx::copy_async(ptx::shared_address(&block.dq_strips[warp][group][tile::lane_index()]), sum + 32 * group, true);
+    }
   }
 }
 
@@ -77,41 +63,42 @@ SDPA_DEVICE void resume_grad_query(const BackwardArgs& args, Block& block, const
 template <class Block>
 SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
                                   int flags, int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
-  if (args.grad_query_sum) {
-    const bool has_writer = Block::has_dq_writers(args);
-    if (has_writer) ptx::mbarrier_wait(block.dq_allowed[count % 2], count / 2 & 1);
-    if constexpr (Block::kBulkDq) {
-#pragma unroll
-      for (int i = 0; i < strip.kCount; i += 4) {
-        block.dq_strips[warp][i / 4][tile::lane_index()] =
-            make_float4(strip[i], strip[i + 1], strip[i + 2], strip[i + 3]);
-      }
-    } else {
-      const auto [sum, groups] = GradQueryStrip::of<Block>(args, item, visit.head, visit.tile, warp);
-      reduce_strip(sum, groups, strip);
+  const RowView& to = args.params.grad_query;
+  if (!to) return;
+  const bool has_writer = Block::has_dq_writers(args);
+  if (has_writer) ptx::mbarrier_wait(block.dq_allowed[count % 2], count / 2 & 1);
+  if constexpr (Block::kBulkDq) {
+    float4* staged = block.dq_strips[warp][0] + tile::lane_index();
+    if (has_writer) flags = Block::relays_dq(args) ? block.dq_flags[count % 2] : Visit::kContinued;
+    if (has_writer && has_any(flags, Visit::kContinued)) {
+      store_strip(staged, strip);
+      return warp_arrive(block.dq_written[count % 2]);
+    }
+    if (has_any(flags, Visit::kResumed)) {
+      ptx::wait_for_copies();
+      add_strip(strip, staged);
     }
     if (has_writer) warp_arrive(block.dq_written[count % 2]);
-  } else if (const RowView& to = args.params.grad_query) {
-    if constexpr (Block::kBulkDq) {
-      if (args.own_grad_query) {
-        const OwnGradQuery<Block> own(args, block, item, visit, warp);
-        if (has_any(flags, Visit::kResumed)) own.add_to(strip);
-        if (has_any(flags, Visit::kContinued)) return own.store(strip);
-      }
-    }
-    const int first_channel = Block::slice_start(item) + Block::dq_channel(warp / 4);
-    const auto row = [&](int query) {
-      return query < item.sequence.queries
-                 ? to.row<tile::Element<Block::kType>>(item.batch, visit.head, item.sequence.query_start + query) +
-                       first_channel
-                 : nullptr;
-    };
-    uint32_t lane_row = tile::lane_row();
-    ptx::pin(lane_row);  // Or the sum below is worked out before the main loop, and spilled.
-    const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + lane_row;
-    strip.scale(args.params.problem.scale);
-    tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args.params.problem.head_dim - first_channel);
+    if (has_any(flags, Visit::kContinued)) return store_strip(own_sum<Block>(args, item, visit, warp), strip);
+  } else if (args.grad_query_sum) {
+    const auto [sum, groups] = GradQueryStrip::of<Block>(args, item, visit.head, visit.tile, warp);
+    reduce_strip(sum, groups, strip);
+    if (has_writer) warp_arrive(block.dq_written[count % 2]);
+    return;
   }
+
+  const int first_channel = Block::slice_start(item) + Block::dq_channel(warp / 4);
+  const auto row = [&](int query) {
+    return query < item.sequence.queries
+               ? to.row<tile::Element<Block::kType>>(item.batch, visit.head, item.sequence.query_start + query) +
+                     first_channel
+               : nullptr;
+  };
+  uint32_t lane_row = tile::lane_row();
+  ptx::pin(lane_row);  // Or the sum below is worked out before the main loop, and spilled.
+  const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + lane_row;
+  strip.scale(args.params.problem.scale);
+  tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args.params.problem.head_dim - first_channel);
 }
 
 // Where a warp's strip of scores lies. Its rows are keys.

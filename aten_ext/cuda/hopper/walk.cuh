@@ -14,7 +14,7 @@ struct alignas(16) Visit {
   static constexpr int kMasked = 4;      // The mask's bits apply.
   static constexpr int kBiased = 8;      // The bias applies.
   static constexpr int kResiduals = 16;  // Some logsumexp in the call is large, so RowStats::residual applies.
-  // Where a block keeps its own sum for dQ: whether it visits these queries for earlier keys, and for later ones.
+  // Where a sum for dQ is a block's own, or relayed: whether other visits add to it before this one, and after it.
   static constexpr int kResumed = 32;
   static constexpr int kContinued = 64;
 
@@ -69,11 +69,6 @@ SDPA_DEVICE void find_mask_tile(Visit& visit, const tile::TileSummary& mask, int
   static_assert(kWords % (32 * kSectorWords) == 0, "each lane takes as many sectors");
 #pragma unroll
   for (int word = 0; word < kWords; word += 32 * kSectorWords) ptx::prefetch(bits + word);
-}
-
-// The tiles of this size that a range touches.
-SDPA_DEVICE Range tiles_of(Range range, int size) {
-  return range.end > range.begin ? Range{range.begin / size, ceil_div(range.end, size)} : Range{0, 0};
 }
 
 // A run of tiles along one axis, and which of them need no masking by position.

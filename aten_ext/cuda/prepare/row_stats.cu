@@ -26,6 +26,25 @@ SDPA_DEVICE void flag_share(const BackwardParams& params, float threshold, bool&
   if (threadIdx.x == 0) flag = large;
 }
 
+// The key tiles that visit the tile of this query. The whole warp must ask about the same one.
+SDPA_DEVICE int count_visitors(const RowStatsRequest& request, const Sequence& sequence, int batch, int head,
+                               int query) {
+  const Visiting& visiting = request.visiting;
+  const int query_tile = query / request.query_tile, first = query_tile * request.query_tile;
+  if (first >= sequence.queries) return 0;
+  const Range keys = sequence.keys_seen_by_any({first, smaller(first + request.query_tile, sequence.queries)});
+  const Range tiles = tiles_of(keys, visiting.key_tile);
+  if (!visiting.mask_tiles && !visiting.bias_tiles) return tiles.end - tiles.begin;
+  int visitors = 0;
+  for (int key_tile = tiles.begin + tile::lane_index(); key_tile < tiles.end; key_tile += 32) {
+    const auto hides = [&](const tile::TileSummary& summary) {
+      return summary && summary.state(batch, head, query_tile, key_tile) == tile::TileState::empty;
+    };
+    visitors += !hides(visiting.mask_tiles) && !hides(visiting.bias_tiles);
+  }
+  return __reduce_add_sync(tile::kAllLanes, visitors);
+}
+
 template <DType kType>
 __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_constant__ RowStatsArgs args) {
   begin_pass();
@@ -48,14 +67,20 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   const int batch_head = batch * problem.heads + head;
   const Sequence sequence = problem.sequence(batch);
 
+  using Element = tile::Element<kType>;
+  const int row = sequence.query_start + query;
   float delta = 0.f, logsumexp = INFINITY;
   if (query < sequence.queries) {
-    using Element = tile::Element<kType>;
-    const int row = sequence.query_start + query;
     logsumexp = params.logsumexp.row(batch_head)[query];
     delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
                                      params.grad_out.row<Element>(batch, head, row), problem.value_dim);
-    if (args.request.clears_grad_query) {
+  }
+  if (args.request.clears_unvisited || stats.tallies) {
+    const int visitors = count_visitors(args.request, sequence, batch, head, query);
+    if (stats.tallies && query % args.request.query_tile == 0 && threadIdx.x == 0) {
+      stats.tallies[(batch_head * stats.delta.length + query) / args.request.query_tile] = Tally::expecting(visitors);
+    }
+    if (args.request.clears_unvisited && visitors == 0 && query < sequence.queries) {
       using Chunk = tile::Chunk<kType>;
       for (int channel = threadIdx.x % 4 * Chunk::kCount; channel < problem.head_dim; channel += 4 * Chunk::kCount) {
         Chunk{}.store(params.grad_query.row<Element>(batch, head, row) + channel);
@@ -78,11 +103,14 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
   const int64_t zeroed_floats = request.zeroed_bytes / sizeof(float);
 
   // One allocation, since each costs host time.
-  float* memory = context.scratch<float>(zeroed_floats + 2 * rows + (problem.bias ? rows + RowStats::kShares / 4 : 0));
+  const int64_t plane_floats = 2 * rows + (problem.bias ? rows + RowStats::kShares / 4 : 0);
+  const int64_t tally_floats = request.makes_tallies ? rows / request.query_tile * sizeof(Tally) / sizeof(float) : 0;
+  float* memory = context.scratch<float>(zeroed_floats + plane_floats + tally_floats);
   float* planes = memory + zeroed_floats;
   RowStats stats{.logsumexp = {planes, length},
                  .delta = {planes + rows, length},
                  .large_logsumexp = request.large_logsumexp,
+                 .tallies = request.makes_tallies ? reinterpret_cast<Tally*>(planes + plane_floats) : nullptr,
                  .zeroed = memory};
   if (problem.bias) {
     stats.residual = {planes + 2 * rows, length};

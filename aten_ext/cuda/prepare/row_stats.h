@@ -3,15 +3,26 @@
 
 #include "core/params.h"
 #include "cuda/context.h"
+#include "cuda/prepare/tally.h"
+#include "cuda/tile/summary.h"
 
 namespace sdpa_memeff::prepare {
+
+// What decides which tiles of keys a kernel takes to a tile of queries, beside their positions.
+struct Visiting {
+  int key_tile = 0;
+  tile::TileSummary mask_tiles;
+  tile::TileSummary bias_tiles;
+};
 
 struct RowStatsRequest {
   int query_tile;        // Rows are padded to a multiple of this, which is a multiple of 32.
   bool in_log2 = false;  // Give the logsumexp in log2 units.
   float large_logsumexp = kLargeLogsumexp;
-  bool clears_grad_query = false;
-  size_t zeroed_bytes = 0;  // Scratch to clear on the way; a multiple of 16.
+  Visiting visiting;
+  bool clears_unvisited = false;  // Zero dQ in the tiles of queries that no keys visit.
+  bool makes_tallies = false;     // For a relay in which blocks draw tickets.
+  size_t zeroed_bytes = 0;        // Scratch to clear on the way; a multiple of 16.
 };
 
 struct RowStats {
@@ -24,6 +35,7 @@ struct RowStats {
   StatView residual;
   bool* large = nullptr;
   float large_logsumexp = kLargeLogsumexp;
+  Tally* tallies = nullptr;  // [batch, head, query tile]
   void* zeroed = nullptr;
 };
 

@@ -5,16 +5,20 @@
 
 namespace sdpa_memeff::ptx {
 
-// Spins until another block has released `value`.
-SDPA_DEVICE void acquire_when_equal(const int* flag, int value) {
+// Spins until other blocks have released `value` or more.
+SDPA_DEVICE void acquire_at_least(const int* flag, int value) {
   int seen;
   do {
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen != value);
+  } while (seen < value);
 }
 
 SDPA_DEVICE void release(int* flag, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+SDPA_DEVICE void release_adding(int* flag, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(flag), "r"(amount) : "memory");
 }
 
 // Orders this thread's ordinary accesses to global memory with those of its bulk copies.

@@ -20,12 +20,14 @@ void add_vector(float* to, std::initializer_list<float> terms) {
 
 }  // namespace
 
-void acquire_when_equal(const int* flag, int value) {
+void acquire_at_least(const int* flag, int value) {
   this_thread().flag = flag;
-  while (*flag != value) suspend(Wait::global_flag, 0, value);
+  while (*flag < value) suspend(Wait::global_flag, 0, value);
 }
 
 void release(int* flag, int value) { *flag = value; }
+
+void release_adding(int* flag, int amount) { *flag += amount; }
 
 void reduce_add(float* to, float a, float b, float c, float d) { add_vector(to, {a, b, c, d}); }
 

@@ -29,7 +29,7 @@ std::string describe(const Block& block, const Wait& wait) {
       return format("wait for %d registers each, but the block has only %d to spare", wait.value,
                     block.spare_registers);
     case Wait::global_flag:
-      return format("wait for a global flag to become %d", wait.value);
+      return format("wait for a global flag to reach %d", wait.value);
     default:
       return "have exited";
   }

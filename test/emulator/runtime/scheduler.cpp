@@ -66,7 +66,7 @@ bool run_some_warp(Block& block) {
 bool wake_flag_waiters(Block& block) {
   bool woken = false;
   for (Thread& thread : block.threads) {
-    if (thread.wait.kind != Wait::global_flag || *thread.flag != thread.wait.value) continue;
+    if (thread.wait.kind != Wait::global_flag || *thread.flag < thread.wait.value) continue;
     wake(thread);
     woken = true;
   }

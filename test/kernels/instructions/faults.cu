@@ -49,7 +49,7 @@ TEST(fault_deadlock_names_the_warps) {
   });
   expect_report("wait for a global flag", {4, 1}, [] {
     static int flag;
-    blockIdx.x == 3 ? ptx::release(&flag, 1) : ptx::acquire_when_equal(&flag, 1);
+    blockIdx.x == 3 ? ptx::release(&flag, 1) : ptx::acquire_at_least(&flag, 1);
   });
 }
 

@@ -79,7 +79,7 @@ TEST(elect_one_picks_the_same_lane_of_each_warp) {
 // Three blocks take turns to append a digit. state[0] is the turn.
 __global__ void take_turns(int* const state) {
   for (int turn = blockIdx.x; turn < kRounds; turn += gridDim.x) {
-    ptx::acquire_when_equal(state, turn);
+    ptx::acquire_at_least(state, turn);
     state[1] = 10 * state[1] + turn + 1;
     ptx::release(state, turn + 1);
   }
@@ -89,6 +89,23 @@ TEST(acquire_and_release_order_blocks) {
   const DeviceVector<int> state(std::vector<int>{0, 0});
   cuda::launch<take_turns>({.blocks = 3, .threads = 1}, state.data(), nullptr);
   expect_equal<int>("state", state.read(), {kRounds, 123456789});
+}
+
+// Each block leaves a number and counts itself in state[0]. The last block adds up those of the others.
+__global__ void gather(int* const state) {
+  const int others = gridDim.x - 1;
+  if (blockIdx.x < others) {
+    state[1 + blockIdx.x] = 10 << blockIdx.x;
+    return ptx::release_adding(state, 2);
+  }
+  ptx::acquire_at_least(state, 2 * others - 1);
+  for (int other = 0; other < others; ++other) state[1 + others] += state[1 + other];
+}
+
+TEST(releases_add_up) {
+  const DeviceVector<int> state(std::vector<int>(5));
+  cuda::launch<gather>({.blocks = 4, .threads = 1}, state.data(), nullptr);
+  expect_equal<int>("state", state.read(), {6, 10, 20, 40, 70});
 }
 
 __global__ void add_vectors(float* const sums) {

@@ -177,7 +177,7 @@ __global__ void add_in_turn(const __grid_constant__ BulkArgs args) {
   ptx::prefetch(args.from + blockIdx.x);
   for (int i = 0; i < 4; ++i) terms[i] = args.from[blockIdx.x];
   ptx::fence_async_shared();
-  ptx::acquire_when_equal(turn, blockIdx.x);
+  ptx::acquire_at_least(turn, blockIdx.x);
   ptx::fence_async_global();
   ptx::bulk_reduce_add(args.sums, ptx::shared_address(terms), 16);
   ptx::bulk_commit();

@@ -5,8 +5,9 @@
 
 namespace sdpa_memeff::ptx {
 
-void acquire_when_equal(const int* flag, int value);
+void acquire_at_least(const int* flag, int value);
 void release(int* flag, int value);
+void release_adding(int* flag, int amount);
 inline void fence_async_global() {}
 
 void reduce_add(float* to, float a, float b, float c, float d);
