@@ -61,15 +61,26 @@ class DeviceScope {
 };
 
 // Goes back to the caching allocator when the call returns, which hands it out again only for later work on this
-// stream.
+// stream. Small requests share a slab, because each trip to that allocator shows in the host time of a small call.
 class Scratch final : public cuda::Allocator {
  public:
   void* allocate(size_t bytes) override {
-    return blocks_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+    if (bytes == 0 || bytes > kSlabBytes / 2) return new_block(bytes);
+    bytes = round_up(bytes, kAlignment);
+    if (bytes > left_) slab_ = new_block(left_ = kSlabBytes);
+    return slab_ + (left_ -= bytes);
   }
 
  private:
+  static constexpr size_t kSlabBytes = 256 << 10, kAlignment = 512;
+
+  char* new_block(size_t bytes) {
+    return static_cast<char*>(blocks_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get());
+  }
+
   c10::SmallVector<c10::DataPtr, 8> blocks_;
+  char* slab_ = nullptr;
+  size_t left_ = 0;  // At its start.
 };
 
 class CudaBackend final : public Backend {
