@@ -220,7 +220,9 @@ def main() -> int:
     require_stock_pytorch_on_a_gpu(parser)
 
     warnings.simplefilter("ignore")  # Each backend that refuses a call explains at length.
-    report = run(chosen, args.flex, args.json)
+    # A model hands over to autograd's thread once a step, not once a call, and that can take longer than a short call.
+    with torch.autograd.set_multithreading_enabled(False):
+        report = run(chosen, args.flex, args.json)
     print(markdown(report))
     if args.chart:
         draw_chart(report, args.chart)
