@@ -59,6 +59,12 @@ struct Sequence {
   SDPA_HOST_DEVICE Range keys_seen_by_all(Range rows) const { return keys_seen_by_any({rows.end - 1, rows.begin + 1}); }
   SDPA_HOST_DEVICE Range keys_seen_by(int query) const { return keys_seen_by_any({query, query + 1}); }
 
+  // The tiles of keys that a tile of queries sees any of.
+  SDPA_HOST_DEVICE Range key_tiles_seen_by(int query_tile, int tile_queries, int tile_keys) const {
+    const Range rows{query_tile * tile_queries, smaller((query_tile + 1) * tile_queries, queries)};
+    return rows.end > rows.begin ? tiles_of(keys_seen_by_any(rows), tile_keys) : Range{0, 0};
+  }
+
   // The queries that see at least one of these keys, and those that see all of them.
   SDPA_HOST_DEVICE Range queries_seeing_any(Range columns) const {
     return {larger(columns.begin - highest, 0), smaller(columns.end - lowest, queries)};

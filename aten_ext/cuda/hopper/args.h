@@ -17,8 +17,7 @@ struct Inputs {
   TensorMap key;
   TensorMap value;
   TensorMap bias;  // A box of one row when the queries share it.
-  tile::TileSummary mask_tiles;
-  tile::TileSummary bias_tiles;
+  tile::Summaries summaries;
   int* next_item;     // Starts at 0; for a dynamic schedule.
   bool coarse;        // See Products.
   const int* pieces;  // Of fp32 inputs, where the GPU chose between quick and exact ones.

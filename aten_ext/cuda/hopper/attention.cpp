@@ -50,9 +50,9 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
   }
   int* counter = request.counter_to_clear;
   if (problem.mask)
-    inputs.mask_tiles = prepare::summarize_mask(problem, request.shape, context, std::exchange(counter, nullptr));
+    inputs.summaries.mask = prepare::summarize_mask(problem, request.shape, context, std::exchange(counter, nullptr));
   if (request.summarize_bias) {
-    inputs.bias_tiles = prepare::summarize_bias(problem, request.shape, context, std::exchange(counter, nullptr));
+    inputs.summaries.bias = prepare::summarize_bias(problem, request.shape, context, std::exchange(counter, nullptr));
   }
   if (counter) cuda::clear(counter, sizeof(int), context);
   return inputs;
@@ -108,7 +108,8 @@ void prepare_sums(BackwardArgs& args, const cuda::Context& context) {
       params,
       {.query_tile = variant.query_tile,
        .in_log2 = variant.scores == plan::Scores::plain,
-       .visiting = {variant.key_tile, args.inputs.mask_tiles, args.inputs.bias_tiles},
+       .key_tile = variant.key_tile,
+       .summaries = args.inputs.summaries,
        .clears_unvisited = params.grad_query && writes_dq && args.plan.skips_tiles,
        .makes_tallies = args.plan.draws_tickets(),
        .zeroed_bytes = kCounterBytes + query_bytes + bias_bytes + round_up<size_t>(turn_bytes, 16)},

@@ -74,7 +74,7 @@ class GradQueryWriter {
     const auto visits = [&](int key_tile) { return content_flags(args_, item, head, tile, key_tile); };
     if (!visits(item.key_tile)) return 0;
     if (!args_.plan.ordered_dq) return Visit::kVisible;
-    const Range key_tiles = key_tiles_of<Block::kQueryTile, Block::kKeyTile>(item, tile);
+    const Range key_tiles = item.sequence.key_tiles_seen_by(tile, Block::kQueryTile, Block::kKeyTile);
     int later = item.key_tile + 1, earlier = item.key_tile - 1;
     while (later < key_tiles.end && !visits(later)) ++later;
     while (relays() && earlier >= key_tiles.begin && !visits(earlier)) --earlier;

@@ -52,13 +52,6 @@ SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item
   return content_flags(args.inputs, args.params.problem, item.batch, head, query_tile, key_tile);
 }
 
-// The key tiles that the band lets a tile of queries see.
-template <int kQueryTile, int kKeyTile>
-SDPA_DEVICE Range key_tiles_of(const BackwardItem& item, int tile) {
-  const Range queries{tile * kQueryTile, smaller((tile + 1) * kQueryTile, item.sequence.queries)};
-  return tiles_of(item.sequence.keys_seen_by_any(queries), kKeyTile);
-}
-
 // An item's candidates are its heads within its query tiles, so that the key tiles of a stream read the same rows at
 // about the same time, however many query tiles each has. Calls use(head, query tile) for the n-th, after the stagger.
 template <class Use>

@@ -45,7 +45,7 @@ class BackwardProducer {
     for_each_visit(args_, item, inspect, [&](int head, int tile, int flags) {
       if (left == 1) request_after(item);
       Visit visit{flags, tile, head};
-      find_mask_tile<Block::kMaskWords>(visit, args_.inputs.mask_tiles, item.batch, head, tile, item.key_tile);
+      find_mask_tile<Block::kMaskWords>(visit, args_.inputs.summaries.mask, item.batch, head, tile, item.key_tile);
       load_queries(item, visit);
       if constexpr (Block::kStreamed) {
         stream_chunks(item, visit);
@@ -65,7 +65,7 @@ class BackwardProducer {
 
   SDPA_DEVICE int own_sum_flags(const BackwardItem& item, int head, int tile) const {
     if (!Block::kBulkDq || args_.plan.tiles_per_draw == 1) return 0;
-    const Range key_tiles = key_tiles_of<Block::kQueryTile, Block::kKeyTile>(item, tile);
+    const Range key_tiles = item.sequence.key_tiles_seen_by(tile, Block::kQueryTile, Block::kKeyTile);
     int flags = 0;
 #pragma unroll 1
     for (int other = key_tiles.begin; other < key_tiles.end; ++other) {

@@ -168,7 +168,7 @@ class BackwardStrip {
   SDPA_DEVICE Bits find_visible(const BackwardItem& item, const Visit& visit) const {
     Bits visible;
     if (visit.flags & Visit::kMasked) {
-      const uint32_t* bits = args_.inputs.mask_tiles.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
+      const uint32_t* bits = args_.inputs.summaries.mask.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         visible.keep_summary(half, bits, first_key() + tile::lane_row() + 8 * half);

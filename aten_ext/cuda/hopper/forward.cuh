@@ -318,7 +318,7 @@ class ForwardConsumer {
       }
     }
     if (visit.flags & Visit::kMasked) {
-      const uint32_t* bits = args_.inputs.mask_tiles.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
+      const uint32_t* bits = args_.inputs.summaries.mask.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
 #pragma unroll
       for (int half = 0; half < 2; ++half) visible.keep_summary(half, bits, place().query_in_tile(place().row(half)));
     }

@@ -51,7 +51,8 @@ class ForwardProducer {
       if (--left == 0) queue_.request();
       const int tile = tiles.tile(n);
       Visit visit{.flags = flags | tiles.edge_flag(tile, Block::kKeyTile), .tile = tile};
-      find_mask_tile<Block::kMaskWords>(visit, args_.inputs.mask_tiles, item.batch, item.head, item.query_tile, tile);
+      find_mask_tile<Block::kMaskWords>(visit, args_.inputs.summaries.mask, item.batch, item.head, item.query_tile,
+                                        tile);
       if constexpr (Block::kStreamed) {
         stream_chunks(item, visit);
       } else {

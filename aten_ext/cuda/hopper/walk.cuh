@@ -46,15 +46,10 @@ struct Item {
 // What the mask and the bias have to say about a tile.
 SDPA_DEVICE int content_flags(const Inputs& inputs, const Problem& problem, int batch, int head, int query_tile,
                               int key_tile) {
-  using tile::TileState;
-  const auto state = [&](const tile::TileSummary& summary, const ScoreView& view) {
-    if (!summary) return view ? TileState::partial : TileState::full;
-    return summary.state(batch, head, query_tile, key_tile);
-  };
-  const TileState mask = state(inputs.mask_tiles, problem.mask), bias = state(inputs.bias_tiles, problem.bias);
-  if (mask == TileState::empty || bias == TileState::empty) return 0;
-  return Visit::kVisible | (mask == TileState::partial ? Visit::kMasked : 0) |
-         (bias == TileState::partial ? Visit::kBiased : 0);
+  const auto states = inputs.summaries.states(batch, head, query_tile, key_tile);
+  if (states.skipped()) return 0;
+  return Visit::kVisible | (problem.mask && states.mask == tile::TileState::partial ? Visit::kMasked : 0) |
+         (problem.bias && states.bias == tile::TileState::partial ? Visit::kBiased : 0);
 }
 
 // Completes a visit to a masked tile, whose bits are kWords long. They start for the L1 cache now, because a consumer
@@ -88,7 +83,7 @@ struct Candidates {
 // The lanes look at 32 of `count` candidates at a time. inspect(n) is 0 for one to skip.
 template <class Inspect>
 SDPA_DEVICE int count_visits(const Inputs& inputs, int count, Inspect inspect) {
-  if (!inputs.mask_tiles && !inputs.bias_tiles) return count;
+  if (!inputs.summaries) return count;
   int visits = 0;
 #pragma unroll 1
   for (int base = 0; base < count; base += 32) {

@@ -89,8 +89,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     const TilePosition at = owned.plus(index, args.plan.summed);
     const QueryBlock<C> block = block_at(at);
     const bool in_band = block.has(0) && block.key_tiles().begin <= at.key_tile && at.key_tile < block.key_tiles().end;
-    return in_band ? state_of(args.scoring.summary, at.batch, at.head, at.query_tile, at.key_tile)
-                   : tile::TileState::empty;
+    return in_band ? args.scoring.summary.state(at.batch, at.head, at.query_tile, at.key_tile) : tile::TileState::empty;
   });
   Visit<int64_t> visit;
   TilePosition upcoming;

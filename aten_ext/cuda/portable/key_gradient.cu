@@ -25,7 +25,7 @@ struct KeyBlock {
       : place(grid),
         sequence(problem.sequence(place.batch)),
         keys{place.tile * C::kRows, smaller((place.tile + 1) * C::kRows, sequence.keys)},
-        query_tiles(tiles_in<C::kColumns>(sequence.queries_seeing_any(keys))) {}
+        query_tiles(tiles_of(sequence.queries_seeing_any(keys), C::kColumns)) {}
 
   SDPA_DEVICE int key(int row) const { return keys.begin + row; }
   SDPA_DEVICE bool has(int row) const { return key(row) < keys.end; }
@@ -48,7 +48,7 @@ struct KeyBlock {
     const int count = scoring.problem.group() * (query_tiles.end - query_tiles.begin);
     return Walk(place.split, count, splits, [&scoring, this](int position) {
       const QueryTile tile = query_tile(scoring.problem, position);
-      return state_of(scoring.summary, place.batch, tile.head, tile.index, place.tile);
+      return scoring.summary.state(place.batch, tile.head, tile.index, place.tile);
     });
   }
 

@@ -69,12 +69,12 @@ struct QueryBlock {
     return {batch, sequence, queries(), {head(upper), head(lower)}, {query(upper), query(lower)}};
   }
 
-  SDPA_DEVICE Range key_tiles() const { return tiles_in<C::kColumns>(sequence.keys_seen_by_any(queries())); }
+  SDPA_DEVICE Range key_tiles() const { return tiles_of(sequence.keys_seen_by_any(queries()), C::kColumns); }
 
   // Over the tiles of keys that these queries may see. Splits take them in turns, so they share any padding evenly.
   SDPA_DEVICE auto walk(const tile::TileSummary& summary, int split = 0, int splits = 1) const {
     return Walk(key_tiles().begin + split, key_tiles().end, splits, [&summary, this](int key_tile) {
-      return state_of(summary, batch, first_head, first_query / C::kRows, key_tile);
+      return summary.state(batch, first_head, first_query / C::kRows, key_tile);
     });
   }
 

@@ -20,18 +20,6 @@ struct Place {
   }
 };
 
-// The tiles of kSize that meet a range.
-template <int kSize>
-SDPA_DEVICE Range tiles_in(Range range) {
-  return range.begin < range.end ? Range{range.begin / kSize, ceil_div(range.end, kSize)} : Range{0, 0};
-}
-
-// Without a summary, every tile may have something to apply.
-SDPA_DEVICE tile::TileState state_of(const tile::TileSummary& summary, int batch, int head, int query_tile,
-                                     int key_tile) {
-  return summary ? summary.state(batch, head, query_tile, key_tile) : tile::TileState::partial;
-}
-
 template <class Index>
 struct Visit {
   Index index;  // Negative after the last tile.

@@ -26,21 +26,14 @@ SDPA_DEVICE void flag_share(const BackwardParams& params, float threshold, bool&
   if (threadIdx.x == 0) flag = large;
 }
 
-// The key tiles that visit the tile of this query. The whole warp must ask about the same one.
+// The key tiles that visit a tile of queries. The whole warp must ask about the same one.
 SDPA_DEVICE int count_visitors(const RowStatsRequest& request, const Sequence& sequence, int batch, int head,
-                               int query) {
-  const Visiting& visiting = request.visiting;
-  const int query_tile = query / request.query_tile, first = query_tile * request.query_tile;
-  if (first >= sequence.queries) return 0;
-  const Range keys = sequence.keys_seen_by_any({first, smaller(first + request.query_tile, sequence.queries)});
-  const Range tiles = tiles_of(keys, visiting.key_tile);
-  if (!visiting.mask_tiles && !visiting.bias_tiles) return tiles.end - tiles.begin;
+                               int query_tile) {
+  const Range tiles = sequence.key_tiles_seen_by(query_tile, request.query_tile, request.key_tile);
+  if (!request.summaries) return tiles.end - tiles.begin;
   int visitors = 0;
   for (int key_tile = tiles.begin + tile::lane_index(); key_tile < tiles.end; key_tile += 32) {
-    const auto hides = [&](const tile::TileSummary& summary) {
-      return summary && summary.state(batch, head, query_tile, key_tile) == tile::TileState::empty;
-    };
-    visitors += !hides(visiting.mask_tiles) && !hides(visiting.bias_tiles);
+    visitors += !request.summaries.states(batch, head, query_tile, key_tile).skipped();
   }
   return __reduce_add_sync(tile::kAllLanes, visitors);
 }
@@ -61,7 +54,8 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   }
 
   Digits digits = digits_of(block_from_the_end());
-  const int query = digits.take(stats.delta.length / kRowsPerBlock) * kRowsPerBlock + threadIdx.x / 4;
+  const int first_query = digits.take(stats.delta.length / kRowsPerBlock) * kRowsPerBlock;
+  const int query = first_query + threadIdx.x / 4;
   const int head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
   if (batch >= problem.batch) return;
   const int batch_head = batch * problem.heads + head;
@@ -75,9 +69,10 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
     delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
                                      params.grad_out.row<Element>(batch, head, row), problem.value_dim);
   }
-  if (args.request.clears_unvisited || stats.tallies) {
-    const int visitors = count_visitors(args.request, sequence, batch, head, query);
-    if (stats.tallies && query % args.request.query_tile == 0 && threadIdx.x == 0) {
+  const bool owns_tally = stats.tallies && first_query % args.request.query_tile == 0 && threadIdx.x < 32;
+  if (args.request.clears_unvisited || owns_tally) {
+    const int visitors = count_visitors(args.request, sequence, batch, head, first_query / args.request.query_tile);
+    if (owns_tally && threadIdx.x == 0) {
       stats.tallies[(batch_head * stats.delta.length + query) / args.request.query_tile] = Tally::expecting(visitors);
     }
     if (args.request.clears_unvisited && visitors == 0 && query < sequence.queries) {

@@ -8,18 +8,12 @@
 
 namespace sdpa_memeff::prepare {
 
-// What decides which tiles of keys a kernel takes to a tile of queries, beside their positions.
-struct Visiting {
-  int key_tile = 0;
-  tile::TileSummary mask_tiles;
-  tile::TileSummary bias_tiles;
-};
-
 struct RowStatsRequest {
   int query_tile;        // Rows are padded to a multiple of this, which is a multiple of 32.
   bool in_log2 = false;  // Give the logsumexp in log2 units.
   float large_logsumexp = kLargeLogsumexp;
-  Visiting visiting;
+  int key_tile = 0;  // With the summaries, this tells which tiles of keys visit a tile of queries.
+  tile::Summaries summaries;
   bool clears_unvisited = false;  // Zero dQ in the tiles of queries that no keys visit.
   bool makes_tallies = false;     // For a relay in which blocks draw tickets.
   size_t zeroed_bytes = 0;        // Scratch to clear on the way; a multiple of 16.

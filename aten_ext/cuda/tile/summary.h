@@ -35,12 +35,32 @@ struct TileSummary {
   SDPA_HOST_DEVICE int64_t index(int batch, int head, int query_tile, int key_tile) const {
     return batch * batch_stride + head * head_stride + int64_t{query_tile} * query_stride + key_tile * key_stride;
   }
-  // Empty, full or partial.
+  // Empty, full or partial. Without a summary, every tile may have something to apply.
   SDPA_HOST_DEVICE TileState state(int batch, int head, int query_tile, int key_tile) const {
+    if (!states) return TileState::partial;
     const TileState stored = states[index(batch, head, query_tile, key_tile)];
     return stored == TileState::low ? TileState::empty : stored;
   }
   SDPA_HOST_DEVICE explicit operator bool() const { return states != nullptr; }
+};
+
+// Of a call's mask and its bias. A relay is sound only if those who count a tile's visitors skip what the visitors do,
+// so both ask here.
+struct Summaries {
+  TileSummary mask;
+  TileSummary bias;
+
+  struct States {
+    TileState mask;
+    TileState bias;
+
+    SDPA_HOST_DEVICE bool skipped() const { return mask == TileState::empty || bias == TileState::empty; }
+  };
+
+  SDPA_HOST_DEVICE States states(int batch, int head, int query_tile, int key_tile) const {
+    return {mask.state(batch, head, query_tile, key_tile), bias.state(batch, head, query_tile, key_tile)};
+  }
+  SDPA_HOST_DEVICE explicit operator bool() const { return mask || bias; }
 };
 
 }  // namespace sdpa_memeff::tile
