@@ -65,6 +65,16 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
   return plan;
 }
 
+// A launch costs the host some 4 microseconds, which shows in a call that the GPU finishes sooner than the host queues
+// it. But one block takes about as long to cut this many numbers as the whole pass does. Measured on an H100.
+bool repays_cutting_in_kernel(const Problem& problem, const HopperForward& plan) {
+  constexpr int kMostNumbers = 16 << 10;
+  const ForwardVariant& variant = kForwardVariants[plan.variant];
+  const int64_t keys = ceil_div<int>(ceil_div(problem.keys, variant.key_tile), plan.key_splits) * variant.key_tile;
+  return variant.splits_queries() && plan.schedule.items() == plan.schedule.blocks &&
+         keys * (problem.head_dim + problem.value_dim) <= kMostNumbers;
+}
+
 // A block that takes all of a stream's keys keeps its own sum for dQ, which spares the passes that clear and convert a
 // shared one. That counts beside short streams, as long as they divide evenly and the blocks' sums stay in the cache.
 bool repays_whole_streams(const Problem& problem, int64_t sum_floats, bool uneven, int64_t streams, int slots) {
@@ -98,7 +108,9 @@ BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
 std::optional<HopperForward> plan_hopper_forward(const Problem& problem, bool trains, const cuda::Device& device) {
   const int variant = choose_forward_variant(problem, trains, device);
   if (variant < 0) return {};
-  return plan_forward(problem, device, variant, false);
+  HopperForward plan = plan_forward(problem, device, variant, false);
+  plan.cuts_pieces = trains && repays_cutting_in_kernel(problem, plan);
+  return plan;
 }
 
 HopperForward plan_hopper_replay(const Problem& problem, const cuda::Device& device) {

@@ -19,6 +19,7 @@ struct HopperForward {
   Divisor group;  // Query heads for each key head.
   bool summarize_bias;
   bool stages_output;
+  bool cuts_pieces;  // Each block has one item, and cuts exact pieces of its fp32 K and V itself.
   StreamOrder order;
   Schedule schedule;  // A stream is ((sample and heads) * key_splits + split) * value_slices + slice.
 };

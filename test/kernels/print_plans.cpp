@@ -59,6 +59,7 @@ void print_hopper_forward(const char* name, const Problem& problem, bool trains,
            {"heads_per_item", plan->heads_per_item},
            {"rows_per_head", plan->rows_per_head},
            {"stages_output", plan->stages_output},
+           {"cuts_pieces", plan->cuts_pieces},
            {"splits", plan->key_splits},
            {"slices", plan->value_slices}},
           describe(plan->schedule));

@@ -1,5 +1,6 @@
 """What the kernels take for granted about a plan, for calls far larger than can be run."""
 
+import itertools
 import json
 import subprocess
 from types import SimpleNamespace
@@ -92,6 +93,11 @@ def test_hopper_plans_cover_the_call_once(plan, call):
         assert call.h // call.kh % forward.heads_per_item == 0
         assert min(call.q, forward.query_tile) <= forward.rows_per_head <= forward.query_tile // forward.heads_per_item
         assert forward.streams * forward.heads_per_item == call.b * call.h * forward.splits * forward.slices
+
+    if (forward := getattr(plans, "hopper_training_forward", None)) and forward.cuts_pieces:
+        assert call.dtype == "f32"
+        assert forward.blocks == forward.tiles * forward.streams
+        assert not forward.dynamic
 
     if backward := getattr(plans, "hopper_backward", None):
         check_schedule(backward, call)
@@ -222,10 +228,22 @@ def test_dq_is_relayed_where_a_tile_has_few_visitors(plan, changes, relayed):
     assert plan(call).hopper_backward.relays_dq == relayed
 
 
+def calls_in(name):
+    for line in (CASES / name).read_text().splitlines():
+        if line and not line.startswith("#"):
+            keys, values = zip(*(word.split("=") for word in line.split()))
+            for choice in itertools.product(*(value.split(",") for value in values)):
+                yield SimpleNamespace(**dict(zip(keys, choice)))
+
+
 def test_the_relay_cases_are_relayed(plan):
-    lines = [line for line in (CASES / "relay.cases").read_text().splitlines() if line and not line.startswith("#")]
-    calls = [SimpleNamespace(**dict(word.split("=") for word in line.split())) for line in lines]
-    assert [call for call in calls if not plan(call).hopper_backward.relays_dq] == []
+    assert [call for call in calls_in("relay.cases") if not plan(call).hopper_backward.relays_dq] == []
+
+
+def test_only_small_calls_cut_their_own_pieces(plan):
+    assert [call for call in calls_in("own_pieces.cases") if not plan(call).hopper_training_forward.cuts_pieces] == []
+    large = SimpleNamespace(dtype="f32", b=1, h=8, q=2048, k=2048, multiprocessors=132)
+    assert not plan(large).hopper_training_forward.cuts_pieces
 
 
 def test_decoding_fills_the_gpu(plan):

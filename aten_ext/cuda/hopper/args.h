@@ -4,6 +4,7 @@
 #include "core/params.h"
 #include "cuda/hopper/tensor_map.h"
 #include "cuda/prepare/merge.h"
+#include "cuda/prepare/pieces.h"
 #include "cuda/prepare/row_stats.h"
 #include "cuda/prepare/strips.h"
 #include "cuda/tile/summary.h"
@@ -23,12 +24,17 @@ struct Inputs {
   const int* pieces;  // Of fp32 inputs, where the GPU chose between quick and exact ones.
 };
 
+struct ForwardCuts {
+  prepare::Cut tensors[2];  // K and V.
+};
+
 struct ForwardArgs {
   Inputs inputs;
   TensorMap out;  // A box of one warp's rows, if the plan stages the output.
   ForwardParams params;
   plan::HopperForward plan;
   prepare::PartialOutputs partial;  // With key splits, these take the place of the results.
+  ForwardCuts cuts;                 // If the plan has the kernel cut its own pieces.
   prepare::RowStats replay;         // If given, the only result is its `residual`.
 };
 

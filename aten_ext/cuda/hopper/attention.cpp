@@ -71,7 +71,10 @@ ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForwa
                               .whole_query = variant.splits_queries(),
                               .summarize_bias = plan.summarize_bias,
                               .counter_to_clear = plan.schedule.dynamic ? context.scratch<int>(1) : nullptr};
-  return {.inputs = prepare_inputs(params.problem, operands, request, context), .params = params, .plan = plan};
+  return {.inputs = prepare_inputs(params.problem, operands, request, context),
+          .params = params,
+          .plan = plan,
+          .cuts = operands.cuts()};
 }
 
 // Runs the forward kernel again on the tiles that hold a large logsumexp. Usually there is none, and the kernel ends at
@@ -126,7 +129,7 @@ void prepare_sums(BackwardArgs& args, const cuda::Context& context) {
 }  // namespace
 
 void forward(const ForwardParams& params, const plan::HopperForward& plan, const cuda::Context& context) {
-  const Operands operands = Operands::for_forward(params, plan::kForwardVariants[plan.variant], context);
+  const Operands operands = Operands::for_forward(params, plan, context);
   ForwardArgs args = prepare_forward(params, plan, operands, context);
   if (plan.stages_output) {
     const Problem& problem = params.problem;

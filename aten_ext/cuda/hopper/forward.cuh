@@ -5,6 +5,7 @@
 // runs during another's products.
 #pragma once
 
+#include "cuda/hopper/forward_pieces.cuh"
 #include "cuda/hopper/forward_producer.cuh"
 #include "cuda/hopper/forward_results.cuh"
 #include "cuda/hopper/kernel.cuh"
@@ -379,6 +380,9 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
     if (args.inputs.pieces && uniform(*args.inputs.pieces) == tile::kQuickPieces) {
       return run_forward_block<typename Block::Quick>(args);
     }
+  }
+  if constexpr (Block::kSplitsQueries) {
+    if (args.plan.cuts_pieces) cut_own_pieces<Block>(args);
   }
   run_forward_block<Block>(args);
 }

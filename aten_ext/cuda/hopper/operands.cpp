@@ -24,12 +24,17 @@ Operands::Operands(const Problem& problem, const RowView& grad_out)
                prepare::like_queries(problem, problem.query, problem.head_dim),
                prepare::like_queries(problem, grad_out, problem.value_dim)} {}
 
-Operands Operands::for_forward(const ForwardParams& params, const plan::ForwardVariant& variant,
+Operands Operands::for_forward(const ForwardParams& params, const plan::HopperForward& plan,
                                const cuda::Context& context) {
   const Problem& problem = params.problem;
   Operands operands(problem, {});
   if (problem.dtype != DType::f32) return operands;
+  const plan::ForwardVariant& variant = plan::kForwardVariants[plan.variant];
   auto& [key, value, query, _] = operands.tensors_;
+  if (plan.cuts_pieces) {
+    operands.cuts_ = {{prepare::make_room_for_pieces(key, context), prepare::make_room_for_pieces(value, context)}};
+    return operands;
+  }
   // A backward pass needs exact pieces for the range of its gradients, and must find the very scores that made the
   // output: otherwise a row of dS no longer sums to 0. With TF32, exact pieces are no slower.
   if (params.logsumexp || context.settings.allow_tf32) {

@@ -4,16 +4,14 @@
 #include <array>
 
 #include "cuda/context.h"
-#include "cuda/hopper/tensor_map.h"
-#include "cuda/prepare/rows.h"
-#include "plan/hopper_variants.h"
+#include "cuda/hopper/args.h"
 
 namespace sdpa_memeff::hopper {
 
 class Operands {
  public:
-  // In fp32, these launch the passes that split the inputs.
-  static Operands for_forward(const ForwardParams& params, const plan::ForwardVariant& variant,
+  // In fp32, these launch the passes that split the inputs, unless the plan leaves that to the kernel.
+  static Operands for_forward(const ForwardParams& params, const plan::HopperForward& plan,
                               const cuda::Context& context);
   static Operands for_backward(const BackwardParams& params, const cuda::Context& context);
 
@@ -24,6 +22,7 @@ class Operands {
   TensorMap whole_query(Box box) const;  // In fp32, for a kernel that splits it.
 
   const int* piece_count() const { return piece_count_; }  // See Inputs::pieces.
+  const ForwardCuts& cuts() const { return cuts_; }
 
  private:
   Operands(const Problem& problem, const RowView& grad_out);
@@ -34,6 +33,7 @@ class Operands {
   const Problem& problem_;
   std::array<prepare::Rows, 4> tensors_;
   const int* piece_count_ = nullptr;
+  ForwardCuts cuts_{};
 };
 
 // A bias or its gradient.

@@ -1,5 +1,5 @@
 #include "cuda/prepare/pass.cuh"
-#include "cuda/prepare/pieces.h"
+#include "cuda/prepare/pieces.cuh"
 
 namespace sdpa_memeff::prepare {
 namespace {
@@ -8,7 +8,7 @@ using tile::kExactPieces;
 using tile::kQuickPieces;
 
 constexpr int kMostTensors = 4;
-constexpr int kPatch = 8;  // A thread takes this many channels, a 16-byte store for each piece, of this many rows.
+constexpr int kPatch = Octet::kCount;  // A thread takes so many channels of so many rows.
 
 // The sizes of number for which quick pieces are as good as fp32.
 struct Window {
@@ -16,9 +16,7 @@ struct Window {
   float floor;    // For the largest of each row and of each channel in a patch, unless that is 0.
 };
 
-struct Job {
-  Rows from;
-  RowView to;  // Absent for a tensor that is only inspected.
+struct Job : Cut {  // Without `to`, the tensor is only inspected.
   Window window;
 };
 
@@ -46,17 +44,8 @@ class Patch {
     first_row_ = digits.take(row_step_), head_ = digits.take(from.heads), batch_ = digits.rest;
     if (batch_ >= from.batch) first_row_ = from.rows;
 
-    using Chunk = tile::Chunk<DType::f32>;
 #pragma unroll
-    for (int n = 0; n < kPatch; ++n) {
-#pragma unroll
-      for (int at = 0; at < kPatch; at += Chunk::kCount) {
-        const bool exists = row(n) < from.rows && channel_ + at < from.channels;
-        const Chunk chunk = exists ? Chunk::load(from.view.row<float>(batch_, head_, row(n)) + channel_ + at) : Chunk{};
-#pragma unroll
-        for (int i = 0; i < Chunk::kCount; ++i) values_[n][at + i] = chunk.values[i];
-      }
-    }
+    for (int n = 0; n < kPatch; ++n) rows_[n] = Octet::load(from, place(n));
   }
 
   // A NaN counts for nothing, since it stays one in either kind of piece.
@@ -69,8 +58,8 @@ class Patch {
       float of_row = 0.f, of_channel = 0.f;
 #pragma unroll
       for (int i = 0; i < kPatch; ++i) {
-        of_row = fmaxf(of_row, fabsf(values_[n][i]));
-        of_channel = fmaxf(of_channel, fabsf(values_[i][n]));
+        of_row = fmaxf(of_row, fabsf(rows_[n].values[i]));
+        of_channel = fmaxf(of_channel, fabsf(rows_[i].values[n]));
       }
       fits &= allowed(of_row) & allowed(of_channel);
     }
@@ -82,28 +71,18 @@ class Patch {
     if (!job_->to) return;
 #pragma unroll
     for (int n = 0; n < kPatch; ++n) {
-      if (row(n) >= job_->from.rows) break;
-      float rest[kPatch];
-#pragma unroll
-      for (int i = 0; i < kPatch; ++i) rest[i] = values_[n][i] * (kPieces == kQuickPieces ? tile::kQuickInputScale : 1);
-#pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        uint32_t pairs[kPatch / 2];
-#pragma unroll
-        for (int i = 0; i < kPatch; i += 2) pairs[i / 2] = tile::take_piece<DType::f32, kPieces>(rest[i], rest[i + 1]);
-        uint16_t* to = job_->to.row<uint16_t>(batch_, int64_t{piece} * job_->from.heads + head_, row(n)) + channel_;
-        *reinterpret_cast<uint4*>(to) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-      }
+      if (place(n).row >= job_->from.rows) break;
+      rows_[n].store_pieces<kPieces>(*job_, place(n));
     }
   }
 
  private:
-  SDPA_DEVICE int row(int n) const { return first_row_ + n * row_step_; }
+  SDPA_DEVICE Octet::Place place(int n) const { return {batch_, head_, first_row_ + n * row_step_, channel_}; }
 
   const Job* job_;
   int64_t batch_;
   int head_, first_row_, row_step_, channel_;
-  float values_[kPatch][kPatch];
+  Octet rows_[kPatch];
 };
 
 __global__ void __launch_bounds__(kThreads) quick_split_kernel(const __grid_constant__ SplitArgs args) {
@@ -135,24 +114,32 @@ __global__ void __launch_bounds__(kThreads) exact_split_kernel(const __grid_cons
   for (int64_t block = blockIdx.x; block < args.blocks(); block += gridDim.x) Patch(args, block).store<kExactPieces>();
 }
 
+Rows without_broadcast(Rows tensor) {
+  if (!tensor.view.batch_stride) tensor.batch = 1;
+  if (!tensor.view.head_stride) tensor.heads = 1;
+  return tensor;
+}
+
 void add_job(SplitArgs& args, Rows& tensor, bool stays, Window window, const cuda::Context& context) {
-  Job& job = args.jobs[args.count] = {.from = tensor, .window = window};
-  Rows& from = job.from;
-  if (!from.view.batch_stride) from.batch = 1;
-  if (!from.view.head_stride) from.heads = 1;
-  const int64_t row_size = round_up(from.channels, kPatch), head_size = from.rows * row_size;
-  const int64_t patches = int64_t{from.batch} * from.heads * ceil_div(from.rows, kPatch) * (row_size / kPatch);
+  const Cut cut = stays ? Cut{without_broadcast(tensor)} : make_room_for_pieces(tensor, context);
+  const Rows& from = cut.from;
+  const int64_t patches =
+      int64_t{from.batch} * from.heads * ceil_div(from.rows, kPatch) * ceil_div(from.channels, kPatch);
+  args.jobs[args.count] = {cut, window};
   args.first_block[args.count + 1] = args.blocks() + for_threads(patches).blocks;
   ++args.count;
-  if (stays) return;
-
-  const int64_t sample_size = kExactPieces * (from.heads * head_size);
-  job.to = {context.scratch<uint16_t>(from.batch * sample_size), from.batch > 1 ? sample_size : 0, head_size, row_size};
-  tensor = from;
-  tensor.view = job.to;
 }
 
 }  // namespace
+
+Cut make_room_for_pieces(Rows& tensor, const cuda::Context& context) {
+  const Rows from = tensor = without_broadcast(tensor);
+  const int64_t row_size = round_up(from.channels, Cut::kChannelStep), head_size = from.rows * row_size;
+  const int64_t sample_size = kExactPieces * (from.heads * head_size);
+  tensor.view = {context.scratch<uint16_t>(from.batch * sample_size), from.batch > 1 ? sample_size : 0, head_size,
+                 row_size};
+  return {from, tensor.view};
+}
 
 void split_exactly(std::span<Rows> tensors, const cuda::Context& context) {
   SplitArgs args{};

@@ -8,8 +8,19 @@
 
 namespace sdpa_memeff::prepare {
 
-// Replaces each of up to four tensors with its exact pieces. Piece p of head h is head p * heads + h of the new view. A
-// broadcast axis is split once, and comes back with size 1.
+// A tensor and the place for its pieces. Piece p of head h is head p * heads + h there. A broadcast axis is cut once,
+// and has size 1.
+struct Cut {
+  static constexpr int kChannelStep = 8;  // Rows of pieces are padded with zeros to a multiple of this.
+
+  Rows from;
+  RowView to;
+};
+
+// Replaces a tensor with scratch memory for its pieces, which the caller must have cut.
+Cut make_room_for_pieces(Rows& tensor, const cuda::Context& context);
+
+// Replaces each of up to four tensors with its exact pieces.
 void split_exactly(std::span<Rows> tensors, const cuda::Context& context);
 
 struct ForwardRows {
