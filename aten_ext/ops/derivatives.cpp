@@ -1,36 +1,13 @@
 // PyTorch's derivative formulas for the efficient ops serve the common case at the least host time. The calls that they
 // refuse or get wrong go to sdpa_memeff::derive_<op>, which python/sdpa_memeff/_autograd.py defines.
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/core/grad_mode.h>
 
-#include <algorithm>
-
+#include "ops/arguments.h"
 #include "ops/backend.h"
 #include "ops/switch.h"
 
 namespace sdpa_memeff::ops {
 namespace {
-
-using Arguments = c10::ArrayRef<c10::IValue>;
-
-template <class Predicate>
-bool any_tensor(Arguments arguments, Predicate predicate) {
-  return std::any_of(arguments.begin(), arguments.end(), [&](const c10::IValue& argument) {
-    return argument.isTensor() && argument.toTensor().defined() && predicate(argument.toTensor());
-  });
-}
-
-// No formula supports forward mode.
-bool wants_tangent(Arguments arguments) {
-  return any_tensor(arguments, [](const at::Tensor& t) { return t._fw_grad(/*level=*/0).defined(); });
-}
-
-bool wants_gradient(Arguments arguments) {
-  return at::GradMode::is_enabled() && any_tensor(arguments, [](const at::Tensor& t) { return t.requires_grad(); });
-}
-
-// The backward ops have no formula at all.
-bool wants_any_derivative(Arguments arguments) { return wants_gradient(arguments) || wants_tangent(arguments); }
 
 // The low-level forward op's formula forgets its last two arguments, seqlen_k and window_size.
 bool low_level_formula_fails(Arguments arguments) {
@@ -72,6 +49,7 @@ void override_derivatives(torch::Library& library, c10::DispatchKey key) {
     library.impl(name,
                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<DerivativeRouter>(name, key, stock_fails)));
   };
+  // No formula supports forward mode, and the backward ops have none at all.
   route("_scaled_dot_product_efficient_attention", wants_tangent);
   route("_scaled_dot_product_efficient_attention_backward", wants_any_derivative);
   route("_efficient_attention_forward", low_level_formula_fails);

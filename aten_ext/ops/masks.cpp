@@ -5,6 +5,7 @@
 #include <c10/util/strides.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "ops/arguments.h"
 #include "ops/backend.h"
 #include "ops/python_hooks.h"
 
@@ -14,18 +15,8 @@ namespace {
 constexpr int64_t kMaskStrideAlignment = 8;  // Elements: 16 bytes of a 16-bit mask, and what Inductor asks for.
 constexpr uintptr_t kMaskStartAlignment = 16;
 
-// Inside vmap, grad and the like, a tensor does not show which derivatives the outer transforms will want.
-bool under_transform() {
-  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  return included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
-         included.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
-}
-
 // Whether the mask holds real data that no tracer, mode or transform is watching.
 bool is_eager(const at::Tensor& mask) { return !at::isTensorSubclassLike(mask) && !under_transform(); }
-
-bool needs_gradient(const at::Tensor& mask) { return mask.requires_grad() && at::GradMode::is_enabled(); }
-bool has_tangent(const at::Tensor& mask) { return mask._fw_grad(/*level=*/0).defined(); }
 
 // Never adds a guard: a symbolic mask counts as aligned only if it is so at every size. The stride of a dimension of
 // size 1 means nothing to the kernels, but Inductor tests it too.

@@ -1,5 +1,5 @@
 // sdpa_memeff::attention and its backward pass carry what PyTorch's ops have no room for: a mask beside a bias, any
-// band, and a gradient through the logsumexp. Their fake kernels, derivatives and vmap rules are in Python.
+// band, and a gradient through the logsumexp. Their fake kernels and vmap rules are in Python.
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
@@ -14,7 +14,7 @@ using OptionalTensor = std::optional<Tensor>;
 using OptionalInt = std::optional<int64_t>;
 using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-// Both ops end with the arguments of make_call().
+// Both ops take the arguments of make_call().
 constexpr const char* kCallSchema =
     "Tensor query, Tensor key, Tensor value, Tensor? mask=None, Tensor? bias=None, Tensor? query_starts=None, "
     "Tensor? key_starts=None, Tensor? key_counts=None, SymInt? max_queries=None, SymInt? max_keys=None, "
@@ -51,17 +51,17 @@ Tensor returned_state(const Tensor& state, const Call& call) {
 template <class MakeCall>
 struct PrivateOps;
 
-template <class... Arguments>
-struct PrivateOps<Call(Arguments...)> {
-  static FourTensors forward(Arguments... arguments) {
+template <class... Parts>
+struct PrivateOps<Call(Parts...)> {
+  static FourTensors forward(Parts... arguments, bool wants_logsumexp) {
     const Call call = make_call(arguments...);
-    const auto [out, logsumexp, random] = run_forward(call, /*keep_logsumexp=*/true);
+    const auto [out, logsumexp, random] = run_forward(call, wants_logsumexp);
     return {out, logsumexp, returned_state(random.seed, call), returned_state(random.offset, call)};
   }
 
   static FourTensors backward(const Tensor& grad_out, const OptionalTensor& grad_logsumexp, const Tensor& out,
                               const Tensor& logsumexp, const Tensor& seed, const Tensor& offset,
-                              std::array<bool, 4> needed, Arguments... arguments) {
+                              std::array<bool, 4> needed, Parts... arguments) {
     const Call call = make_call(arguments...);
     const Gradients gradients = empty_gradients(call, needed);
     run_backward(call, {out, logsumexp, {seed, offset}}, grad_out, or_undefined(grad_logsumexp), gradients);
@@ -87,8 +87,10 @@ Tensor align_bias(const Tensor& bias) { return bias.dim() <= 4 && has_kernels_fo
 
 TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
   using Ops = PrivateOps<decltype(make_call)>;
+  // The logsumexp is empty unless it is wanted, by the caller or by autograd.
   const std::string forward_schema =
-      c10::str("attention(", kCallSchema, ") -> (Tensor out, Tensor logsumexp, Tensor seed, Tensor offset)");
+      c10::str("attention(", kCallSchema,
+               ", *, bool wants_logsumexp=True) -> (Tensor out, Tensor logsumexp, Tensor seed, Tensor offset)");
   const std::string backward_schema = c10::str(
       "attention_backward(Tensor grad_out, Tensor? grad_logsumexp, Tensor out, Tensor logsumexp, Tensor seed, "
       "Tensor offset, bool[4] needed, ",

@@ -3,15 +3,11 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 namespace sdpa_memeff::ops {
-namespace {
 
-// Goes straight to the op's Python function, so that no mode or subclass sees the call.
 void call_python(const char* name, c10::Stack& stack) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
       c10::DispatchKey::CompositeImplicitAutograd, stack);
 }
-
-}  // namespace
 
 bool is_distributed(const at::Tensor& tensor) {
   if (!tensor.key_set().has(c10::DispatchKey::Python)) return false;

@@ -1,10 +1,15 @@
-// The two questions that the shim puts to Python. Neither is on the path of an ordinary eager call.
+// The library's calls to Python. None is on the path of an ordinary eager call.
 #pragma once
+
+#include <ATen/core/stack.h>
 
 #include "ops/call.h"
 #include "ops/routing.h"
 
 namespace sdpa_memeff::ops {
+
+// Goes straight to the op's Python function, so that no mode or subclass sees the call.
+void call_python(const char* name, c10::Stack& stack);
 
 // Whether the tensor is a DTensor.
 bool is_distributed(const at::Tensor& tensor);

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdpa_memeff import _library
-from sdpa_memeff.masks import StructuredMask
+from sdpa_memeff.masks import StructuredMask, causal
 
 Mask = Tensor | StructuredMask | None
+_Options = tuple[float, float | None]  # dropout_p and scale.
+_NO_STRUCTURE, _CAUSAL = StructuredMask(), causal()
 
 # The private op does not pass through the shim, so a recording listens here too.
 observers: list[Callable[..., None]] = []
@@ -82,10 +84,10 @@ def attention(
         )
     structure, dense_mask = separate(mask, is_causal)
     _check_mask_and_bias(structure, dense_mask, bias, query.dim())
-    structure._check_lengths(query.size(-2), key.size(-2))
+    if structure._blocks is not None:
+        structure._check_lengths(query.size(-2), key.size(-2))
 
-    options = {"dropout_p": dropout_p, "scale": scale}
-    results = _attend([query, key, value, dense_mask, _aligned(bias)], structure, options, return_logsumexp)
+    results = _attend([query, key, value, dense_mask, _aligned(bias)], structure, (dropout_p, scale), return_logsumexp)
     if not return_logsumexp:
         return results[0]
     # The op follows PyTorch in giving such a row 0, with which it would count in a merge.
@@ -118,6 +120,8 @@ def sdpa_with_structured_mask(
 
 def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """SDPA broadcasts more than `attention` does: over missing dimensions, and over the heads of each input."""
+    if query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        return query, key, value
     dims = max(query.dim(), key.dim(), value.dim())
     if dims <= 2 or min(query.dim(), key.dim(), value.dim()) < 2:
         return query, key, value
@@ -151,7 +155,7 @@ def separate(mask: Mask, is_causal: bool) -> tuple[StructuredMask, Tensor | None
     """What hides keys by their position, and what hides them by a tensor."""
     if not isinstance(mask, StructuredMask):
         _refuse_causal_bias(mask)
-        return StructuredMask(None, 0 if is_causal else None), mask
+        return _CAUSAL if is_causal else _NO_STRUCTURE, mask
     if is_causal:
         raise ValueError("is_causal must be False beside a mask object, which says itself whether it is causal")
     return mask, None
@@ -180,10 +184,10 @@ def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: T
 
 def _aligned(bias: Tensor | None) -> Tensor | None:
     """A bias of more than four dimensions waits until it has been taken apart."""
-    return None if bias is None else torch.ops.sdpa_memeff.align_bias(bias)
+    return None if bias is None else torch.ops.sdpa_memeff.align_bias.default(bias)
 
 
-def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, Any], want_lse: bool) -> list[Tensor]:
+def _attend(tensors: list[Any], structure: StructuredMask, options: _Options, want_lse: bool) -> list[Tensor]:
     """Brings [query, key, value, mask, bias] to the op's four dimensions. Returns [out] or [out, logsumexp]."""
     query, key, value, mask, bias = tensors
     dims = query.dim()
@@ -201,12 +205,18 @@ def _attend(tensors: list[Any], structure: StructuredMask, options: dict[str, An
         samples = zip(*(_unbind(t, query.size(0), dims) for t in (query, key, value, mask)), biases)
         return [torch.stack(parts) for parts in zip(*(_attend([*s], structure, options, want_lse) for s in samples))]
 
-    options = {**options, "before": structure._before, "after": structure._after}
-    options["bottom_right"] = structure._bottom_right
     if structure._blocks is not None and query.size(0) > 0:
-        return _attend_packed(query, key, value, structure._blocks, options, want_lse)
-    out, logsumexp, _, _ = torch.ops.sdpa_memeff.attention.default(query, key, value, mask, bias, **options)
+        return _attend_packed(query, key, value, structure, options, want_lse)
+    out, logsumexp = _call_op((query, key, value, mask, bias), (None,) * 5, structure, options, want_lse)
     return [out, logsumexp[..., : query.size(2)]] if want_lse else [out]
+
+
+def _call_op(
+    tensors: tuple[Any, ...], packing: tuple[Any, ...], structure: StructuredMask, options: _Options, want_lse: bool
+) -> tuple[Tensor, Tensor]:
+    """`_ops.Call` names the arguments."""
+    band = structure._before, structure._after, structure._bottom_right
+    return torch.ops.sdpa_memeff.attention.default(*tensors, *packing, *band, *options, wants_logsumexp=want_lse)[:2]
 
 
 def _unbind(tensor: Tensor | None, count: int, dims: int, align: bool = False) -> list[Any]:
@@ -219,19 +229,15 @@ def _unbind(tensor: Tensor | None, count: int, dims: int, align: bool = False) -
 
 
 def _attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, blocks: tuple[Any, Any], options: dict[str, Any], want_lse: bool
+    query: Tensor, key: Tensor, value: Tensor, structure: StructuredMask, options: _Options, want_lse: bool
 ) -> list[Tensor]:
     """Lays the samples end to end too, which copies nothing when there is one, or when tokens are outermost."""
-    (batch, _, queries, _), (query_blocks, key_blocks) = query.shape, blocks
+    assert structure._blocks is not None
+    (batch, _, queries, _), (query_blocks, key_blocks) = query.shape, structure._blocks
     packed = [t.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for t in (query, key, value)]
-    out, logsumexp, _, _ = torch.ops.sdpa_memeff.attention.default(
-        *packed,
-        query_starts=query_blocks.starts_on(query.device, batch),
-        key_starts=key_blocks.starts_on(query.device, batch),
-        max_queries=query_blocks.longest,
-        max_keys=key_blocks.longest,
-        **options,
-    )
+    starts = query_blocks.starts_on(query.device, batch), key_blocks.starts_on(query.device, batch)
+    packing = *starts, None, query_blocks.longest, key_blocks.longest
+    out, logsumexp = _call_op((*packed, None, None), packing, structure, options, want_lse)
     by_row = [out.squeeze(0).transpose(0, 1)]
     if want_lse:
         sequence, position = query_blocks.locate(query.device, batch)

@@ -1,4 +1,4 @@
-"""Derivatives of the private ops, and of those calls to PyTorch's efficient ops that its own formulas fail on.
+"""Forward mode, torch.func and higher derivatives, and the calls that PyTorch's own formulas fail on.
 
 The backward op is the gradient of <grad_out, out> + <grad_logsumexp, logsumexp>. Its Jacobian is therefore a Hessian,
 and symmetric, so that the two tangents of `_tangents` give every second derivative.
@@ -178,8 +178,8 @@ def _low_level_backward(*arguments: Any, **options: Any) -> tuple[Any, ...]:
 
 
 def register(library: torch.library.Library) -> None:
-    library.impl("attention", _attention, "Autograd")
-    library.impl("attention_backward", _attention_backward, "Autograd")
+    for op, derive in ((ops.attention, _attention), (ops.attention_backward, _attention_backward)):
+        define(library, str(op.default._schema).replace("sdpa_memeff::", "derive_", 1), derive)
     for op, derive in (
         (aten._scaled_dot_product_efficient_attention, _top_level),
         (aten._scaled_dot_product_efficient_attention_backward, _top_level_backward),

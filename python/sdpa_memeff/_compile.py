@@ -33,10 +33,11 @@ def _empty_gradients(inputs: Sequence[Any], needed: Sequence[bool]) -> tuple[Ten
     return *gradients, _empty_bias_gradient(bias) if needed[3] and bias is not None else None
 
 
-def _attention(*arguments: Any) -> tuple[Tensor, ...]:
+def _attention(*arguments: Any, wants_logsumexp: bool = True) -> tuple[Tensor, ...]:
     call = Call(*arguments)
     batch, heads, queries, _ = call.scores_shape
-    logsumexp = call.query.new_empty(batch, heads, round_up(queries, LOGSUMEXP_PADDING), dtype=torch.float32)
+    length = round_up(queries, LOGSUMEXP_PADDING) if wants_logsumexp else 0
+    logsumexp = call.query.new_empty(batch, heads, length, dtype=torch.float32)
     seed, offset = (call.query.new_empty(() if call.dropout_p else (0,), dtype=torch.int64) for _ in range(2))
     return _empty_rows(call.query, call.value.size(3)), logsumexp, seed, offset
 
@@ -118,15 +119,8 @@ def autocast(argument: Any) -> Any:
 
 
 def autocast_bias(bias: Any) -> Any:
-    """Unlike SDPA's mask, a float32 bias keeps its precision and is not copied."""
+    """The same for the private op's bias, which keeps its precision in float32."""
     return autocast(bias) if isinstance(bias, Tensor) and bias.element_size() == 2 else bias
-
-
-def _autocast(key: torch._C.DispatchKey, *arguments: Any) -> tuple[Tensor, ...]:
-    call = Call(*arguments)
-    (query, key_, value), bias = map(autocast, call[:3]), autocast_bias(call.bias)
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
-        return ops.attention(*call._replace(query=query, key=key_, value=value, bias=bias))
 
 
 def register(library: torch.library.Library) -> None:
@@ -136,5 +130,3 @@ def register(library: torch.library.Library) -> None:
         ("dropout_uniforms", _dropout_uniforms),
     ):
         torch.library.register_fake(f"sdpa_memeff::{name}", fake, lib=library)
-    for key in ("AutocastCPU", "AutocastCUDA"):
-        library.impl("attention", functools.partial(_autocast, getattr(torch._C.DispatchKey, key)), key)

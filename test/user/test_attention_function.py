@@ -1,10 +1,13 @@
 """sdpa_memeff.attention: a mask beside a bias, and a logsumexp that gradients flow through."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.attention.bias import causal_upper_left
 
 from sdpa_memeff import attention, explain, masks
+from sdpa_memeff._single_level import Derivatives
 from support import BF16, FP32, assert_close, band, check, textbook
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*align")
@@ -115,6 +118,37 @@ def test_compiles_whole_and_follows_autocast(make):
         out, logsumexp = attend(*inputs)
     assert (out.dtype, logsumexp.dtype) == (BF16, FP32)
     assert_close(out, reference(*(t.double() for t in inputs))[0])
+
+
+@pytest.mark.one_family
+def test_the_logsumexp_is_kept_only_for_those_who_read_it(make):
+    q = make.randn(3, 1, 2, 40, 16, dtype=FP32)
+    op = functools.partial(torch.ops.sdpa_memeff.attention.default, wants_logsumexp=False)
+    assert op(q[0], q[0], q[0])[1].shape == (1, 2, 0)
+    q.requires_grad_()
+    assert op(q[0], q[0], q[0])[1].shape == (1, 2, 64)
+    assert torch.vmap(op)(q, q, q)[1].shape == (3, 1, 2, 64)
+
+
+@pytest.mark.one_family
+def test_a_training_step_stays_out_of_python_below_the_op(make, monkeypatch):
+    monkeypatch.setattr(Derivatives, "record", None)
+    inputs = *make.qkv(2, 2, 50, 50, 16, FP32), make.randn(1, 2, 50, 56, dtype=FP32)[..., :50]
+    check(*inputs, grads="qkvm", run=lambda q, k, v, bias: attention(q, k, v, bias=bias))
+
+
+@pytest.mark.one_family
+def test_compiled_autograd_follows_an_eager_forward_pass(make):
+    def gradient(backward):
+        torch.manual_seed(0)
+        q, k, v = inputs = [t.detach().requires_grad_() for t in tensors]
+        backward(attention(q, k, v, mask=masks.sliding_window(9), dropout_p=0.3, scale=0.2).square().sum())
+        return [t.grad for t in inputs]
+
+    tensors = make.qkv(2, 2, 50, 50, 16, FP32)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled = gradient(torch.compile(lambda loss: loss.backward(), backend="aot_eager"))
+    torch.testing.assert_close(compiled, gradient(torch.Tensor.backward))
 
 
 Q = torch.zeros(2, 4, 6, 8)
