@@ -5,6 +5,7 @@ The host's speed drifts from second to second, so here the backends take turns, 
 
 import argparse
 import contextlib
+import operator
 import statistics
 import sys
 import time
@@ -12,17 +13,20 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
 from benchmark import Trial, choose, require_stock_pytorch_on_a_gpu, sdpa
+from sdpa_memeff import masks
 from sdpa_memeff._measure import Step, device_name, mean_ms
 from workloads import BF16, FP32, Workload, causal
 
 GPU = torch.device("cuda")
-TURNS, CALLS = 15, 100
+TURNS, TINY_TURNS, CALLS = 15, 61, 100
 TINY = Workload("tiny", 1, 2, 128, 128, 64)
 SHORTEST = ["t5-cross", "sdxl-cross"]
 
@@ -44,17 +48,31 @@ def queueing_us(step: Step) -> float:
 
 def tiny_call_rows(dtype: torch.dtype) -> Iterator[str]:
     plain = replace(TINY, dtype=dtype)
-    trials = [Trial(w, GPU) for w in (plain, replace(plain, mask=causal), replace(plain, train=True))]
-    steps: list[Step] = [partial(sdpa(trial.w), *trial.inputs, 0.0) for trial in trials]
-    steps.append(partial(trials[-1].step, sdpa(plain), 0.0))
+    inferring, masked, training = (
+        Trial(w, GPU) for w in (plain, replace(plain, mask=causal), replace(plain, train=True))
+    )
+
+    def steps(backend: str) -> list[Step]:
+        q, k, v, mask = masked.inputs
+        return [
+            partial(sdpa(plain), *inferring.inputs, 0.0),
+            partial(sdpa(plain), q, k, v, mask, 0.0),
+            partial(sdpa(plain), q, k, v, cast(Tensor, masks.causal()) if backend == "ours" else mask, 0.0),
+            partial(sdpa(plain), *training.inputs, 0.0),
+            partial(training.step, sdpa(plain), 0.0),
+        ]
+
     turns: dict[str, list[list[float]]] = {"efficient": [], "ours": []}
-    for _ in range(TURNS):
+    for _ in range(TINY_TURNS):
         for backend, times in turns.items():
             with using(backend), torch.autograd.set_multithreading_enabled(False):
-                times.append([queueing_us(step) for step in steps])
+                times.append([queueing_us(step) for step in steps(backend)])
     for backend, times in turns.items():
         cells = " | ".join(f"{statistics.median(column):.1f}" for column in zip(*times))
         yield f"| {str(dtype).removeprefix('torch.')}, {backend} | {cells} |"
+    stock, ours = (zip(*times) for times in turns.values())
+    ratios = (statistics.median(map(operator.truediv, *columns)) for columns in zip(ours, stock))
+    yield f"| Ours over efficient, median of turns | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} |"
 
 
 def workload_row(w: Workload) -> str:
@@ -77,7 +95,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print(f"{device_name(GPU)}, torch {torch.__version__}, in microseconds", file=sys.stderr)
 
-    print("| | No mask | Bool mask | Forward with gradients | Training step |\n| --- |" + " ---: |" * 4)
+    print("| | No mask | Bool mask | Mask object | With gradients | Training step |\n| --- |" + " ---: |" * 5)
     for dtype in (BF16, FP32):
         print(*tiny_call_rows(dtype), sep="\n")
     print("\n| Workload | Efficient | cuDNN | Ours | Over the best | In the worst turn |\n| --- |" + " ---: |" * 5)

@@ -19,7 +19,11 @@ WIDE = replace(NARROW, mask=partial(window, size=4600))
 def cost(w: Workload) -> tuple[float, float]:
     device = default_device()
     step = partial(Trial(w, device).step, sdpa(w), w.dropout)
-    with sdpa_memeff.enabled(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+    with (
+        sdpa_memeff.enabled(),
+        sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         return median_ms(step, device), peak_mib(step, device)
 
 

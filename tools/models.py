@@ -1,7 +1,8 @@
 """Times whole training steps and generation of transformers models, with and without sdpa_memeff.
 
 The models have their published sizes and random weights, so nothing is downloaded. Each runs three ways: on stock
-PyTorch, after sdpa_memeff.enable() alone, and with attn_implementation="sdpa_memeff" as well.
+PyTorch, after sdpa_memeff.enable() alone, and with attn_implementation="sdpa_memeff" as well. They take turns,
+because the host's speed drifts.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from benchmark_report import table
 from sdpa_memeff._measure import Step, default_device, device_name, mean_ms, peak_mib
 
 MODES = {"stock": "Stock", "enabled": "enable()", "registered": "attn_implementation"}
+TURNS = 7
 Inputs = dict[str, Any]
 
 
@@ -142,26 +144,34 @@ CASES = {
 }
 
 
-def select_ours(model: Any) -> None:
+def select(model: Any, mode: str) -> None:
+    (sdpa_memeff.disable if mode == "stock" else sdpa_memeff.enable)()
     for part in model.modules():  # T5's encoder and decoder have their own copies of the config.
         if isinstance(part, hf.PreTrainedModel):
-            part.set_attn_implementation("sdpa_memeff")
+            part.set_attn_implementation("sdpa_memeff" if mode == "registered" else "sdpa")
 
 
-def measure(step: Step, device: torch.device) -> dict[str, float]:
-    """The first step pays for allocations and for cuDNN's plans, and is left out of the time."""
-    with sdpa_memeff.record() as recording:
-        step()
-    peak = peak_mib(step, device)
-    ms = statistics.median(mean_ms(step, device, 1) for _ in range(7))
-    return {"ms": ms, "peak_mib": peak, "taken": recording.taken, "passed_on": recording.passed_on}
+def measure(case: Case, device: torch.device) -> dict[str, dict[str, float]]:
+    """A mode's first step pays for allocations and for cuDNN's plans, and is left out of its time."""
+    model, step = case.build(device)
+    results: dict[str, dict[str, float]] = {}
+    for mode in MODES:
+        select(model, mode)
+        with sdpa_memeff.record() as recording:
+            step()
+        results[mode] = {"peak_mib": peak_mib(step, device), "taken": recording.taken, "passed_on": recording.passed_on}
+    times: dict[str, list[float]] = {mode: [] for mode in MODES}
+    for mode in TURNS * [*MODES]:
+        select(model, mode)
+        times[mode].append(mean_ms(step, device, 1))
+    return {mode: row | {"ms": statistics.median(times[mode])} for mode, row in results.items()}
 
 
 def markdown(results: dict[str, dict[str, Any]]) -> str:
     def cell(row: dict[str, Any], mode: str) -> str:
-        if mode not in row:
+        if not row:
             return "failed"
-        speedup = f" ({row['stock']['ms'] / row[mode]['ms']:.2f}x)" if mode != "stock" and "stock" in row else ""
+        speedup = f" ({row['stock']['ms'] / row[mode]['ms']:.2f}x)" if mode != "stock" else ""
         return f"{row[mode]['ms']:.1f} ms{speedup}, {row[mode]['peak_mib'] / 1024:.1f} GiB"
 
     rows = ([CASES[name].title, *(cell(row, mode) for mode in MODES)] for name, row in results.items())
@@ -175,32 +185,23 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.names) - set(CASES):
         parser.error(f"no model is called {', '.join(sorted(unknown))}")
-    if sdpa_memeff.is_enabled():
-        parser.error("the first column must run on stock PyTorch: unset SDPA_MEMEFF")
     if not torch.cuda.is_available():
         parser.error("models of these sizes need a GPU")
 
     device = default_device()
     hf.logging.set_verbosity_error()
-    built: dict[str, tuple[Any, Step]] = {}
     results: dict[str, dict[str, Any]] = {name: {} for name in args.names or CASES}
-    for mode in MODES:
-        if mode == "enabled":
-            sdpa_memeff.enable()
-        for name, row in results.items():
-            try:
-                model, step = built[name] = built.get(name) or CASES[name].build(device)
-                if mode == "registered":
-                    select_ours(model)
-                row[mode] = measure(step, device)
-                print(f"[{mode}] {name}: {row[mode]}", file=sys.stderr, flush=True)
-            except Exception:  # The other models' figures are still worth having.
-                traceback.print_exc()
-            if args.json:
-                args.json.write_text(json.dumps(results, indent=1))
+    for name, row in results.items():
+        try:
+            row |= measure(CASES[name], device)
+            print(f"{name}: {row}", file=sys.stderr, flush=True)
+        except Exception:  # The other models' figures are still worth having.
+            traceback.print_exc()
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1))
     print(f"{device_name(device)}, torch {torch.__version__}, transformers {hf.__version__}\n")
     print(markdown(results))
-    return any(len(row) < len(MODES) for row in results.values())
+    return not all(results.values())
 
 
 if __name__ == "__main__":
