@@ -29,6 +29,9 @@ torch::autograd::variable_list pop_results(c10::Stack& stack) {
   return results;
 }
 
+}  // namespace
+
+// Users see this name, as that of a result's grad_fn.
 struct Attention : torch::autograd::Function<Attention> {
   using Context = torch::autograd::AutogradContext;
   using Tensors = torch::autograd::variable_list;
@@ -73,6 +76,8 @@ struct Attention : torch::autograd::Function<Attention> {
   }
 };
 
+namespace {
+
 void forward_with_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   c10::IValue* arguments = forward_arguments(*stack);
   const Arguments tensors(arguments, kFirstOption);
@@ -94,14 +99,16 @@ void backward_with_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet k
   call_below_autograd(op, keys, *stack);
 }
 
-// Unlike SDPA's mask, a float32 bias keeps its precision and is not copied.
+// Unlike SDPA's mask, a float32 bias keeps its precision and is not copied. Autocast's cache is left out, because it
+// misses a leaf's in-place updates.
 template <c10::DeviceType kDevice>
 void forward_with_autocast(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard guard(at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
   for (const Argument place : {kQuery, kKey, kValue, kBias}) {
     c10::IValue& argument = forward_arguments(*stack)[place];
-    if (argument.isNone() || (place == kBias && argument.toTensor().scalar_type() == at::kFloat)) continue;
-    argument = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), argument.toTensor(), kDevice);
+    if (argument.isNone() || !at::autocast::is_eligible(argument.toTensor(), kDevice)) continue;
+    const at::ScalarType own = argument.toTensor().scalar_type(), wanted = at::autocast::get_autocast_dtype(kDevice);
+    if (own != wanted && !(place == kBias && own == at::kFloat)) argument = argument.toTensor().to(wanted);
   }
   op.callBoxed(stack);
 }

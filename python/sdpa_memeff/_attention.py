@@ -120,8 +120,8 @@ def sdpa_with_structured_mask(
 
 def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """SDPA broadcasts more than `attention` does: over missing dimensions, and over the heads of each input."""
-    if query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
-        return query, key, value
+    if not torch.compiler.is_compiling() and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        return query, key, value  # Only to save time. In a graph, the comparison would leave guards.
     dims = max(query.dim(), key.dim(), value.dim())
     if dims <= 2 or min(query.dim(), key.dim(), value.dim()) < 2:
         return query, key, value

@@ -151,6 +151,14 @@ def test_compiled_autograd_follows_an_eager_forward_pass(make):
     torch.testing.assert_close(compiled, gradient(torch.Tensor.backward))
 
 
+def test_autocast_sees_a_leaf_that_was_updated_in_place():
+    q, v = torch.zeros(1, 1, 4, 8), torch.ones(1, 1, 4, 8, requires_grad=True)
+    with torch.autocast("cpu", BF16):
+        first = attention(q, q, v)
+        v.detach().mul_(2)
+        assert torch.equal(attention(q, q, v), 2 * first)
+
+
 Q = torch.zeros(2, 4, 6, 8)
 
 

@@ -172,3 +172,14 @@ def test_a_window_may_be_wider_than_any_sequence():
     mask = masks.sliding_window(2**70, 2**40)
     assert mask.materialize(9, 9).all()
     assert_close(sdpa(q, q, q, mask), textbook(*[q.double()] * 3))
+
+
+def test_exports_at_any_batch_beside_keys_that_lack_one():
+    class Attend(torch.nn.Module):
+        def forward(self, q, kv):
+            return sdpa(q, kv, kv, masks.causal())
+
+    kv, batch = torch.randn(4, 9, 8), torch.export.Dim("batch", min=2, max=64)
+    exported = torch.export.export(Attend(), (torch.randn(3, 4, 9, 8), kv), dynamic_shapes=({0: batch}, None))
+    q = torch.randn(4, 4, 9, 8)
+    torch.testing.assert_close(exported.module()(q, kv), sdpa(q, kv, kv, is_causal=True))
