@@ -1,6 +1,10 @@
-"""Shows how our time and memory grow with ten times the batch, and with ten times the visible pairs."""
+"""Shows how our time and memory grow with ten times the batch, and with ten times the visible pairs.
+
+A GPU slows under sustained load, so the two sizes take turns, in bursts of about the same length.
+"""
 
 import argparse
+import statistics
 from dataclasses import replace
 from functools import partial
 
@@ -9,28 +13,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
 from benchmark import NAMES_HELP, Trial, choose, sdpa
-from sdpa_memeff._measure import default_device, device_name, median_ms, peak_mib
+from sdpa_memeff._measure import default_device, device_name, mean_ms, peak_mib
 from workloads import Workload, window
 
+TURNS = 9
 NARROW = Workload("window", 1, 32, 16384, 16384, 128, mask=partial(window, size=400))
 WIDE = replace(NARROW, mask=partial(window, size=4600))
 
 
-def cost(w: Workload) -> tuple[float, float]:
+def growth(small: Workload, large: Workload) -> tuple[float, float]:
+    """Of the time and of the peak memory."""
     device = default_device()
-    step = partial(Trial(w, device).step, sdpa(w), w.dropout)
+    short, long = (partial(Trial(w, device).step, sdpa(w), w.dropout) for w in (small, large))
     with (
         sdpa_memeff.enabled(),
         sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION),
         torch.autograd.set_multithreading_enabled(False),
     ):
-        return median_ms(step, device), peak_mib(step, device)
-
-
-def growth(small: Workload, large: Workload) -> tuple[float, float]:
-    """Of the time and of the peak memory."""
-    (small_ms, small_mib), (large_ms, large_mib) = cost(small), cost(large)
-    return large_ms / small_ms, large_mib / small_mib
+        short(), long()
+        time = statistics.median(mean_ms(long, device, 2) / mean_ms(short, device, 20) for _ in range(TURNS))
+        return time, peak_mib(long, device) / peak_mib(short, device)
 
 
 def main() -> None:
