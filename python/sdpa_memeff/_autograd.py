@@ -178,12 +178,12 @@ def _low_level_backward(*arguments: Any, **options: Any) -> tuple[Any, ...]:
 
 
 def register(library: torch.library.Library) -> None:
-    for op, derive in ((ops.attention, _attention), (ops.attention_backward, _attention_backward)):
-        define(library, str(op.default._schema).replace("sdpa_memeff::", "derive_", 1), derive)
     for op, derive in (
+        (ops.attention, _attention),
+        (ops.attention_backward, _attention_backward),
         (aten._scaled_dot_product_efficient_attention, _top_level),
         (aten._scaled_dot_product_efficient_attention_backward, _top_level_backward),
         (aten._efficient_attention_forward, _low_level),
         (aten._efficient_attention_backward, _low_level_backward),
     ):
-        define(library, str(op.default._schema).replace("aten::", "derive", 1), derive)
+        define(library, "derive_" + str(op.default._schema).partition("::")[2].lstrip("_"), derive)
