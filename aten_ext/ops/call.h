@@ -2,11 +2,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/grad_mode.h>
 
 #include <optional>
 
 #include "core/visibility.h"
+#include "ops/arguments.h"
 
 namespace sdpa_memeff::ops {
 
@@ -22,8 +22,8 @@ struct UserCall {
   bool enable_gqa;
 
   bool may_need_gradients() const {
-    return at::GradMode::is_enabled() && (query.requires_grad() || key.requires_grad() || value.requires_grad() ||
-                                          (mask.defined() && mask.requires_grad()));
+    return needs_gradient(query) || needs_gradient(key) || needs_gradient(value) ||
+           (mask.defined() && needs_gradient(mask));
   }
 };
 

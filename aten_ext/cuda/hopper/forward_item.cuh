@@ -28,11 +28,11 @@ SDPA_DEVICE ForwardItem find_forward_item(const ForwardArgs& args, plan::Schedul
 }
 
 SDPA_DEVICE Candidates key_tiles(const ForwardArgs& args, const ForwardItem& item, int query_tile, int key_tile) {
-  const Range queries = item.queries(query_tile), tiles = tiles_of(item.sequence.keys_seen_by_any(queries), key_tile);
+  const Range tiles = item.sequence.key_tiles_seen_by(item.query_tile, query_tile, key_tile);
   return {.first = tiles.begin + item.split,
           .step = args.plan.key_splits,
-          .count = queries.end > queries.begin ? count_every(tiles, item.split, args.plan.key_splits) : 0,
-          .inside = item.sequence.keys_seen_by_all(queries)};
+          .count = count_every(tiles, item.split, args.plan.key_splits),
+          .inside = item.sequence.keys_seen_by_all(item.queries(query_tile))};
 }
 
 }  // namespace sdpa_memeff::hopper
