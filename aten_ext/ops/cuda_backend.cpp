@@ -1,11 +1,12 @@
 #include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
-#include <ATen/cuda/EmptyTensor.h>
 #include <ATen/native/transformers/cuda/sdp_utils.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include <algorithm>
 #include <mutex>
 #include <vector>
 
@@ -40,10 +41,20 @@ cuda::Settings settings_for(DType dtype) {
           .force_tiles = switches.force_tiles.load(std::memory_order_relaxed)};
 }
 
+// Usually it is current already, and then a guard would spend 0.3 microseconds on changing nothing. The runtime is
+// asked as well, because torch puts off telling it about a device that has no context yet.
+c10::cuda::OptionalCUDAGuard make_current(c10::DeviceIndex index) {
+  int in_runtime = -1;
+  C10_CUDA_CHECK(cudaGetDevice(&in_runtime));
+  const bool is_current = in_runtime == index && c10::cuda::current_device() == index;
+  return c10::cuda::OptionalCUDAGuard(is_current ? std::nullopt : std::optional(index));
+}
+
 // Makes a device current, and gives its current stream.
 class DeviceScope {
  public:
-  explicit DeviceScope(c10::DeviceIndex index) : guard_(index), stream_(c10::cuda::getCurrentCUDAStream(index)) {
+  explicit DeviceScope(c10::DeviceIndex index)
+      : guard_(make_current(index)), stream_(c10::cuda::getCurrentCUDAStream(index)) {
     // A new thread, such as autograd's, has a current device but no current context until something binds one, and
     // the driver needs one to encode a tensor map.
     thread_local c10::DeviceIndex bound = -1;
@@ -56,7 +67,7 @@ class DeviceScope {
   void* stream() const { return stream_.stream(); }
 
  private:
-  c10::cuda::CUDAGuard guard_;
+  c10::cuda::OptionalCUDAGuard guard_;
   c10::cuda::CUDAStream stream_;
 };
 
@@ -65,14 +76,15 @@ class DeviceScope {
 class Scratch final : public cuda::Allocator {
  public:
   void* allocate(size_t bytes) override {
-    if (bytes == 0 || bytes > kSlabBytes / 2) return new_block(bytes);
+    if (bytes == 0 || bytes > kSmallBytes) return new_block(bytes);
     bytes = round_up(bytes, kAlignment);
-    if (bytes > left_) slab_ = new_block(left_ = kSlabBytes);
+    // The pieces of up to four fp32 tensors follow each other, and are often of one size.
+    if (bytes > left_) slab_ = new_block(left_ = std::max(kSmallBytes, 4 * bytes));
     return slab_ + (left_ -= bytes);
   }
 
  private:
-  static constexpr size_t kSlabBytes = 256 << 10, kAlignment = 512;
+  static constexpr size_t kSmallBytes = 256 << 10, kAlignment = 512;
 
   char* new_block(size_t bytes) {
     return static_cast<char*>(blocks_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get());
@@ -92,7 +104,9 @@ class CudaBackend final : public Backend {
   int compute_capability() const override { return device_.compute_capability; }
 
   at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const override {
-    return at::detail::empty_strided_cuda(sizes, strides, dtype, c10::Device(c10::kCUDA, index_));
+    const c10::cuda::OptionalCUDAGuard guard = make_current(index_);
+    return at::detail::empty_strided_generic(sizes, strides, c10::cuda::CUDACachingAllocator::get(),
+                                             c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
   }
 
   RandomState draw(bool has_dropout) const override {
