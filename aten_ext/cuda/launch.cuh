@@ -63,8 +63,4 @@ void launch_early(Launch shape, const Args& args, const Context& context) {
   launch<kKernel>(shape, args, context.stream);
 }
 
-inline void clear(void* memory, size_t bytes, const Context& context) {
-  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(context.stream)), "clearing memory");
-}
-
 }  // namespace sdpa_memeff::cuda

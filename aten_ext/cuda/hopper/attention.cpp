@@ -6,7 +6,7 @@
 
 #include "cuda/hopper/args.h"
 #include "cuda/hopper/operands.h"
-#include "cuda/launch.cuh"
+#include "cuda/prepare/counter.h"
 #include "cuda/prepare/scores.h"
 #include "cuda/prepare/summary.h"
 
@@ -54,7 +54,7 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
   if (request.summarize_bias) {
     inputs.summaries.bias = prepare::summarize_bias(problem, request.shape, context, std::exchange(counter, nullptr));
   }
-  if (counter) cuda::clear(counter, sizeof(int), context);
+  if (counter) prepare::clear_counter(counter, context);
   return inputs;
 }
 
