@@ -11,44 +11,57 @@
 namespace sdpa_memeff::plan {
 namespace {
 
-// Costs are in units of one score times one channel. Softmax takes about as long as this many channels.
-constexpr double kSoftmaxChannels = 96;
-constexpr double kLastResort = 1e100;
-
 bool can_run(Scores scores, const Problem& problem) {
   if ((scores == Scores::fp32) != (problem.dtype == DType::f32)) return false;
   if (scores == Scores::plain) return !problem.bias && problem.scale >= 1e-20f;
   return !problem.bias || (problem.bias.dtype == problem.dtype && problem.bias.has_aligned_rows());
 }
 
-double cost_of_score(Scores scores, int channels) {
-  return channels + kSoftmaxChannels * (scores == Scores::biased ? 1.5 : 1);
+// The most keys that a tile of `rows` queries visits.
+int keys_reached(const Problem& problem, int rows) {
+  return static_cast<int>(std::min(1. * problem.keys, 1. * problem.band.before + problem.band.after + 2 * rows));
 }
 
-// The items that would take as long as these, if they left none of so many places idle. Equal items go in rounds, and
-// few are split.
-double with_idle_places(double items, int places, bool equal) {
-  if (items <= places) return places / std::floor(places / items);
-  return equal ? std::ceil(items / places) * places : items;
+// In microseconds, apart from what all variants have in common. The constants were fitted together with the paces.
+double forward_time(const Problem& problem, const ForwardVariant& variant, int multiprocessors) {
+  constexpr double kDropout = 0.9 / (128 * 128), kMerge = 6;
+  constexpr double kLeftUnused = 0.4;  // Of an absent block's share of a multiprocessor.
+
+  const int rows = variant.query_tile();
+  const auto chunks = [](int channels) { return ceil_div(channels, 64); };
+  const double width =
+      variant.streamed ? (chunks(problem.head_dim) + chunks(smaller(problem.value_dim, variant.value_dim))) / 8. : 1;
+  const double tile_time =
+      variant.pace.tile * width + (problem.dropout ? kDropout * rows * variant.key_tile * variant.blocks : 0);
+  const double items = 1. * problem.batch * problem.heads / heads_per_item(problem, rows) *
+                       ceil_div(problem.queries, rows) * ceil_div(problem.value_dim, variant.value_dim);
+  const int usual_tiles = ceil_div(keys_visited(problem, rows), variant.key_tile);
+  const int most_tiles = ceil_div(keys_reached(problem, rows), variant.key_tile);
+
+  // For a multiprocessor to get through so many equal items.
+  const auto time_of = [&](double count, int tiles) {
+    const double absent = std::ceil(count / variant.blocks) * variant.blocks - count;
+    return (count + kLeftUnused * absent) / variant.blocks * (variant.pace.item + tiles * tile_time);
+  };
+  const auto time_with = [&](int splits) {
+    const double share = items * splits / multiprocessors;
+    const int usual = ceil_div(usual_tiles, splits), most = ceil_div(most_tiles, splits);
+    if (!may_skip_tiles(problem) || problem.queries <= rows) return time_of(std::ceil(share), usual);
+    // Uneven items leave no multiprocessor idle, unless the longest outlasts all the others.
+    return std::max(share / variant.blocks * time_of(variant.blocks, usual),
+                    time_of(std::min<double>(std::ceil(share), variant.blocks), most));
+  };
+  const int splits = static_cast<int>(std::min<double>(multiprocessors / items, most_tiles));
+  return splits > 1 ? std::min(time_with(1), time_with(splits) + kMerge) : time_with(1);
 }
 
-// Fitted to measurements on an H100.
-double forward_cost(const Problem& problem, const ForwardVariant& variant, int multiprocessors) {
-  const int tile = variant.query_tile();
-  const double count =
-      1. * problem.batch * problem.heads / heads_per_item(problem, tile) * ceil_div(problem.queries, tile);
-  // A block that has a multiprocessor to itself gains about half of what the absent ones would have used.
-  const auto filling = [&](int places) { return with_idle_places(count, places, !may_skip_tiles(problem)); };
-  const double items = (filling(multiprocessors) + filling(multiprocessors * variant.blocks)) / 2;
-  // Memory sets the time of a lone tile that is shorter than this.
-  const int rows = problem.queries <= tile ? larger(tile, 128) : tile;
-  // The warpgroups of one block start and finish an item together, while separate blocks cover for each other.
-  const int keys = round_up(keys_visited(problem, tile), variant.key_tile) + 96 + 56 * variant.warpgroups;
-  // Dropout keeps the schedulers busy with few warps, so more do not help.
-  const double speed = problem.dropout ? std::min(variant.speed, 1.1f) : variant.speed;
-  const int channels = round_up(problem.head_dim, variant.head_dim) + variant.value_dim;
-  return items * rows * keys * ceil_div(problem.value_dim, variant.value_dim) *
-         cost_of_score(variant.scores, channels) / speed;
+// In units of one score times one channel.
+double backward_cost(const Problem& problem, const BackwardVariant& variant) {
+  constexpr double kSoftmaxChannels = 96;
+  const double softmax = kSoftmaxChannels * (variant.scores == Scores::biased ? 1.5 : 1);
+  const double speed = variant.key_tile == 64 ? 0.7 : 1;  // The wide form passes more through shared memory.
+  return 1 / speed * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
+         (3 * variant.head_dim + 2 * variant.value_dim + softmax);
 }
 
 // The index of the cheapest variant, or -1. `cost` is empty for one that cannot run the call.
@@ -67,10 +80,8 @@ int cheapest(const Variant (&variants)[kCount], Cost cost) {
 }  // namespace
 
 int keys_visited(const Problem& problem, int rows) {
-  const Band& band = problem.band;
-  if (!band.bounded() && !problem.mask) return problem.keys;
-  return static_cast<int>(
-      std::min({1. * problem.keys, 0.5 * problem.keys + rows, 1. * band.before + band.after + 2 * rows}));
+  if (!problem.band.bounded() && !problem.mask) return problem.keys;
+  return smaller(keys_reached(problem, rows), problem.keys / 2 + rows);
 }
 
 int heads_per_item(const Problem& problem, int query_tile) {
@@ -86,18 +97,17 @@ int choose_forward_variant(const Problem& problem, bool trains, const cuda::Devi
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem) || (problem.head_dim > variant.head_dim && !variant.streamed)) return {};
     if (backward >= 0 && variant.streamed != kBackwardVariants[backward].streamed()) return {};
-    return forward_cost(problem, variant, device.multiprocessors);
+    return forward_time(problem, variant, device.multiprocessors);
   });
 }
 
 int choose_backward_variant(const Problem& problem) {
   return cheapest(kBackwardVariants, [&](const BackwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem)) return {};
+    constexpr double kLastResort = 1e100;
     if (variant.streamed()) return kLastResort;
     if (problem.head_dim > variant.head_dim || problem.value_dim > variant.value_dim) return {};
-    const double speed = variant.key_tile == 64 ? 0.7 : 1;  // The wide form passes more through shared memory.
-    return 1 / speed * round_up(problem.queries, variant.query_tile) * round_up(problem.keys, variant.key_tile) *
-           cost_of_score(variant.scores, 3 * variant.head_dim + 2 * variant.value_dim);
+    return backward_cost(problem, variant);
   });
 }
 

@@ -14,6 +14,12 @@ enum class Scores {
   fp32,    // Inputs in pieces, any scale, and a bias.
 };
 
+// Microseconds that a block takes on a full H100, fitted to the times of every variant on thousands of random calls.
+struct Pace {
+  double tile;  // Of keys. If streamed, at 256 channels.
+  double item;  // To start and finish one.
+};
+
 struct ForwardVariant {
   Scores scores;
   int head_dim;
@@ -27,8 +33,8 @@ struct ForwardVariant {
   bool overlap = false;  // There are registers for a tile's weights while the previous tile's are still being read.
   // Q and K pass through in chunks of head_dim channels, so any head dim fits; V follows through K's buffers.
   bool streamed = false;
-  int blocks = 1;     // On one multiprocessor.
-  float speed = 1.f;  // On long sequences, measured against two warpgroups with 128 keys.
+  int blocks = 1;  // On one multiprocessor.
+  Pace pace;
 
   constexpr int query_tile() const { return 64 * warpgroups; }
   // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
@@ -40,36 +46,36 @@ struct ForwardVariant {
 
 // clang-format off
 inline constexpr ForwardVariant kForwardVariants[] = {
-    {.scores = Scores::plain, .head_dim = 32, .warpgroups = 3, .stages = 4, .speed = 1.35f},
-    {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .speed = 1.35f},
-    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3},
-    {.scores = Scores::plain, .head_dim = 64, .stages = 4, .overlap = true, .speed = 1.05f},
-    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .speed = 1.35f},
-    {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .overlap = true},
-    {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .overlap = true},
-    {.scores = Scores::plain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2, .speed = 0.8f},
-    {.scores = Scores::plain, .head_dim = 128, .value_stages = 3, .overlap = true},
-    {.scores = Scores::plain, .head_dim = 160, .key_tile = 112, .query_stages = 1},
-    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .query_stages = 1},
-    {.scores = Scores::plain, .head_dim = 192, .key_tile = 112, .query_stages = 1},
-    {.scores = Scores::plain, .head_dim = 256, .key_tile = 80, .query_stages = 1},
-    {.scores = Scores::plain, .head_dim = 512, .value_dim = 256, .key_tile = 32, .query_stages = 1},
-    {.scores = Scores::biased, .head_dim = 32, .warpgroups = 3, .speed = 1.3f},
-    {.scores = Scores::biased, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .blocks = 3, .speed = 0.95f},
-    {.scores = Scores::biased, .head_dim = 64, .stages = 3, .overlap = true},
-    {.scores = Scores::biased, .head_dim = 64, .warpgroups = 3, .speed = 1.3f},
-    {.scores = Scores::biased, .head_dim = 80, .warpgroups = 3, .key_tile = 64, .value_stages = 3, .overlap = true, .speed = 1.1f},
-    {.scores = Scores::biased, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .blocks = 2, .speed = 0.8f},
-    {.scores = Scores::biased, .head_dim = 128, .query_stages = 1},
-    {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1},
-    {.scores = Scores::biased, .head_dim = 64, .value_dim = 256, .key_tile = 96, .query_stages = 6, .stages = 8, .bias_stages = 1, .streamed = true, .speed = 0.5f},
-    {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
-    {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3, .bias_stages = 2, .speed = 1.2f},
-    {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
-    {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2},
-    {.scores = Scores::fp32, .head_dim = 96, .key_tile = 64, .query_stages = 1, .bias_stages = 1},
-    {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .bias_stages = 1},
-    {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 4, .stages = 4, .bias_stages = 1, .streamed = true, .speed = 0.8f},
+    {.scores = Scores::plain, .head_dim = 32, .warpgroups = 3, .stages = 4, .pace = {0.86, 1.9}},
+    {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .pace = {1.08, 1.9}},
+    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3, .pace = {0.82, 0.8}},
+    {.scores = Scores::plain, .head_dim = 64, .stages = 4, .overlap = true, .pace = {0.99, 1.8}},
+    {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .pace = {1.18, 2.0}},
+    {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .overlap = true, .pace = {1.11, 1.6}},
+    {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .overlap = true, .pace = {1.24, 1.6}},
+    {.scores = Scores::plain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2, .pace = {0.89, 2.1}},
+    {.scores = Scores::plain, .head_dim = 128, .value_stages = 3, .overlap = true, .pace = {1.35, 1.8}},
+    {.scores = Scores::plain, .head_dim = 160, .key_tile = 112, .query_stages = 1, .pace = {1.45, 2.6}},
+    {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .query_stages = 1, .pace = {1.59, 2.9}},
+    {.scores = Scores::plain, .head_dim = 192, .key_tile = 112, .query_stages = 1, .pace = {1.69, 2.8}},
+    {.scores = Scores::plain, .head_dim = 256, .key_tile = 80, .query_stages = 1, .pace = {1.53, 3.8}},
+    {.scores = Scores::plain, .head_dim = 512, .value_dim = 256, .key_tile = 32, .query_stages = 1, .pace = {1.15, 5.3}},
+    {.scores = Scores::biased, .head_dim = 32, .warpgroups = 3, .pace = {1.48, 1.6}},
+    {.scores = Scores::biased, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .blocks = 3, .pace = {0.99, 1.5}},
+    {.scores = Scores::biased, .head_dim = 64, .stages = 3, .overlap = true, .pace = {1.34, 1.8}},
+    {.scores = Scores::biased, .head_dim = 64, .warpgroups = 3, .pace = {1.71, 2.1}},
+    {.scores = Scores::biased, .head_dim = 80, .warpgroups = 3, .key_tile = 64, .value_stages = 3, .overlap = true, .pace = {1.08, 2.1}},
+    {.scores = Scores::biased, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .blocks = 2, .pace = {1.02, 1.5}},
+    {.scores = Scores::biased, .head_dim = 128, .query_stages = 1, .pace = {1.53, 3.2}},
+    {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1, .pace = {1.48, 3.4}},
+    {.scores = Scores::biased, .head_dim = 64, .value_dim = 256, .key_tile = 96, .query_stages = 6, .stages = 8, .bias_stages = 1, .streamed = true, .pace = {3.72, 1.9}},
+    {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2, .pace = {1.08, 1.1}},
+    {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3, .bias_stages = 2, .pace = {1.38, 2.2}},
+    {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2, .pace = {1.24, 1.5}},
+    {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2, .pace = {1.45, 1.9}},
+    {.scores = Scores::fp32, .head_dim = 96, .key_tile = 64, .query_stages = 1, .bias_stages = 1, .pace = {1.85, 3.5}},
+    {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .bias_stages = 1, .pace = {2.33, 4.0}},
+    {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 4, .stages = 4, .bias_stages = 1, .streamed = true, .pace = {4.07, 1.5}},
 };
 // clang-format on
 
