@@ -35,6 +35,10 @@ struct Problem {
 
   SDPA_HOST_DEVICE int group() const { return heads / key_heads; }
   SDPA_HOST_DEVICE Sequence sequence(int index) const { return find_sequence(packing, band, queries, keys, index); }
+  // How many rows of scores read each row of a mask or a bias.
+  int64_t readers_of(const ScoreView& view) const {
+    return int64_t{view.batch_stride ? 1 : batch} * (view.head_stride ? 1 : heads) * (view.query_stride ? 1 : queries);
+  }
 };
 
 struct ForwardParams {

@@ -12,13 +12,21 @@ namespace {
 // A further item in a block takes about as long as this many keys, or queries.
 constexpr double kItemRows = 256;
 
-// The summary's launches pay only when there are tiles to skip and the call is long enough to hide them.
-bool worth_summarizing_bias(const Problem& problem, int query_tile, int key_tile, const cuda::Device& device) {
-  constexpr double kScoresPerMultiprocessor = 1 << 19;  // Some 80 microseconds of a 16-bit forward pass.
+// A summary takes some 12 microseconds, and reads every tile that it lets a kernel skip. So the pass must be long, and
+// do more with a tile than read it. `effort` is the pass's time for a score, in forward passes.
+bool worth_summarizing_bias(const Problem& problem, int query_tile, int key_tile, double effort,
+                            const cuda::Device& device) {
+  constexpr double kFewestScores = 1 << 19;  // For each multiprocessor: some 80 microseconds at an effort of 1.
+  const ScoreView& bias = problem.bias;
+  if (!bias || problem.keys <= key_tile) return false;
+  effort *= (problem.dtype == DType::f32 ? 3 : 1) * std::max(problem.head_dim / 64., 1.);
+  if (effort * problem.readers_of(bias) < 1.5 * size_of(bias.dtype)) return false;
+
   const double scores =
       1. * problem.batch * problem.heads * round_up(problem.queries, query_tile) * round_up(problem.keys, key_tile);
-  const double work = scores * (problem.dtype == DType::f32 ? 3 : 1) * std::max(problem.head_dim / 64., 1.);
-  return problem.bias && problem.keys > 2 * key_tile && work >= kScoresPerMultiprocessor * device.multiprocessors;
+  // A matrix for each head is seldom a mask, so looking must cost next to nothing.
+  const double caution = bias.head_stride && bias.query_stride ? 4 : 1;
+  return effort * scores >= caution * kFewestScores * device.multiprocessors;
 }
 
 StreamOrder order_streams(const Problem& problem, int heads) {
@@ -31,13 +39,21 @@ int64_t samples_together(const StreamOrder& order, int tiles, int slots) {
   return order.batch_inner ? std::min<int>(order.batch, std::max(slots / tiles, 2)) : 1;
 }
 
+// Over many rounds, blocks with equal items drift apart, and neighbouring items no longer meet in the cache. They share
+// K and V, and with the heads inside the rows also sectors of memory, which are slow to write in parts.
+bool drifts_apart(const Problem& problem, const Schedule& schedule) {
+  constexpr int kRounds = 8;
+  return problem.dtype != DType::f32 && schedule.items() / schedule.blocks >= kRounds;
+}
+
 HopperForward plan_forward(const Problem& problem, const cuda::Device& device, int index, bool replay) {
   const ForwardVariant& variant = kForwardVariants[index];
   HopperForward plan{.variant = index, .group = problem.group()};
   plan.heads_per_item = replay ? 1 : heads_per_item(problem, variant.query_tile());
   plan.rows_per_head = plan.heads_per_item > 1 ? problem.queries : variant.query_tile();
   plan.value_slices = replay ? 1 : ceil_div(problem.value_dim, variant.value_dim);
-  plan.summarize_bias = !replay && worth_summarizing_bias(problem, variant.query_tile(), variant.key_tile, device);
+  plan.summarize_bias =
+      !replay && worth_summarizing_bias(problem, variant.query_tile(), variant.key_tile, /*effort=*/1, device);
   plan.order = order_streams(problem, problem.heads / plan.heads_per_item);
 
   const int tiles = ceil_div(problem.queries, variant.query_tile()), slots = device.multiprocessors * variant.blocks;
@@ -62,6 +78,7 @@ HopperForward plan_forward(const Problem& problem, const cuda::Device& device, i
                                  .together = samples * heads_together * plan.key_splits * plan.value_slices,
                                  .shared_bytes = samples * problem.keys * key_bytes,
                                  .uneven = !replay && (may_skip_tiles(problem) || plan.summarize_bias)});
+  plan.schedule.dynamic |= !replay && drifts_apart(problem, plan.schedule);
   return plan;
 }
 
@@ -77,11 +94,12 @@ bool repays_cutting_in_kernel(const Problem& problem, const HopperForward& plan)
 
 // A block that takes all of a stream's keys keeps its own sum for dQ, which spares the passes that clear and convert a
 // shared one. That counts beside short streams, as long as they divide evenly and the blocks' sums stay in the cache.
-bool repays_whole_streams(const Problem& problem, int64_t sum_floats, bool uneven, int64_t streams, int slots) {
-  constexpr int kMostKeys = 512, kMostSumBytes = 128 << 10;
-  if (problem.keys > kMostKeys || 4 * sum_floats > kMostSumBytes) return false;
-  const double rounds = 1. * streams / slots, idle = uneven ? 0.5 : std::ceil(rounds) - rounds;
-  return idle <= 0.1 * rounds;
+bool repays_whole_streams(const Problem& problem, const HopperBackward& plan, int64_t streams, int slots) {
+  constexpr int kMostKeys = 512;
+  const int most_sum_bytes = (plan.bias_grad == BiasGrad::stored ? 64 : 96) << 10;  // That gradient crowds the cache.
+  if (problem.keys > kMostKeys || 4 * plan.own_sum_floats > most_sum_bytes) return false;
+  const double rounds = 1. * streams / slots, idle = plan.skips_tiles ? 0.35 : std::ceil(rounds) - rounds;
+  return idle <= 0.25 * rounds;
 }
 
 // A relay spares the same passes, at a small price for each visit. So a tile of queries should have few visitors, and
@@ -89,7 +107,8 @@ bool repays_whole_streams(const Problem& problem, int64_t sum_floats, bool uneve
 bool repays_relay(const Problem& problem, const BackwardVariant& variant, int item_visits, bool single_round) {
   const bool hides_the_price = !single_round && (variant.scores == Scores::plain || variant.head_dim > 64);
   const int visitors = ceil_div(keys_visited(problem, variant.query_tile), variant.key_tile);
-  return variant.can_relay() && visitors <= std::min(hides_the_price ? 20 : 5, item_visits);
+  const bool kept_apart = ceil_div(visitors, variant.head_dim > 64 ? 4 : 1) <= item_visits;  // Wide visits are long.
+  return variant.can_relay() && kept_apart && visitors <= (hides_the_price ? 20 : 5);
 }
 
 BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
@@ -129,7 +148,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   HopperBackward plan{.variant = index, .bias_grad = classify_bias_grad(params, deterministic)};
   // Skipped tiles of a stored bias gradient have to be cleared, which costs what skipping them saves.
   plan.summarize_bias = plan.bias_grad != BiasGrad::stored &&
-                        worth_summarizing_bias(problem, variant.query_tile, variant.key_tile, device);
+                        worth_summarizing_bias(problem, variant.query_tile, variant.key_tile, /*effort=*/3, device);
   plan.skips_tiles = may_skip_tiles(problem) || plan.summarize_bias;
   plan.order = order_streams(problem, problem.key_heads);
 
@@ -154,8 +173,8 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.query_splits = std::min(splits / plan.head_splits, query_tiles);
   plan.heads_per_item = problem.group() / plan.head_splits;
   plan.own_sum_floats = int64_t{visits} * variant.query_tile * variant.dq_channels();
-  const bool whole_streams = params.grad_query && variant.bulk_dq && plan.splits() == 1 &&
-                             repays_whole_streams(problem, plan.own_sum_floats, plan.skips_tiles, streams, slots);
+  const bool whole_streams =
+      params.grad_query && variant.bulk_dq && plan.splits() == 1 && repays_whole_streams(problem, plan, streams, slots);
   plan.tiles_per_draw = whole_streams ? tiles : 1;
   plan.direct_dq = plan.tiles_per_draw == tiles;
   plan.ordered_dq = deterministic && params.grad_query && !plan.direct_dq;

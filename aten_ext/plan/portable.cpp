@@ -114,9 +114,7 @@ bool should_summarize_bias(const Problem& problem) {
   const ScoreView& bias = problem.bias;
   if (!bias || problem.mask || !bias.has_aligned_rows()) return false;
   // The summary reads the bias once more, which must be little beside the kernels' reads, and costs a launch.
-  const int64_t readers = int64_t{bias.batch_stride ? 1 : problem.batch} * (bias.head_stride ? 1 : problem.heads) *
-                          (bias.query_stride ? 1 : problem.queries);
-  return readers >= 8 && problem.keys >= 256;
+  return problem.readers_of(bias) >= 8 && problem.keys >= 256;
 }
 
 }  // namespace sdpa_memeff::portable

@@ -52,7 +52,8 @@ bool suits_strips(const Problem& problem, bool trains, const cuda::Device& devic
   // fp32 can afford more, since the Hopper kernels take passes of their own to split it. But a block has room for
   // few warps of wide strips.
   if (larger(problem.head_dim, problem.value_dim) > 128) {
-    return count_readers(problem) <= 2 && stays_portable_in_fp32(problem, trains);
+    return (count_readers(problem) <= 2 && stays_portable_in_fp32(problem, trains)) ||
+           (!trains && steps_for_each_sm <= 64);
   }
   return stays_portable_in_fp32(problem, trains) ||
          (!trains && (count_readers(problem) <= 4 || few_keys || steps_for_each_sm <= 32));

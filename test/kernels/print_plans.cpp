@@ -60,6 +60,7 @@ void print_hopper_forward(const char* name, const Problem& problem, bool trains,
            {"rows_per_head", plan->rows_per_head},
            {"stages_output", plan->stages_output},
            {"cuts_pieces", plan->cuts_pieces},
+           {"summarizes_bias", plan->summarize_bias},
            {"splits", plan->key_splits},
            {"slices", plan->value_slices}},
           describe(plan->schedule));
@@ -87,6 +88,7 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"ordered_dq", plan->ordered_dq},
            {"relays_dq", plan->relays_dq},
            {"stagger", plan->stagger},
+           {"summarizes_bias", plan->summarize_bias},
            {"adds_to_bias", plan->bias_grad == plan::BiasGrad::reduced}},
           describe(plan->schedule));
   }

@@ -205,9 +205,11 @@ def test_short_grouped_heads_leave_no_parts_that_dwarf_the_inputs(plan, batch, h
     assert hasattr(plans, "short_backward") == taken
 
 
-@pytest.mark.parametrize(("batch", "whole"), [(128, True), (16, False), (2, False)])
-def test_a_block_takes_a_whole_short_stream_only_where_streams_divide_evenly(plan, batch, whole):
-    assert plan(SimpleNamespace(b=batch, h=12, q=200, multiprocessors=132)).hopper_backward.direct_dq == whole
+@pytest.mark.parametrize(
+    ("batch", "queries", "whole"), [(128, 200, True), (128, 512, False), (16, 200, False), (2, 200, False)]
+)
+def test_a_block_takes_a_whole_stream_only_where_short_streams_divide_evenly(plan, batch, queries, whole):
+    assert plan(SimpleNamespace(b=batch, h=12, q=queries, multiprocessors=132)).hopper_backward.direct_dq == whole
 
 
 @pytest.mark.parametrize(
@@ -219,6 +221,8 @@ def test_a_block_takes_a_whole_short_stream_only_where_streams_divide_evenly(pla
         ({"q": 2**24, "before": 500, "after": 0}, True),
         ({"q": 4096}, False),
         ({"q": 64, "k": 1024}, False),
+        ({"q": 128, "k": 1024}, True),
+        ({"q": 128, "k": 1024, "d": 64}, False),
         ({"d": 32}, False),
         ({"d": 256}, False),
     ],
@@ -238,6 +242,36 @@ def calls_in(name):
 
 def test_the_relay_cases_are_relayed(plan):
     assert [call for call in calls_in("relay.cases") if not plan(call).hopper_backward.relays_dq] == []
+
+
+def test_the_whole_stream_cases_take_whole_streams(plan):
+    assert [call for call in calls_in("whole_streams.cases") if plan(call).hopper_backward.tiles_per_draw == 1] == []
+
+
+def test_the_summary_cases_are_summarized(plan):
+    assert [call for call in calls_in("bias_summaries.cases") if not plan(call).hopper_forward.summarizes_bias] == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "forward", "backward"),
+    [
+        ({}, True, True),
+        ({"b": 1, "q": 1536}, False, True),
+        ({"b": 1, "q": 512}, False, False),
+        ({"b": 512, "k": 64}, False, False),
+        ({"bias_shape": "bhqk"}, False, True),
+        ({"bias_shape": "bhqk", "grads": "qkvb"}, False, False),
+    ],
+)
+def test_a_bias_is_summarized_where_skipping_could_repay_it(plan, changes, forward, backward):
+    call = {"b": 8, "h": 16, "q": 2048, "bias": "zero", "bias_shape": "bqk", "multiprocessors": 132} | changes
+    plans = plan(SimpleNamespace(**call))
+    assert (plans.hopper_forward.summarizes_bias, plans.hopper_backward.summarizes_bias) == (forward, backward)
+
+
+@pytest.mark.parametrize(("batch", "drawn"), [(4, False), (128, True)])
+def test_equal_items_are_drawn_only_over_many_rounds(plan, batch, drawn):
+    assert plan(SimpleNamespace(b=batch, h=16, q=256, d=72, multiprocessors=132)).hopper_forward.dynamic == drawn
 
 
 def test_only_small_calls_cut_their_own_pieces(plan):
