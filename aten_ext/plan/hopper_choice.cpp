@@ -22,15 +22,19 @@ int keys_reached(const Problem& problem, int rows) {
   return static_cast<int>(std::min(1. * problem.keys, 1. * problem.band.before + problem.band.after + 2 * rows));
 }
 
+// A streamed tile takes a step for each chunk of K and V, and its softmax takes about as long as three.
+double streamed_steps(int head_dim, int value_dim) { return 3 + ceil_div(head_dim, 64) + ceil_div(value_dim, 64); }
+
 // In microseconds, apart from what all variants have in common. The constants were fitted together with the paces.
 double forward_time(const Problem& problem, const ForwardVariant& variant, int multiprocessors) {
   constexpr double kDropout = 0.9 / (128 * 128), kMerge = 6;
   constexpr double kLeftUnused = 0.4;  // Of an absent block's share of a multiprocessor.
 
   const int rows = variant.query_tile();
-  const auto chunks = [](int channels) { return ceil_div(channels, 64); };
   const double width =
-      variant.streamed ? (chunks(problem.head_dim) + chunks(smaller(problem.value_dim, variant.value_dim))) / 8. : 1;
+      variant.streamed
+          ? streamed_steps(problem.head_dim, smaller(problem.value_dim, variant.value_dim)) / streamed_steps(256, 256)
+          : 1;
   const double tile_time =
       variant.pace.tile * width + (problem.dropout ? kDropout * rows * variant.key_tile * variant.blocks : 0);
   const double items = 1. * problem.batch * problem.heads / heads_per_item(problem, rows) *

@@ -40,7 +40,7 @@ int64_t samples_together(const StreamOrder& order, int tiles, int slots) {
 }
 
 // Over many rounds, blocks with equal items drift apart, and neighbouring items no longer meet in the cache. They share
-// K and V, and with the heads inside the rows also sectors of memory, which are slow to write in parts.
+// inputs, and with the heads inside the rows also sectors of memory, which are slow to write in parts.
 bool drifts_apart(const Problem& problem, const Schedule& schedule) {
   constexpr int kRounds = 8;
   return problem.dtype != DType::f32 && schedule.items() / schedule.blocks >= kRounds;
@@ -203,6 +203,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.schedule.dynamic |= plan.ordered_dq;
   // The waits of a relay make equal items uneven.
   plan.schedule.dynamic |= plan.relays_dq && !single_round;
+  plan.schedule.dynamic |= drifts_apart(problem, plan.schedule);
   return plan;
 }
 

@@ -68,14 +68,14 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::biased, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .blocks = 2, .pace = {1.02, 1.5}},
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1, .pace = {1.53, 3.2}},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1, .pace = {1.48, 3.4}},
-    {.scores = Scores::biased, .head_dim = 64, .value_dim = 256, .key_tile = 96, .query_stages = 6, .stages = 8, .bias_stages = 1, .streamed = true, .pace = {3.72, 1.9}},
+    {.scores = Scores::biased, .head_dim = 64, .value_dim = 256, .key_tile = 96, .query_stages = 6, .stages = 8, .bias_stages = 1, .streamed = true, .pace = {4.1, 1.9}},
     {.scores = Scores::fp32, .head_dim = 32, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2, .pace = {1.08, 1.1}},
     {.scores = Scores::fp32, .head_dim = 32, .warpgroups = 3, .key_tile = 64, .query_stages = 1, .stages = 3, .bias_stages = 2, .pace = {1.38, 2.2}},
     {.scores = Scores::fp32, .head_dim = 48, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2, .pace = {1.24, 1.5}},
     {.scores = Scores::fp32, .head_dim = 64, .key_tile = 64, .query_stages = 1, .stages = 4, .bias_stages = 2, .pace = {1.45, 1.9}},
     {.scores = Scores::fp32, .head_dim = 96, .key_tile = 64, .query_stages = 1, .bias_stages = 1, .pace = {1.85, 3.5}},
     {.scores = Scores::fp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .bias_stages = 1, .pace = {2.33, 4.0}},
-    {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 4, .stages = 4, .bias_stages = 1, .streamed = true, .pace = {4.07, 1.5}},
+    {.scores = Scores::fp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 4, .stages = 4, .bias_stages = 1, .streamed = true, .pace = {4.43, 1.5}},
 };
 // clang-format on
 
