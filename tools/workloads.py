@@ -170,7 +170,9 @@ SUITES: dict[str, list[Workload]] = {
     ],
     "worst": [  # The kinds of call on which a random search found us slowest.
         W("short-d192-train", 256, 12, 65, 65, 192, train=True),
-        W("dit-xl", 128, 16, 256, 256, 72),
+        W("short-d256-train", 64, 16, 256, 256, 256, train=True),
+        W("short-d192-cross-train", 8, 16, 4096, 77, 192, train=True),
+        W("short-d256-cross", 16, 16, 2048, 77, 256),
         W("short-d64", 512, 12, 128, 128, 64),
         W("wide-fp32", 64, 8, 128, 128, 256, FP32, train=True),
         W("wide-fp32-bias", 64, 8, 128, 128, 256, FP32, mask=lambda w: bias(w, 1), mask_grad=True, train=True),

@@ -28,9 +28,10 @@ inline bool beats_flash_and_cudnn(const UserCall& call, int compute_capability) 
   // Past these widths a backward block holds half as many keys, so it adds to dQ twice as often.
   if (call.may_need_gradients()) return call.query.sym_size(-1) <= 192 && call.value.sym_size(-1) <= 128;
   // Wide heads with few tiles of keys are bound by memory, of which cuDNN gets a little more.
-  const bool short_items =
-      is_known_within(call.key.sym_size(-2), 65, 768) && !is_known_within(call.query.sym_size(-2), 0, 64);
-  return !(short_items && is_wider_than(call, 64));
+  if (is_known_within(call.query.sym_size(-2), 0, 64)) return true;
+  const c10::SymInt keys = call.key.sym_size(-2);
+  return !(is_known_within(keys, 65, 128) && is_wider_than(call, 80)) &&
+         !(is_known_within(keys, 65, 768) && is_wider_than(call, 128));
 }
 
 // Of concrete tensors.

@@ -100,6 +100,7 @@ int choose_forward_variant(const Problem& problem, bool trains, const cuda::Devi
   const int backward = trains && problem.dtype == DType::f32 ? choose_backward_variant(problem) : -1;
   return cheapest(kForwardVariants, [&](const ForwardVariant& variant) -> std::optional<double> {
     if (!can_run(variant.scores, problem) || (problem.head_dim > variant.head_dim && !variant.streamed)) return {};
+    if (variant.streamed && larger(problem.head_dim, problem.value_dim) <= 128) return {};  // It never gains there.
     if (backward >= 0 && variant.streamed != kBackwardVariants[backward].streamed()) return {};
     return forward_time(problem, variant, device.multiprocessors);
   });

@@ -108,7 +108,8 @@ bool repays_relay(const Problem& problem, const BackwardVariant& variant, int it
   const bool hides_the_price = !single_round && (variant.scores == Scores::plain || variant.head_dim > 64);
   const int visitors = ceil_div(keys_visited(problem, variant.query_tile), variant.key_tile);
   const bool kept_apart = ceil_div(visitors, variant.head_dim > 64 ? 4 : 1) <= item_visits;  // Wide visits are long.
-  return variant.can_relay() && kept_apart && visitors <= (hides_the_price ? 20 : 5);
+  const int most_visitors = !hides_the_price ? 5 : variant.head_dim < 128 ? 20 : 64;
+  return variant.can_relay() && kept_apart && visitors <= most_visitors;
 }
 
 BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {

@@ -217,9 +217,11 @@ def test_a_block_takes_a_whole_stream_only_where_short_streams_divide_evenly(pla
     [
         ({}, True),
         ({"deterministic": 1}, True),
-        ({"q": 4096, "causal": 1}, True),
+        ({"q": 4096, "d": 64, "causal": 1}, True),
         ({"q": 2**24, "before": 500, "after": 0}, True),
-        ({"q": 4096}, False),
+        ({"q": 4096, "d": 64}, False),
+        ({"q": 4096}, True),
+        ({"q": 16384}, False),
         ({"q": 64, "k": 1024}, False),
         ({"q": 128, "k": 1024}, True),
         ({"q": 128, "k": 1024, "d": 64}, False),
@@ -271,7 +273,16 @@ def test_a_bias_is_summarized_where_skipping_could_repay_it(plan, changes, forwa
 
 @pytest.mark.parametrize(("batch", "drawn"), [(4, False), (128, True)])
 def test_equal_items_are_drawn_only_over_many_rounds(plan, batch, drawn):
-    assert plan(SimpleNamespace(b=batch, h=16, q=256, d=72, multiprocessors=132)).hopper_forward.dynamic == drawn
+    plans = plan(SimpleNamespace(b=batch, h=16, q=256, d=256, multiprocessors=132))
+    assert plans.hopper_forward.dynamic == plans.hopper_backward.dynamic == drawn
+
+
+@pytest.mark.parametrize("head_dim", [32, 64, 96, 128])
+@pytest.mark.parametrize("length", [100, 4096])
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_narrow_heads_are_not_streamed(plan, dtype, length, head_dim):
+    call = SimpleNamespace(dtype=dtype, b=4, h=8, q=length, d=head_dim, bias="normal", multiprocessors=132)
+    assert not plan(call).hopper_forward.streamed
 
 
 def test_only_small_calls_cut_their_own_pieces(plan):

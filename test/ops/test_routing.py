@@ -99,8 +99,12 @@ def test_under_default_flags_hopper_takes_unmasked_calls_unless_wide_heads_train
 
 
 @pytest.mark.gpu
-def test_under_default_flags_short_inference_with_wide_heads_stays_with_pytorch(make):
-    assert not is_ours(*make.qkv(2, 4, 256, 256, 128))
+@pytest.mark.parametrize(
+    ("keys", "dim", "ours"), [(77, 80, True), (77, 128, False), (256, 128, True), (256, 256, False), (1024, 256, True)]
+)
+def test_under_default_flags_short_inference_with_wide_heads_stays_with_pytorch(make, keys, dim, ours):
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert is_ours(*make.qkv(2, 4, 256, keys, dim)) == (ours and on_hopper)
 
 
 @pytest.mark.gpu
