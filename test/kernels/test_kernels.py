@@ -18,7 +18,9 @@ def family_of(line):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("cases", ["shapes", "whole_streams", "visibility", "bias", "bias_summaries", "numbers"])
+@pytest.mark.parametrize(
+    "cases", ["shapes", "tall_tiles", "whole_streams", "visibility", "bias", "bias_summaries", "numbers"]
+)
 def test_cases(cases, family, target):
     lines = passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", FAMILIES[family])
     if target == "emulator":

@@ -246,6 +246,10 @@ def test_the_relay_cases_are_relayed(plan):
     assert [call for call in calls_in("relay.cases") if not plan(call).hopper_backward.relays_dq] == []
 
 
+def test_the_tall_tile_cases_get_several_warpgroups(plan):
+    assert [call for call in calls_in("tall_tiles.cases") if plan(call).hopper_forward.query_tile < 128] == []
+
+
 def test_the_whole_stream_cases_take_whole_streams(plan):
     assert [call for call in calls_in("whole_streams.cases") if plan(call).hopper_backward.tiles_per_draw == 1] == []
 
