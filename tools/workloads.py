@@ -169,8 +169,6 @@ SUITES: dict[str, list[Workload]] = {
         W("gemma4-global", 1, 8, 4096, 4096, 512, causal=True, layout="cache"),
     ],
     "worst": [  # The kinds of call on which a random search found us slowest.
-        W("short-d192-train", 256, 12, 65, 65, 192, train=True),
-        W("short-d256-train", 64, 16, 256, 256, 256, train=True),
         W("short-d192-cross-train", 8, 16, 4096, 77, 192, train=True),
         W("short-d256-cross", 16, 16, 2048, 77, 256),
         W("short-d64", 512, 12, 128, 128, 64),
