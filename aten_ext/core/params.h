@@ -29,12 +29,17 @@ struct Problem {
   // A key is visible when the packing, the band and the mask all allow it.
   Packing packing;
   Band band;
-  ScoreView mask;  // Bool; any strides and alignment.
+  ScoreView mask;  // Bits, or bool at any strides and alignment.
   ScoreView bias;  // In `dtype` or fp32; any strides and alignment. Added after scaling.
   Dropout dropout;
 
   SDPA_HOST_DEVICE int group() const { return heads / key_heads; }
-  SDPA_HOST_DEVICE Sequence sequence(int index) const { return find_sequence(packing, band, queries, keys, index); }
+  // Whether a sequence may have more than `keys` keys, all of which count. A mask or a bias would end before them.
+  SDPA_HOST_DEVICE bool has_open_end() const { return packing.unverified && !mask && !bias; }
+  SDPA_HOST_DEVICE int most_keys() const { return has_open_end() ? packing.key_rows : keys; }
+  SDPA_HOST_DEVICE Sequence sequence(int index) const {
+    return find_sequence(packing, band, queries, most_keys(), index);
+  }
   // How many rows of scores read each row of a mask or a bias.
   int64_t readers_of(const ScoreView& view) const {
     return int64_t{view.batch_stride ? 1 : batch} * (view.head_stride ? 1 : heads) * (view.query_stride ? 1 : queries);
@@ -44,8 +49,8 @@ struct Problem {
 struct ForwardParams {
   Problem problem;
   RowView out;  // [batch, heads, queries, value_dim]. Zeros for a row that sees no key.
-  // Optional. Natural log, before dropout; 0 for a row that sees no key, +inf past a sequence's last query.
-  StatView logsumexp;
+  StatView logsumexp;  // Optional. Natural log, before dropout; +inf past a sequence's last query.
+  float empty_logsumexp = -INFINITY;  // Of a row that sees no key. PyTorch's own ops want 0.
 };
 
 struct BackwardParams {
@@ -61,6 +66,9 @@ struct BackwardParams {
   RowView grad_value;
   ScoreView grad_bias;  // In the bias's dtype, summed over each dimension whose stride here is 0.
 };
+
+// What a backward pass subtracts from a row's scores. Those of a row that sees no key are all -inf, and must stay so.
+SDPA_HOST_DEVICE float subtrahend(float logsumexp) { return logsumexp == -INFINITY ? 0.f : logsumexp; }
 
 // Past this magnitude an fp32 logsumexp has lost too much of log(sum) beside a row's largest score, as in a row whose
 // bias is finfo.min throughout. With a bias, a backward pass recomputes such a row's sum.

@@ -5,10 +5,18 @@
 
 namespace sdpa_memeff {
 
-enum class DType : int32_t { f16, bf16, f32, boolean };
+// An element of `bits` is a 32-bit word of a mask: key k is bit k % 32 of word k / 32. Such a mask has aligned rows,
+// which are filled up with zeros.
+enum class DType : int32_t { f16, bf16, f32, boolean, bits };
 
 SDPA_HOST_DEVICE constexpr int size_of(DType dtype) {
-  return dtype == DType::f32 ? 4 : dtype == DType::boolean ? 1 : 2;
+  return dtype == DType::f32 || dtype == DType::bits ? 4 : dtype == DType::boolean ? 1 : 2;
+}
+
+// The words in a row of a mask of bits.
+template <class Int>
+SDPA_HOST_DEVICE constexpr Int bit_words(Int keys) {
+  return 4 * ceil_div<Int>(keys, 128);
 }
 
 // [batch, head, row, channel] with dense channels: Q, K, V, the output, and their gradients.

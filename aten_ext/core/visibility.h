@@ -39,6 +39,9 @@ struct Packing {
       nullptr;         // [sequences], optional: each one's keys, from its start; these must not overlap.
   int query_rows = 0;  // Rows in Q, spare ones included.
   int key_rows = 0;
+  // The call's longest lengths are its caller's word, and the offsets are on a GPU, where the host cannot check them.
+  // A sequence that is longer gets NaN for its output, unless Problem::has_open_end() covers it.
+  bool unverified = false;
 
   SDPA_HOST_DEVICE explicit operator bool() const { return query_starts != nullptr; }
 };
