@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from support import our_kernels
+from support import FP32, band, check, our_kernels
 
 hf = pytest.importorskip("transformers")
 import sdpa_memeff.transformers  # noqa: E402
@@ -160,11 +160,44 @@ def test_queries_that_the_model_drops_leave_the_others_their_keys(device):
         assert_same({"logits": model(**inputs, logits_to_keep=4).logits}, expected)
 
 
-@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks", "block_indices"])
+@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks", "block_indices", "read_index", "not_invented_yet"])
 def test_what_we_cannot_apply_is_refused_rather_than_dropped(name):
     q = torch.zeros(1, 2, 4, 8)
     with pytest.raises(NotImplementedError, match="this model uses"):
         hf.AttentionInterface()["sdpa_memeff"](torch.nn.Identity(), q, q, q, None, **{name: torch.ones(())})
+
+
+def test_an_unknown_argument_that_is_none_asks_for_nothing():
+    q = torch.ones(1, 2, 4, 8)
+    out, _ = hf.AttentionInterface()["sdpa_memeff"](torch.nn.Identity(), q, q, q, None, not_invented_yet=None)
+    assert torch.equal(out, q.transpose(1, 2))
+
+
+@pytest.mark.parametrize("heads", [(), (2,)], ids=["shared", "by-head"])
+@pytest.mark.parametrize("form", ["none", "bool", "additive"])
+def test_only_the_keys_chosen_by_index_are_seen(make, form, heads):
+    """-1 and an index past the last key choose nothing."""
+    indices = torch.randint(-1, 21, (3, *heads, 20, 6), dtype=torch.int32, device=make.device)
+    chosen = (indices[..., None] == torch.arange(20, device=make.device)).any(-2).view(3, -1, 20, 20)
+    visible = band(20, 20, make.device, after=0) if form == "none" else make.coin(3, 1, 20, 20)
+    mask = {"none": None, "bool": visible, "additive": make.additive(visible, FP32)}[form]
+
+    def run(q, k, v, _):
+        out, _ = hf.AttentionInterface()["sdpa_memeff"](torch.nn.Identity(), q, k, v, mask, indices=indices)
+        return out.transpose(1, 2)
+
+    check(*make.qkv(3, 2, 20, 20, 16, FP32), visible & chosen, run=run)
+
+
+def test_a_sparse_model_attends_to_its_top_k_keys(device):
+    sizes = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 4, "intermediate_size": 64}
+    sizes |= {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+    config = hf.DeepseekV32Config(index_topk=8, index_head_dim=16, index_n_heads=2, **sizes, **WIDE)
+    model, inputs = hf.DeepseekV32ForCausalLM(config).to(device).eval(), make_inputs("padded", device, length=24)
+    with through_math(model):
+        expected = logits_and_gradients(model, inputs)
+    with through("sdpa_memeff", model, backward=True):
+        assert_same(logits_and_gradients(model, inputs), expected)
 
 
 @pytest.mark.pretrained
