@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sdpa_memeff import _library
 from sdpa_memeff.masks import StructuredMask, causal
@@ -73,6 +74,8 @@ def attention(
         return_logsumexp: Also return the natural logsumexp of each row's scores before dropout, as fp32
             [..., heads, queries]. Gradients flow through it. It is -inf for a row that sees no key.
     """
+    if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):
+        _refuse_derivatives(scale=scale, dropout_p=dropout_p)
     if not torch.compiler.is_compiling():
         _library.require()
         for observer in observers:
@@ -165,6 +168,16 @@ def _refuse_causal_bias(mask: object) -> None:
     """PyTorch's mask object passes for a float tensor, of uninitialised memory. Its module is slow to import."""
     if type(mask).__name__ == "CausalBias":
         raise TypeError("PyTorch's CausalBias goes only to scaled_dot_product_attention; use sdpa_memeff.masks.causal")
+
+
+def _refuse_derivatives(**numbers: object) -> None:
+    """The op takes a tensor's value for a number, which would cut it from the graph."""
+    for name, number in numbers.items():
+        if not isinstance(number, Tensor):
+            continue
+        if (number.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(number).tangent is not None:
+            advice = "; to learn it, multiply the query by it and pass scale=1.0" if name == "scale" else ""
+            raise TypeError(f"{name} must be a number, not a tensor that needs a derivative{advice}")
 
 
 def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: Tensor | None, dims: int) -> None:

@@ -1,40 +1,64 @@
-"""Tells the shim which tensors are DTensors, without importing their slow module."""
+"""DTensor: telling the shim which tensors are distributed, and correcting how PyTorch shards the efficient ops."""
 
-import functools
+import copy
+import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa_memeff._ops import define
+from sdpa_memeff._patches import Patch, wrap
 
-_NEEDED = 10  # The place of grad_input_mask among the backward op's arguments.
+_FORWARD = torch.ops.aten._scaled_dot_product_efficient_attention.default
+_BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+_QUERY = {_FORWARD: 0, _BACKWARD: 1}  # Its place among each op's arguments. The key follows it.
+_NEEDED = 10  # The place of grad_input_mask among the backward op's.
+_HEADS = 1  # The dimension.
 
 
-@functools.cache
-def _allow_masks_without_a_gradient(dtensor: Any) -> None:
+def _with_every_gradient(propagate: Callable[..., Any], propagator: Any, schema: Any) -> Any:
     """Before torch 2.14, sharding propagation fails unless the backward op returns a gradient for its mask. Let it plan
     for one; DTensor copes when the real op then returns none."""
-    propagator = dtensor._op_dispatcher.sharding_propagator
-    propagate = propagator._propagate_tensor_meta_non_cached
+    if schema.op is _BACKWARD:
+        arguments = (*schema.args_schema[:_NEEDED], [True] * 4, *schema.args_schema[_NEEDED + 1 :])
+        schema = type(schema)(schema.op, arguments, schema.kwargs_schema)
+    return propagate(propagator, schema)
 
-    def with_every_gradient(schema: Any) -> Any:
-        if schema.op is torch.ops.aten._scaled_dot_product_efficient_attention_backward.default:
-            arguments = (*schema.args_schema[:_NEEDED], [True] * 4, *schema.args_schema[_NEEDED + 1 :])
-            schema = type(schema)(schema.op, arguments, schema.kwargs_schema)
-        return propagate(schema)
 
-    propagator._propagate_tensor_meta_non_cached = with_every_gradient
+def _head_shards(spec: Any) -> int:
+    """A strided shard is not a Shard, but has its `dim`."""
+    return math.prod(ranks for ranks, p in zip(spec.mesh.shape, spec.placements) if getattr(p, "dim", None) == _HEADS)
+
+
+def _with_whole_groups(select: Callable[..., Any], strategy: Any, schema: Any = None) -> Any:
+    """DTensor cuts the heads of Q and of K each on their own. Unless the ranks divide the K/V heads, a rank then gets
+    query heads whose K/V head is on another, so those ways to shard are taken out of its choice."""
+    if schema is not None and schema.op in _QUERY:
+        place = _QUERY[schema.op]
+        heads, key_heads = (spec.shape[_HEADS] for spec in schema.args_schema[place : place + 2])
+        if heads != key_heads:
+            strategy = copy.copy(strategy)
+            strategy.strategies = [
+                s for s in strategy.strategies if key_heads % _head_shards(s.input_specs[place]) == 0
+            ]
+    return select(strategy, schema)
+
+
+def _correct_propagation(propagation: Any) -> None:
+    wrap(propagation, "_select_min_cost_strategy", _with_whole_groups)
+    if torch.__version__ < (2, 14):  # type: ignore[operator]
+        wrap(propagation.ShardingPropagator, "_propagate_tensor_meta_non_cached", _with_every_gradient)
+
+
+PATCHES = [Patch("torch.distributed.tensor._sharding_prop", _correct_propagation)]
 
 
 def _is_distributed(tensor: Tensor) -> bool:
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    if dtensor is None or not isinstance(tensor, dtensor):
-        return False
-    if torch.__version__ < (2, 14):  # type: ignore[operator]
-        _allow_masks_without_a_gradient(dtensor)
-    return True
+    """Without importing DTensor's slow module."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def register(library: torch.library.Library) -> None:

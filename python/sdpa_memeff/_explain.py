@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend
 
 from sdpa_memeff import _library, _ops
 from sdpa_memeff._attention import Mask, must_materialize, separate
-from sdpa_memeff._compile import autocast
+from sdpa_memeff._autocast import autocast
 from sdpa_memeff._switch import enabled
 from sdpa_memeff.masks import StructuredMask
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sdpa_memeff import _attention, _library, _ops
 from sdpa_memeff._attention import Mask
-from sdpa_memeff._compile import autocast, autocast_bias
+from sdpa_memeff._autocast import autocast, autocast_bias
 from sdpa_memeff._explain import DIRECT, OURS, stock_backend
 
 MAX_ROWS = 40  # Generation makes a new shape for every token.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from sdpa_memeff import _autograd, _compile, _dtensor, _library, _ops, _tangents, _vmap
+from sdpa_memeff import _autograd, _compile, _dtensor, _fakes, _library, _ops, _patches, _tangents, _vmap
 
 _lock = threading.Lock()
 _while_enabled = contextlib.ExitStack()
@@ -19,7 +19,7 @@ def load() -> None:
     if problem := _library.load():
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
         return
-    for module in (_ops, _compile, _dtensor, _tangents, _autograd, _vmap):
+    for module in (_ops, _fakes, _dtensor, _tangents, _autograd, _vmap):
         module.register(_python_kernels)
 
 
@@ -33,7 +33,7 @@ def enable() -> None:
         if is_enabled():
             return
         warnings.filterwarnings("ignore", "Warning only once for all operators")  # The dispatcher's, of any override.
-        _compile.correct_aten_metas()
+        _patches.require(*_fakes.PATCHES, *_compile.PATCHES, *_dtensor.PATCHES)
         _while_enabled.enter_context(_compile.separate_caches())
         _while_enabled.enter_context(_vmap.aten_rules())
         _ops.ops.set_enabled(True)
@@ -61,3 +61,6 @@ def enabled() -> Iterator[None]:
         yield
     finally:
         restore()
+
+
+_patches.on_late_failure.append(disable)

@@ -84,6 +84,18 @@ def dtensor_grouped_heads(mesh):
     compare_sharded(mesh, Shard(1), None, None, key_heads=2)
 
 
+def dtensor_ranks_that_do_not_divide_the_key_heads(mesh):
+    """Cut evenly, 12 query heads would leave rank 1 with six, and one of the two K/V heads that they read."""
+    for placements in ([Shard(1)] * 3, [Shard(1), Replicate(), Replicate()], [Replicate()] * 3):
+        *tensors, grad = (torch.randn(1, heads, 21, 8) for heads in (12, 3, 3, 12))
+        shards = [distribute_tensor(t, mesh, [p]).detach().requires_grad_() for t, p in zip(tensors, placements)]
+        exact = [tensor.double().requires_grad_() for tensor in tensors]
+        out, want = sdpa(*shards, enable_gqa=True), textbook(*exact, enable_gqa=True)
+        gradients = torch.autograd.grad(out, shards, distribute_tensor(grad, mesh, [Shard(1)]))
+        for got, expected in zip([out, *gradients], [want, *torch.autograd.grad(want, exact, grad.double())]):
+            assert_close(got.full_tensor(), expected)
+
+
 def dtensor_learned_bias(mesh):
     compare_sharded(mesh, Shard(1), torch.randn(1, 4, 21, 21, requires_grad=True), Shard(1))
     compare_sharded(mesh, Shard(0), torch.randn(1, 4, 21, 21, requires_grad=True), Replicate())
@@ -115,6 +127,7 @@ def context_parallel_ring(mesh):
 SCENARIOS = [
     *(ddp, fsdp, fsdp2),
     *(dtensor_grouped_heads, dtensor_learned_bias, dtensor_bool_mask, dtensor_compiled),
+    dtensor_ranks_that_do_not_divide_the_key_heads,
     context_parallel_ring,
 ]
 

@@ -4,7 +4,9 @@ import functools
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention.bias import causal_upper_left
+from torch.utils._pytree import tree_map_only
 
 from sdpa_memeff import attention, explain, masks
 from sdpa_memeff._single_level import Derivatives
@@ -173,12 +175,46 @@ Q = torch.zeros(2, 4, 6, 8)
         ((Q, Q, Q), {"bias": torch.zeros(6, 6), "mask": masks.block_diagonal([6])}, "cannot go with a bias"),
         ((Q[None], Q[None], Q[None]), {"bias": torch.zeros(3, 1, 1, 6, 8)}, "does not broadcast to a batch of 1"),
         ((Q, Q, Q), {"bias": torch.zeros(6, 8)}, "bias"),
-        ((Q, Q, Q), {"dropout_p": 2.0}, "dropout_p"),
+        ((Q, Q, Q), {"dropout_p": 2.0}, "dropout_p between 0 and 1"),
+        ((Q, Q, Q), {"mask": torch.zeros(3, 1, 6, 6).bool()}, "mask to broadcast to the scores' shape"),
+        ((Q, Q, Q), {"bias": torch.zeros(6, 6).half()}, "bias to be float32 or of query's dtype"),
+        ((Q, Q[..., :3], Q), {}, "key to have query's head dim"),
+        ((Q, Q, Q[:, :, :5]), {}, "value to have key's length"),
+        ((Q, Q[:, :3], Q[:, :3]), {}, "one number of heads that divides query's"),
+        ((Q, Q[:, :0], Q[:, :0]), {}, "one number of heads that divides query's"),
+        ((Q, Q[:, :2], Q), {}, "one number of heads that divides query's"),
+        ((Q, Q, Q.half()), {}, "value to have query's dtype"),
+        ((Q.double(),) * 3, {}, "query to be float32, float16 or bfloat16"),
     ],
 )
-def test_bad_input_names_its_cause(inputs, options, message):
+@pytest.mark.parametrize("kind", ["real", "meta", "fake"])
+def test_bad_input_names_its_cause(inputs, options, message, kind):
+    mode = FakeTensorMode()
+    convert = {"real": torch.clone, "meta": lambda tensor: tensor.to("meta"), "fake": mode.from_tensor}[kind]
+    inputs, options = tree_map_only(torch.Tensor, convert, (inputs, options))
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         attention(*inputs, **options)
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value", "mask", "bias"])
+def test_a_meta_tensor_beside_real_ones_is_refused(name):
+    tensors = {"query": Q, "key": Q, "value": Q, "mask": torch.ones(6, 6).bool(), "bias": torch.zeros(6, 6)}
+    assert attention(**{name: tensor.to("meta") for name, tensor in tensors.items()}).shape == Q.shape
+    with pytest.raises(RuntimeError, match="on query's device"):
+        attention(**tensors | {name: tensors[name].to("meta")})
+
+
+@pytest.mark.parametrize("name", ["scale", "dropout_p"])
+def test_a_number_that_needs_a_derivative_is_refused(name):
+    def attend(number):
+        return attention(Q, Q, Q + 1, **{name: number}).sum()
+
+    number = torch.zeros((), requires_grad=True)
+    for differentiate in (attend, torch.func.grad(attend), torch.func.jacfwd(attend)):
+        with pytest.raises(TypeError, match=f"{name} must be a number"):
+            differentiate(number if differentiate is attend else number.detach())
+    with torch.no_grad():
+        assert attend(number) == Q.numel()
 
 
 def test_pytorchs_mask_object_is_not_read_as_a_tensor():
