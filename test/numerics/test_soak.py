@@ -1,0 +1,115 @@
+"""The fuzzer behind tools/soak passes sound kernels, and reports wrong results, crashes and hangs."""
+
+import ctypes
+import dataclasses
+import itertools
+import shlex
+import time
+
+import pytest
+import torch
+
+import sdpa_memeff
+from fuzzer import __main__ as command
+from fuzzer import cases, memory, trial, workers
+from fuzzer.cases import Case
+from fuzzer.inputs import make_inputs
+from fuzzer.reference import Reference
+from fuzzer.summary import Summary
+from support import differentiate, textbook
+
+CAUSAL = Case(way="attention", batch=2, heads=2, key_heads=2, queries=200, keys=200, after=0, grads="qkv")
+
+
+def test_drawn_cases_pass_on_the_cpu_through_every_way_in():
+    summary = Summary()
+    for case in (cases.draw(1, index, "cpu") for index in range(60)):
+        outcome = trial.run_case(case, "cpu")
+        assert not outcome.faults, case
+        summary.add(case, outcome)
+    assert set(summary.ways) == set(cases.WAYS)
+
+
+def test_a_case_is_decided_by_its_seed_and_survives_its_line():
+    drawn = [cases.draw(3, index, "cuda") for index in range(200)]
+    assert [Case.parse(str(case)) for case in drawn] == drawn
+    assert cases.draw(3, 7, "cuda") == drawn[7] != cases.draw(4, 7, "cuda")
+
+
+def test_most_gpu_cases_give_each_block_several_items():
+    drawn = [cases.draw(0, index, "cuda") for index in range(200)]
+    items = [case.batch * case.heads * -(-case.queries // 128) for case in drawn]
+    assert sum(count >= 3 * 132 for count in items) > len(drawn) / 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("scores", ["randn", "peaked", "climbing", "jump", "sink", "low"])
+def test_limits_fit_a_computation_that_rounds_like_tensor_cores(dtype, scores):
+    case = dataclasses.replace(CAUSAL, dtype=dtype, scores=scores, bias="1hqk")
+    inputs, outcome = make_inputs(case, "cpu"), trial.Outcome()
+    tensors = inputs.q, inputs.k, inputs.v, inputs.bias
+    results = differentiate(textbook, tensors, "qkv", lambda _: [inputs.grad_out], is_causal=True)
+    for name, exact in Reference(case, inputs, None).compute().items():
+        trial.judge(case, name, results[name], exact, outcome)
+        assert 0.1 < outcome.shares[name, "whole"] < 0.5, name
+    assert max(outcome.shares.values()) < 0.7
+
+
+def one_late_row_is_off(out, _):
+    out[1, 1, 190] *= 1.04  # Late causal rows are small, so the error of the whole hardly moves.
+
+
+def one_element_is_nan(out, _):
+    out[0, 1, 5, 3] = torch.nan
+
+
+def a_repeat_differs_in_its_last_bit(out, call):
+    out.view(torch.int16)[0, 0, 100, 0] ^= call
+
+
+@pytest.mark.parametrize(
+    ("spoil", "report"),
+    [
+        (one_late_row_is_off, "out is wrong in 1 of 800 rows"),
+        (one_element_is_nan, "at [0, 1, 5, 3]"),
+        (a_repeat_differs_in_its_last_bit, "out differs in 1 of 1 repeats, in 1 elements"),
+    ],
+)
+def test_a_planted_fault_is_reported(monkeypatch, spoil, report):
+    attention, calls = sdpa_memeff.attention, itertools.count()
+
+    def spoiled(*tensors, **options):
+        out = attention(*tensors, **options)
+        spoil(out, next(calls))
+        return out
+
+    monkeypatch.setattr(sdpa_memeff, "attention", spoiled)
+    (fault,) = trial.run_case(dataclasses.replace(CAUSAL, grads=""), "cpu").faults
+    assert report in fault
+
+
+def misbehave(case):
+    if case.seed in (1, 2):
+        tensor = memory.place("q", torch.zeros(8), [1], case.edge, misalign=False)
+        ctypes.string_at(tensor.data_ptr() + (-1 if case.edge == "start" else tensor.nbytes), 1)
+    if case.seed == 3:
+        time.sleep(600)
+    if case.seed == 4:
+        raise RuntimeError("planted")
+    return trial.Outcome()
+
+
+def test_the_run_outlives_stray_reads_a_hang_and_an_exception():
+    planted = [Case(seed=seed, edge="end" if seed == 2 else "start") for seed in range(6)]
+    faults = {case.seed: outcome.faults for case, outcome in workers.run(iter(planted), [misbehave] * 2, patience=5)}
+    assert faults.pop(4)[0].startswith("raised RuntimeError: planted")
+    crashed = ["crashed with exit code -11"]
+    assert faults == {0: [], 1: crashed, 2: crashed, 3: ["hung"], 5: []}
+
+
+def test_a_failure_prints_the_line_that_replays_it(capsys):
+    assert command.main(["--device", "cpu", "--workers", "1", "--replay", "heads=3 key_heads=2"]) == 1
+    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED tools/soak"))
+    assert command.parse(shlex.split(line)[2:]).replay == Case(heads=3, key_heads=2)
+    assert command.main(["--device", "cpu", "--cases", "4", "--only", "way=aten"]) == 0
+    assert "By way in: aten 4\n" in capsys.readouterr().out
