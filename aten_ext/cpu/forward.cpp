@@ -74,7 +74,8 @@ class ForwardWorker {
       simd_.narrow(problem_.dtype, out, row_address(params_.out, problem_.dtype, queries, row), 1, problem_.value_dim,
                    sees_no_key ? 1.f : problem_.dropout.keep_scale / softmax.sum);
       if (params_.logsumexp) {
-        params_.logsumexp.row(batch_head(problem_, queries))[queries.first + row] = softmax.logsumexp();
+        params_.logsumexp.row(batch_head(problem_, queries))[queries.first + row] =
+            sees_no_key ? params_.empty_logsumexp : softmax.logsumexp();
       }
     }
   }

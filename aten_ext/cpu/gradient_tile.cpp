@@ -38,8 +38,10 @@ class SummaryWorker {
     for (int row = 0; row < queries.count; ++row) {
       const int query = queries.first + row;
       double delta = std::transform_reduce(out_[row], out_[row + 1], grad_out_[row], 0.0);
-      if (params_.grad_logsumexp) delta -= params_.grad_logsumexp.row(head)[query];
-      summaries[row] = {.shift = params_.logsumexp.row(head)[query], .factor = 1.f, .delta = static_cast<float>(delta)};
+      const float logsumexp = params_.logsumexp.row(head)[query];
+      // The gradient of a logsumexp of -inf is often NaN, and must not reach the keys.
+      if (params_.grad_logsumexp && logsumexp != -INFINITY) delta -= params_.grad_logsumexp.row(head)[query];
+      summaries[row] = {.shift = subtrahend(logsumexp), .factor = 1.f, .delta = static_cast<float>(delta)};
     }
   }
 

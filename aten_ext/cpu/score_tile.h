@@ -45,7 +45,7 @@ struct RunningSoftmax {
   float sum = 0.f;  // Stays zero while the row has seen no key.
 
   float shift() const { return largest == -INFINITY ? 0.f : largest; }
-  float logsumexp() const { return sum == 0.f ? 0.f : largest + std::log(sum); }
+  float logsumexp() const { return largest + std::log(sum); }
 
   // Turns a tile's scores into weights, and returns the factor by which the earlier weights have shrunk.
   float absorb(const Simd& simd, float* scores, int width) {

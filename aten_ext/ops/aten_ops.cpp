@@ -49,6 +49,7 @@ using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
   if (!offset.defined() || !offset.is_cpu() || offset.scalar_type() != at::kLong || offset.numel() != 1) {
     return !is_enabled();
   }
+  check_storage("the offset", offset);
   // Without dropout, a forward pass from before the first enable() left its offset uninitialised.
   const auto bits = static_cast<uint64_t>(*offset.const_data_ptr<int64_t>());
   return (dropout_p > 0 ? bits & kOffsetMark : bits) != kOffsetMark;
@@ -123,6 +124,7 @@ Call low_level_call(const Tensor& query, const Tensor& key, const Tensor& value,
                              or_undefined(bias), dropout_p, /*is_causal=*/false, scale);
   call.query_starts = or_undefined(query_starts);
   call.key_starts = or_undefined(key_starts);
+  call.unverified = true;
   return call;
 }
 

@@ -1,12 +1,12 @@
 // The little that differs between the CPU and CUDA above the kernels.
 #pragma once
 
-#include <ATen/SDPBackend.h>
 #include <ATen/core/Tensor.h>
 
 #include "core/params.h"
 #include "cuda/attention.h"
 #include "ops/call.h"
+#include "plan/route.h"
 
 namespace sdpa_memeff::ops {
 
@@ -39,8 +39,8 @@ class Backend {
   virtual void copy_scores(const at::Tensor& from, const at::Tensor& to) const = 0;
   virtual cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const = 0;
 
-  // Whether PyTorch's flash, cuDNN or own efficient backend is switched on and accepts the call.
-  virtual bool stock_accepts(at::SDPBackend backend, const UserCall& call) const = 0;
+  // Whether PyTorch's flash, cuDNN or own efficient backend, which is switched on, accepts the call.
+  virtual bool stock_accepts(plan::StockBackend backend, const UserCall& call) const = 0;
 };
 
 const Backend& cpu_backend();

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cmath>
 #include <optional>
 
 #include "core/visibility.h"
@@ -42,14 +43,17 @@ struct Call {
   Band band;
   double dropout_p = 0;
   std::optional<double> scale;
+  bool unverified = false;            // The bounds are the caller's word, and may be too small.
+  float empty_logsumexp = -INFINITY;  // Of a row that sees no key.
 
   bool packed() const { return query_starts.defined(); }
+  bool has_unchecked_bounds() const { return unverified && packed() && !query.is_cpu(); }
 };
 
 // The call that PyTorch's efficient op stands for. Its one mask argument is our mask or our bias, by its dtype.
 inline Call efficient_call(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const at::Tensor& mask, double dropout_p, bool is_causal, std::optional<double> scale) {
-  Call call{.query = query, .key = key, .value = value, .dropout_p = dropout_p, .scale = scale};
+  Call call{.query = query, .key = key, .value = value, .dropout_p = dropout_p, .scale = scale, .empty_logsumexp = 0};
   if (mask.defined()) (mask.scalar_type() == at::kBool ? call.mask : call.bias) = mask;
   if (is_causal) call.band.after = 0;
   return call;
@@ -70,6 +74,14 @@ at::SymDimVector check_user_call(const UserCall& call);
 
 // Throws unless the call is well formed and within the kernels' limits.
 Sizes check_call(const Call& call);
+
+// Throws if a real tensor's storage ends before its last element, as after FSDP has freed it. It may be undefined.
+void check_storage(const char* name, const at::Tensor& tensor);
+// The same for a tensor that may be fake or wrapped, which passes.
+void check_storage_if_plain(const char* name, const at::Tensor& tensor);
+
+// Throws unless the tensor is on the query's device.
+void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& query);
 
 // Throws if `bound` is negative. No bound reaches every key.
 int band_reach(const char* name, std::optional<int64_t> bound);

@@ -1,18 +1,16 @@
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include <algorithm>
 #include <limits>
 
 #include "ops/backend.h"
 #include "ops/call.h"
+#include "ops/packing.h"
 
 namespace sdpa_memeff::ops {
 namespace {
 
 constexpr int64_t kMaxBatchHeads = std::numeric_limits<int32_t>::max();
-
-void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& query) {
-  TORCH_CHECK(tensor.device() == query.device(), "sdpa_memeff: expected ", name, " on query's device, ", query.device(),
-              ", but it is on ", tensor.device());
-}
 
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, double dropout_p) {
   for (const auto& [name, tensor] : {std::pair{"query", &query}, {"key", &key}, {"value", &value}}) {
@@ -48,29 +46,6 @@ bool divides(const c10::SymInt& key_heads, const c10::SymInt& heads) {
   return same(key_heads, heads) || (!same(key_heads, 0) && same(heads % key_heads, 0));
 }
 
-void check_starts(const char* name, const at::Tensor& starts, int64_t count, const at::Tensor& query) {
-  TORCH_CHECK(starts.scalar_type() == at::kInt && starts.dim() == 1 && starts.size(0) == count,
-              "sdpa_memeff: expected ", name, " to be an int32 tensor of shape [", count, "], but it is ",
-              starts.scalar_type(), " of shape ", starts.sizes());
-  check_device(name, starts, query);
-}
-
-Sizes check_packing(const Call& call) {
-  TORCH_CHECK(call.query.size(0) == 1, "sdpa_memeff: expected packed sequences in a batch of 1, but the batch is ",
-              call.query.size(0));
-  const int64_t sequences = std::max<int64_t>(call.query_starts.numel() - 1, 0);
-  check_starts("the query offsets (cu_seqlens_q)", call.query_starts, sequences + 1, call.query);
-  check_starts("the key offsets (cu_seqlens_k)", call.key_starts, sequences + 1, call.query);
-  if (call.key_counts.defined()) check_starts("the key counts (seqlen_k)", call.key_counts, sequences, call.query);
-  const Sizes sizes{.batch = sequences,
-                    .heads = call.query.size(1),
-                    .queries = call.max_queries.value_or(call.query.size(2)),
-                    .keys = call.max_keys.value_or(call.key.size(2))};
-  TORCH_CHECK(sizes.queries >= 0 && sizes.keys >= 0, "sdpa_memeff: expected the longest packed lengths to be at ",
-              "least 0, but they are ", sizes.queries, " and ", sizes.keys);
-  return sizes;
-}
-
 void check_limits(const Call& call, const Sizes& sizes) {
   const int64_t longest = std::max({sizes.queries, sizes.keys, call.query.size(2), call.key.size(2)});
   TORCH_CHECK(longest <= kMaxLength, "sdpa_memeff: sequence lengths are limited to ", kMaxLength, ", but one is ",
@@ -84,7 +59,32 @@ void check_limits(const Call& call, const Sizes& sizes) {
 
 }  // namespace
 
+void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& query) {
+  TORCH_CHECK(tensor.device() == query.device(), "sdpa_memeff: expected ", name, " on query's device, ", query.device(),
+              ", but it is on ", tensor.device());
+}
+
+void check_storage(const char* name, const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0) return;
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t last = tensor.storage_offset();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const size_t needed = (last + 1) * tensor.itemsize(), held = storage && storage.data() ? storage.nbytes() : 0;
+  TORCH_CHECK(held >= needed, "sdpa_memeff: expected ", name, " to have ", needed, " bytes of storage, but it has ",
+              held, ". Has it been freed or resized?");
+}
+
+void check_storage_if_plain(const char* name, const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor._is_zerotensor()) return;
+  if ((tensor.key_set() & at::kTensorSubclassLike).empty()) check_storage(name, tensor);
+}
+
 at::SymDimVector check_user_call(const UserCall& call) {
+  for (const auto& [name, tensor] :
+       {std::pair{"query", &call.query}, {"key", &call.key}, {"value", &call.value}, {"attn_mask", &call.mask}}) {
+    check_storage_if_plain(name, *tensor);
+  }
   check_operands(call.query, call.key, call.value, call.dropout_p);
   const int64_t dims = std::max({call.query.dim(), call.key.dim(), call.value.dim()});
   at::SymDimVector shape;
@@ -135,6 +135,11 @@ Sizes check_call(const Call& call) {
   TORCH_CHECK(call.key_starts.defined() == call.packed() && (call.packed() || !call.key_counts.defined()),
               "sdpa_memeff: packed sequences need both the query offsets (cu_seqlens_q) and the key offsets "
               "(cu_seqlens_k)");
+
+  for (const auto& [name, tensor] :
+       {std::pair{"query", &query}, {"key", &key}, {"value", &value}, {"mask", &call.mask}, {"bias", &call.bias}}) {
+    check_storage(name, *tensor);
+  }
 
   const Sizes sizes =
       call.packed() ? check_packing(call) : Sizes{query.size(0), query.size(1), query.size(2), key.size(2)};

@@ -46,13 +46,13 @@ class CpuBackend final : public Backend {
   cuda::Description describe(const Problem&, bool) const override { return {"cpu", cpu::kQueryTile, cpu::kKeyTile, 1}; }
 
   // PyTorch exports only its whole CPU chooser, which warns and throws when nothing is left to choose.
-  bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {
-    if (backend != at::SDPBackend::flash_attention || !at::globalContext().userEnabledFlashSDP()) return false;
+  bool stock_accepts(plan::StockBackend backend, const UserCall& call) const override {
+    if (backend != plan::StockBackend::flash) return false;
     const QuietScope quiet;
     try {
       return at::native::_fused_sdp_choice_cpp(call.query, call.key, call.value, if_defined(call.mask), call.dropout_p,
-                                               call.is_causal, call.scale,
-                                               call.enable_gqa) == static_cast<int64_t>(backend);
+                                               call.is_causal, call.scale, call.enable_gqa) ==
+             static_cast<int64_t>(at::SDPBackend::flash_attention);
     } catch (const c10::Error&) {
       return false;
     }

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <cuda.h>
 
 #include <algorithm>
 #include <mutex>
@@ -50,18 +51,26 @@ c10::cuda::OptionalCUDAGuard make_current(c10::DeviceIndex index) {
   return c10::cuda::OptionalCUDAGuard(is_current ? std::nullopt : std::optional(index));
 }
 
+// The driver's function is found at run time, so that the library loads on a machine without a driver.
+bool has_current_context() {
+  static const auto get_current = [] {
+    void* function = nullptr;
+    C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault, nullptr));
+    TORCH_CHECK(function, "sdpa_memeff: the CUDA driver has no cuCtxGetCurrent");
+    return reinterpret_cast<decltype(&cuCtxGetCurrent)>(function);
+  }();
+  CUcontext context = nullptr;
+  return get_current(&context) == CUDA_SUCCESS && context != nullptr;
+}
+
 // Makes a device current, and gives its current stream.
 class DeviceScope {
  public:
   explicit DeviceScope(c10::DeviceIndex index)
       : guard_(make_current(index)), stream_(c10::cuda::getCurrentCUDAStream(index)) {
     // A new thread, such as autograd's, has a current device but no current context until something binds one, and
-    // the driver needs one to encode a tensor map.
-    thread_local c10::DeviceIndex bound = -1;
-    if (bound != index) {
-      C10_CUDA_CHECK(cudaSetDevice(index));
-      bound = index;
-    }
+    // the driver needs one to encode a tensor map. One that is current stays, because it may be a green context.
+    if (!has_current_context()) C10_CUDA_CHECK(cudaSetDevice(index));
   }
 
   void* stream() const { return stream_.stream(); }
@@ -144,13 +153,12 @@ class CudaBackend final : public Backend {
     return cuda::describe(problem, keeps_logsumexp, device_, settings_for(problem.dtype));
   }
 
-  bool stock_accepts(at::SDPBackend backend, const UserCall& call) const override {
+  bool stock_accepts(plan::StockBackend backend, const UserCall& call) const override {
     const sdp::sdp_params params{call.query,     call.key,       call.value,     if_defined(call.mask),
                                  call.dropout_p, call.is_causal, call.enable_gqa};
-    if (backend == at::SDPBackend::efficient_attention)
-      return sdp::can_use_mem_efficient_attention(params, /*debug=*/false);
-    return backend == at::SDPBackend::flash_attention ? sdp::can_use_flash_attention(params, /*debug=*/false)
-                                                      : sdp::can_use_cudnn_attention(params, /*debug=*/false);
+    if (backend == plan::StockBackend::efficient) return sdp::can_use_mem_efficient_attention(params, /*debug=*/false);
+    return backend == plan::StockBackend::flash ? sdp::can_use_flash_attention(params, /*debug=*/false)
+                                                : sdp::can_use_cudnn_attention(params, /*debug=*/false);
   }
 
  private:

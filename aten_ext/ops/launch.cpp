@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "ops/masks.h"
+#include "ops/packing.h"
 #include "ops/staging.h"
 
 namespace sdpa_memeff::ops {
@@ -35,6 +36,8 @@ Dropout dropout_of(double probability, const RandomState& random) {
   };
   TORCH_CHECK(is_state(random.seed) && is_state(random.offset) && random.seed.device() == random.offset.device(),
               "sdpa_memeff: with dropout, expected the seed and the offset that the forward pass returned");
+  check_storage("the seed", random.seed);
+  check_storage("the offset", random.offset);
   if (random.seed.is_cpu()) {
     dropout.seed = *random.seed.const_data_ptr<int64_t>();
     dropout.offset = *random.offset.const_data_ptr<int64_t>();
@@ -69,7 +72,8 @@ Problem problem_of(const Call& call, const Sizes& sizes, const Dropout& dropout,
                                               .key_starts = staging.integers(call.key_starts),
                                               .key_counts = staging.integers(call.key_counts),
                                               .query_rows = narrow(query_rows),
-                                              .key_rows = narrow(key_rows)},
+                                              .key_rows = narrow(key_rows),
+                                              .unverified = call.has_unchecked_bounds()},
           .band = call.band,
           .mask = score_view(call.mask),
           .bias = score_view(call.bias),
@@ -87,6 +91,7 @@ Problem with_shared_heads_merged(Problem problem, bool trains) {
 void check_like(const char* name, const at::Tensor& tensor, at::IntArrayRef shape, const at::Tensor& query) {
   TORCH_CHECK(tensor.defined() && tensor.sizes() == shape && tensor.device() == query.device(),
               "sdpa_memeff: expected ", name, " to have shape ", shape, " and be on ", query.device());
+  check_storage(name, tensor);
 }
 
 at::Tensor checked_stats(const char* name, const at::Tensor& stats, const Sizes& sizes, const at::Tensor& query) {
@@ -119,7 +124,7 @@ Attended run_forward(const Call& call, bool keep_logsumexp) {
                   .random = backend.draw(call.dropout_p > 0)};
   if (!has_work(call, sizes)) {
     result.out.zero_();
-    result.logsumexp.fill_(INFINITY).slice(2, 0, sizes.queries).zero_();
+    result.logsumexp.fill_(INFINITY).slice(2, 0, sizes.queries).fill_(call.empty_logsumexp);
     return result;
   }
 
@@ -128,7 +133,8 @@ Attended run_forward(const Call& call, bool keep_logsumexp) {
   forward_launches.fetch_add(1, std::memory_order_relaxed);
   backend.forward({.problem = with_shared_heads_merged(problem, keep_logsumexp),
                    .out = staging.output(result.out),
-                   .logsumexp = keep_logsumexp ? stat_view(result.logsumexp) : StatView{}});
+                   .logsumexp = keep_logsumexp ? stat_view(result.logsumexp) : StatView{},
+                   .empty_logsumexp = call.empty_logsumexp});
   staging.copy_outputs_back();
   return result;
 }
@@ -151,6 +157,7 @@ void run_backward(const Call& call, const Attended& saved, const at::Tensor& gra
   const Sizes sizes = check_call(call);
   const Backend& backend = backend_for(call.query.device());
   const int64_t out_shape[] = {call.query.size(0), sizes.heads, call.query.size(2), call.value.size(3)};
+  check_keys_are_disjoint(call);
   check_like("out", saved.out, out_shape, call.query);
   check_like("grad_out", grad_out, out_shape, call.query);
   const Dropout dropout = dropout_of(call.dropout_p, saved.random);
@@ -189,6 +196,7 @@ void run_backward(const Call& call, const Attended& saved, const at::Tensor& gra
 void fill_dropout_uniforms(const at::Tensor& uniforms, const RandomState& random, int64_t first_query) {
   TORCH_CHECK(uniforms.dim() == 4 && uniforms.scalar_type() == at::kFloat && uniforms.is_contiguous(),
               "sdpa_memeff: expected a contiguous float32 tensor of shape [batch, heads, queries, keys] to fill");
+  check_storage("the tensor to fill", uniforms);
   const int64_t last_query = first_query + uniforms.size(2);
   TORCH_CHECK(first_query >= 0 && last_query <= kMaxLength && uniforms.size(3) <= kMaxLength,
               "sdpa_memeff: sequence lengths are limited to ", kMaxLength);

@@ -5,6 +5,8 @@
 #include <c10/util/strides.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <atomic>
+
 #include "ops/arguments.h"
 #include "ops/backend.h"
 #include "ops/python_hooks.h"
@@ -63,12 +65,14 @@ at::Tensor pad_and_slice(const at::Tensor& mask) {
 }
 
 void warn_of_copy(const at::Tensor& mask) {
-  TORCH_WARN_ONCE("sdpa_memeff: an additive attention mask of shape ", mask.sizes(), " and strides ", mask.strides(),
-                  " is not aligned, so each call copies it at that size. An aligned mask starts on ",
-                  kMaskStartAlignment, " bytes, its last stride is 1, and its other strides are multiples of ",
-                  kMaskStrideAlignment, ". To avoid the copy, allocate the last dimension as ",
-                  round_up(mask.size(-1), kMaskStrideAlignment), " and pass mask[..., :", mask.size(-1),
-                  "], or use a bool mask. This warning is shown once.");
+  static std::atomic<bool> warned = false;
+  if (warned.exchange(true) && !c10::WarningUtils::get_warnAlways()) return;
+  warn_in_python(
+      c10::str("sdpa_memeff: an additive attention mask of shape ", mask.sizes(), " and strides ", mask.strides(),
+               " is not aligned, so each call copies it at that size. An aligned mask starts on ", kMaskStartAlignment,
+               " bytes, its last stride is 1, and its other strides are multiples of ", kMaskStrideAlignment,
+               ". To avoid the copy, allocate the last dimension as ", round_up(mask.size(-1), kMaskStrideAlignment),
+               " and pass mask[..., :", mask.size(-1), "], or use a bool mask. This warning is shown once."));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace sdpa_memeff::ops {
 namespace {
 
 // Places among the forward op's arguments. The backward op ends with those before the last.
-enum Argument { kQuery, kKey, kValue, kBias = 4, kFirstOption = 8, kWantsLogsumexp = 15, kArgumentCount };
+enum Argument { kQuery, kKey, kValue, kBias = 4, kFirstOption = 8, kWantsLogsumexp = 16, kArgumentCount };
 constexpr size_t kResultCount = 4;
 
 c10::IValue* forward_arguments(c10::Stack& stack) { return &stack[stack.size() - kArgumentCount]; }
@@ -108,7 +108,9 @@ void forward_with_autocast(const c10::OperatorHandle& op, c10::Stack* stack) {
     c10::IValue& argument = forward_arguments(*stack)[place];
     if (argument.isNone() || !at::autocast::is_eligible(argument.toTensor(), kDevice)) continue;
     const at::ScalarType own = argument.toTensor().scalar_type(), wanted = at::autocast::get_autocast_dtype(kDevice);
-    if (own != wanted && !(place == kBias && own == at::kFloat)) argument = argument.toTensor().to(wanted);
+    if (own == wanted || (place == kBias && own == at::kFloat)) continue;
+    check_storage_if_plain(op.schema().arguments()[place].name().c_str(), argument.toTensor());
+    argument = argument.toTensor().to(wanted);
   }
   op.callBoxed(stack);
 }

@@ -14,16 +14,17 @@ using OptionalTensor = std::optional<Tensor>;
 using OptionalInt = std::optional<int64_t>;
 using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-// Both ops take the arguments of make_call().
+// Each op takes the arguments of make_call().
 constexpr const char* kCallSchema =
     "Tensor query, Tensor key, Tensor value, Tensor? mask=None, Tensor? bias=None, Tensor? query_starts=None, "
     "Tensor? key_starts=None, Tensor? key_counts=None, SymInt? max_queries=None, SymInt? max_keys=None, "
-    "SymInt? before=None, SymInt? after=None, bool bottom_right=False, float dropout_p=0., float? scale=None";
+    "SymInt? before=None, SymInt? after=None, bool bottom_right=False, float dropout_p=0., float? scale=None, "
+    "bool unverified=False";
 
 Call make_call(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
                const OptionalTensor& bias, const OptionalTensor& query_starts, const OptionalTensor& key_starts,
                const OptionalTensor& key_counts, OptionalInt max_queries, OptionalInt max_keys, OptionalInt before,
-               OptionalInt after, bool bottom_right, double dropout_p, std::optional<double> scale) {
+               OptionalInt after, bool bottom_right, double dropout_p, std::optional<double> scale, bool unverified) {
   return {.query = query,
           .key = key,
           .value = value,
@@ -36,7 +37,8 @@ Call make_call(const Tensor& query, const Tensor& key, const Tensor& value, cons
           .max_keys = max_keys,
           .band = {band_reach("before", before), band_reach("after", after), bottom_right},
           .dropout_p = dropout_p,
-          .scale = scale};
+          .scale = scale,
+          .unverified = unverified};
 }
 
 // A fake kernel cannot know whether a graph will be captured, so the seed and the offset are always on the query's
@@ -67,11 +69,20 @@ struct PrivateOps<Call(Parts...)> {
     run_backward(call, {out, logsumexp, {seed, offset}}, grad_out, or_undefined(grad_logsumexp), gradients);
     return {gradients.query, gradients.key, gradients.value, gradients.bias};
   }
+
+  // How forward() would run. Returns the copies, the family, the query tile and the key tile.
+  static std::tuple<std::vector<std::string>, std::string, int64_t, int64_t> describe(Parts... arguments,
+                                                                                      bool wants_logsumexp) {
+    std::vector<std::string> copies;
+    const cuda::Description kernel = describe_forward(make_call(arguments...), wants_logsumexp, copies);
+    return {copies, kernel.family, kernel.query_tile, kernel.key_tile};
+  }
 };
 
 // The numbers that decided dropout for some rows of the scores. `like` only names the device.
 Tensor dropout_uniforms(const Tensor& like, const Tensor& seed, const Tensor& offset, at::IntArrayRef shape,
                         int64_t first_query) {
+  check_storage("the offset", offset);
   TORCH_CHECK(!offset.is_cpu() || offset.item<int64_t>() & kOffsetMark,
               "sdpa_memeff: cannot differentiate the dropout of a forward pass that ran on PyTorch's own kernel");
   TORCH_CHECK(seed.is_cpu() || seed.device() == like.device(), "sdpa_memeff: the seed is on another device");
@@ -81,7 +92,10 @@ Tensor dropout_uniforms(const Tensor& like, const Tensor& seed, const Tensor& of
 }
 
 // A bias of more dimensions than the attention op takes is left as it is.
-Tensor align_bias(const Tensor& bias) { return bias.dim() <= 4 && has_kernels_for(bias) ? align(bias) : bias; }
+Tensor align_bias(const Tensor& bias) {
+  check_storage_if_plain("bias", bias);
+  return bias.dim() <= 4 && has_kernels_for(bias) ? align(bias) : bias;
+}
 
 }  // namespace
 
@@ -95,6 +109,9 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
       "attention_backward(Tensor grad_out, Tensor? grad_logsumexp, Tensor out, Tensor logsumexp, Tensor seed, "
       "Tensor offset, bool[4] needed, ",
       kCallSchema, ") -> (Tensor, Tensor, Tensor, Tensor)");
+  const std::string describe_schema =
+      c10::str("describe_attention(", kCallSchema, ", *, bool wants_logsumexp=True) -> (str[], str, int, int)");
+  library.def(describe_schema.c_str(), TORCH_FN(Ops::describe));
   library.def(forward_schema.c_str(), {at::Tag::nondeterministic_seeded, at::Tag::pt2_compliant_tag});
   library.def(backward_schema.c_str(), {at::Tag::pt2_compliant_tag});
   library.def(

@@ -16,6 +16,11 @@ bool is_distributed(const at::Tensor& tensor) {
   return stack.back().toBool();
 }
 
+void warn_in_python(const std::string& message) {
+  c10::Stack stack{message};
+  call_python("sdpa_memeff::warn", stack);
+}
+
 void report_call(const UserCall& call, const Route& route) {
   c10::Stack stack{call.query, call.key,        call.value, if_defined(call.mask), call.dropout_p, call.is_causal,
                    call.scale, call.enable_gqa, route.ours, route.reason};

@@ -14,6 +14,9 @@ void call_python(const char* name, c10::Stack& stack);
 // Whether the tensor is a DTensor.
 bool is_distributed(const at::Tensor& tensor);
 
+// Raises a UserWarning. One from C++ would go straight to stderr, past Python's filters, in a call through torch.ops.
+void warn_in_python(const std::string& message);
+
 // Tells the recorder about a call.
 void report_call(const UserCall& call, const Route& route);
 

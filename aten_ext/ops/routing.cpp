@@ -1,62 +1,74 @@
 #include "ops/routing.h"
 
-#include <ATen/Context.h>
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
 #include <algorithm>
-#include <atomic>
+#include <string>
+#include <vector>
 
 #include "ops/backend.h"
-#include "ops/default_rule.h"
-#include "ops/quiet.h"
+#include "ops/stock.h"
 #include "ops/switch.h"
 
 namespace sdpa_memeff::ops {
 namespace {
 
-using enum at::SDPBackend;
-using Order = std::array<at::SDPBackend, at::num_sdp_backends>;
+plan::Volume volume_of(at::IntArrayRef query, at::IntArrayRef key, at::IntArrayRef value) {
+  return {.longest_axis = std::max({std::ranges::max(query), std::ranges::max(key), std::ranges::max(value)}),
+          .query_elements = c10::multiply_integers(query),
+          .key_elements = c10::multiply_integers(key),
+          .value_elements = c10::multiply_integers(value)};
+}
 
-// PyTorch starts with the first of these, and moves to the second on GPUs where it prefers cuDNN.
-bool is_stock_order(Order order) {
-  const auto end = std::remove(order.begin(), order.end(), overrideable);
-  const auto is = [&](std::array<at::SDPBackend, 4> stock) {
-    return std::equal(order.begin(), end, stock.begin(), stock.end());
+plan::MaskKind mask_kind(std::optional<at::ScalarType> dtype) {
+  if (!dtype) return plan::MaskKind::none;
+  return dtype == at::kBool ? plan::MaskKind::boolean : plan::MaskKind::additive;
+}
+
+plan::RouteFacts<c10::SymInt> facts_of(const UserCall& call) {
+  const at::Tensor &query = call.query, &key = call.key, &value = call.value;
+  const bool is_eager = std::ranges::none_of(std::array{&query, &key, &value},
+                                             [](const at::Tensor* t) { return at::isTensorSubclassLike(*t); });
+  return {.compute_capability = backend_for(query.device()).compute_capability(),
+          .fp32 = query.scalar_type() == at::kFloat,
+          .head_dim = query.sym_size(-1),
+          .value_dim = value.sym_size(-1),
+          .queries = query.sym_size(-2).maybe_as_int(),
+          .keys = key.sym_size(-2).maybe_as_int(),
+          .volume = is_eager ? std::optional(volume_of(query.sizes(), key.sizes(), value.sizes())) : std::nullopt,
+          .mask = mask_kind(call.mask.defined() ? std::optional(call.mask.scalar_type()) : std::nullopt),
+          .dropout = call.dropout_p > 0,
+          .trains = call.may_need_gradients(),
+          .order = priority_order(call),
+          .flash_enabled = is_switched_on(StockBackend::flash)};
+}
+
+// The route of an eager call on a device that need not exist. `inference` and `training` list the backends that accept
+// it. Returns ours, the reason, whether PyTorch's efficient kernel is to run, and the backend that PyTorch would
+// choose.
+std::tuple<bool, std::string, bool, std::string> route_of_facts(
+    int64_t compute_capability, at::ScalarType dtype, at::IntArrayRef query, at::IntArrayRef key, at::IntArrayRef value,
+    std::optional<at::ScalarType> mask, bool dropout, bool trains, const std::vector<std::string>& order,
+    bool flash_enabled, const std::vector<std::string>& inference, const std::vector<std::string>& training) {
+  TORCH_CHECK(query.size() >= 2 && key.size() >= 2 && value.size() >= 2 && order.size() == 4,
+              "sdpa_memeff: expected shapes of at least 2 dimensions, and an order of 4 backends");
+  plan::RouteFacts<int64_t> facts{.compute_capability = static_cast<int>(compute_capability),
+                                  .fp32 = dtype == at::kFloat,
+                                  .head_dim = query.back(),
+                                  .value_dim = value.back(),
+                                  .queries = query[query.size() - 2],
+                                  .keys = key[key.size() - 2],
+                                  .volume = volume_of(query, key, value),
+                                  .mask = mask_kind(mask),
+                                  .dropout = dropout,
+                                  .trains = trains,
+                                  .flash_enabled = flash_enabled};
+  std::ranges::transform(order, facts.order.begin(), backend_named);
+  const auto accepts = [&](StockBackend backend, bool with_gradients) {
+    return std::ranges::count(with_gradients ? training : inference, backend, backend_named) > 0;
   };
-  return is({flash_attention, efficient_attention, math, cudnn_attention}) ||
-         is({cudnn_attention, flash_attention, efficient_attention, math});
-}
-
-// The first call of PyTorch's CUDA chooser sets the priority order, over any that the user has set. Get that over with.
-// Nothing here may wait for another thread: the chooser can take the GIL when it is given fake tensors.
-void settle_priority_order(const UserCall& call) {
-  static std::atomic<bool> settled = false;
-  if (settled.load(std::memory_order_relaxed) || settled.exchange(true)) return;
-  const Order before = at::globalContext().sDPPriorityOrder();
-  try {
-    const QuietScope quiet;
-    if constexpr (kWithCuda) at::native::_fused_sdp_choice_cuda(call.query, call.key, call.value);
-  } catch (const c10::Error&) {
-    // None of the enabled backends accepts these tensors, but the order has been set.
-  }
-  if (!is_stock_order(before)) {
-    std::vector<int64_t> numbers;
-    for (const at::SDPBackend backend : before) numbers.push_back(static_cast<int64_t>(backend));
-    at::globalContext().setSDPPriorityOrder(numbers);
-  }
-}
-
-// The first backend ahead of "efficient" that is switched on and accepts the call.
-std::optional<at::SDPBackend> first_ahead(const Order& order, const Backend& backend, const UserCall& call) {
-  for (const at::SDPBackend other : order) {
-    if (other == efficient_attention) break;
-    const bool is_fused = other == flash_attention || other == cudnn_attention;
-    if (is_fused ? backend.stock_accepts(other, call) : other == math && at::globalContext().userEnabledMathSDP()) {
-      return other;
-    }
-  }
-  return std::nullopt;
+  const Route route = plan::choose_route(facts, accepts);
+  return {route.ours, route.reason, route.to_stock_kernel, name_of(plan::stock_choice(facts.order, accepts, trains))};
 }
 
 bool is_dense(const at::Tensor& tensor) {
@@ -68,7 +80,7 @@ bool is_dense(const at::Tensor& tensor) {
 std::optional<Route> rule_out(const UserCall& call) {
   const auto stock = [](const char* reason) { return Route{.ours = false, .reason = reason}; };
   if (!is_enabled()) return stock("sdpa_memeff is disabled");
-  if (!at::globalContext().userEnabledMemEfficientSDP()) return stock("the efficient backend is switched off");
+  if (!is_switched_on(StockBackend::efficient)) return stock("the efficient backend is switched off");
   if (!is_dense(call.query) || !is_dense(call.key) || !is_dense(call.value) || !is_dense(call.mask)) {
     return stock("PyTorch chooses the backend for nested and sparse tensors");
   }
@@ -82,27 +94,16 @@ std::optional<Route> rule_out(const UserCall& call) {
 }
 
 Route choose(const UserCall& call) {
-  const Backend& backend = backend_for(call.query.device());
-  const bool on_gpu = call.query.is_cuda();
-  if (on_gpu) settle_priority_order(call);
+  return plan::choose_route(facts_of(call),
+                            [&](StockBackend backend, bool trains) { return stock_accepts(call, backend, trains); });
+}
 
-  const Order order = at::globalContext().sDPPriorityOrder();
-  if (!is_stock_order(order)) {
-    return first_ahead(order, backend, call) ? Route{false, "another backend is ahead in the priority order"}
-                                             : Route{true, "efficient is the first in the priority order to accept it"};
-  }
-  if (!at::globalContext().userEnabledFlashSDP()) return {true, "flash is switched off and efficient is on"};
-  if (on_gpu && loses_to_stock_efficient(call) && backend.stock_accepts(efficient_attention, call)) {
-    return {.ours = false,
-            .reason = "PyTorch's own efficient kernel is faster on this kind of fp32 call",
-            .to_stock_kernel = true};
-  }
-  if (on_gpu && beats_flash_and_cudnn(call, backend.compute_capability())) {
-    return {true, "the default for this kind of call on this GPU"};
-  }
-  if (!first_ahead(order, backend, call)) return {true, "PyTorch's flash and cuDNN backends do not accept it"};
-  return {false, on_gpu ? "PyTorch's flash or cuDNN backend is the default for this kind of call on this GPU"
-                        : "PyTorch's fused CPU kernel accepts it"};
+TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
+  library.def(
+      "route(int compute_capability, ScalarType dtype, int[] query, int[] key, int[] value, ScalarType? mask, "
+      "bool dropout, bool trains, str[] order, bool flash_enabled, str[] inference, str[] training) "
+      "-> (bool, str, bool, str)",
+      &route_of_facts);
 }
 
 }  // namespace sdpa_memeff::ops

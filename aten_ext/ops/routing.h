@@ -1,17 +1,14 @@
-// Who gets a call to F.scaled_dot_product_attention: our kernels, or whatever PyTorch would have picked.
+// Gathers the facts of a call to F.scaled_dot_product_attention, from which plan/route.h decides who gets it.
 #pragma once
 
 #include <optional>
 
 #include "ops/call.h"
+#include "plan/route.h"
 
 namespace sdpa_memeff::ops {
 
-struct Route {
-  bool ours;
-  const char* reason;
-  bool to_stock_kernel = false;  // PyTorch will pick the efficient op, and its own kernel is to run behind that.
-};
+using plan::Route;
 
 // The route of a call that we may not take, however well formed it is.
 std::optional<Route> rule_out(const UserCall& call);

@@ -20,6 +20,7 @@ void register_overrides() {
 
   override_kernels(library_for(CPU));
   override_derivatives(library_for(AutogradCPU), AutogradCPU);
+  override_metas(library_for(Meta));
   if constexpr (kWithCuda) {
     override_kernels(library_for(CUDA));
     override_derivatives(library_for(AutogradCUDA), AutogradCUDA);

@@ -37,6 +37,7 @@ class StockKernelScope {
 // Each adds its kernels to a library of aten implementations for one dispatch key.
 void override_composite(torch::Library& library);
 void override_kernels(torch::Library& library);
+void override_metas(torch::Library& library);
 void override_derivatives(torch::Library& library, c10::DispatchKey key);
 
 }  // namespace sdpa_memeff::ops

@@ -91,10 +91,12 @@ def _attention_backward(*arguments: Any) -> Any:
 
 
 def _forward_results(call: Call, keep_logsumexp: bool) -> tuple[Tensor, ...]:
-    """PyTorch's ops have no gradient through the logsumexp, and return a 0-dim seed and offset even without dropout."""
+    """PyTorch's ops have no gradient through the logsumexp, give it 0 for a row that sees no key, and return a 0-dim
+    seed and offset even without dropout."""
     out, logsumexp, *random = _attention(*call)
     random = [state if call.dropout_p else state.new_zeros(()) for state in random]
-    return out, logsumexp.detach()[..., : None if keep_logsumexp else 0], *random
+    logsumexp = logsumexp.detach()[..., : None if keep_logsumexp else 0]
+    return out, logsumexp.masked_fill(logsumexp.isneginf(), 0), *random
 
 
 def _top_level(
@@ -142,6 +144,7 @@ def _low_level_call(tensors: Sequence[Any], mask_type: int, window_size: int | N
         before=window_size - 1 if window_size else None,
         after=0 if mask_type else None,
         bottom_right=mask_type == 2,
+        unverified=True,
         **options,
     )
 

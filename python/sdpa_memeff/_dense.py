@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from sdpa_memeff._ops import Call
 
@@ -38,9 +39,20 @@ def _four_dims(scores: Tensor) -> Tensor:
     return scores[(None,) * (4 - scores.dim())]
 
 
+def _with_true_bound(call: Call) -> Call:
+    """Raises an unverified `max_keys` to the longest sequence's keys, which waits for the GPU."""
+    if not call.unverified or call.key_starts is None or call.max_keys is None or call.key_starts.size(0) < 2:
+        return call
+    counts = call.key_starts.diff() if call.key_counts is None else call.key_counts
+    if not is_fake(counts):
+        return call._replace(max_keys=max(call.max_keys, int(torch.func.debug_unwrap(counts).max())))
+    widths = [t.size(-1) for t in (call.mask, call.bias) if t is not None and t.dim() > 0 and t.size(-1) != 1]
+    return call._replace(max_keys=widths[0] if widths else call.key.size(2))
+
+
 class Dense:
     def __init__(self, call: Call) -> None:
-        self.call = call
+        self.call = call = _with_true_bound(call)
         _, heads, queries, keys = call.scores_shape
         self._group = heads // max(call.key.size(1), 1)
         self._queries = _Rows(call.query, queries, call.query_starts)

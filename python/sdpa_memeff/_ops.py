@@ -33,6 +33,7 @@ class Call(NamedTuple):
     bottom_right: bool = False
     dropout_p: float = 0.0
     scale: float | None = None
+    unverified: bool = False  # The longest lengths are the caller's word, and max_keys may be too small.
 
     @classmethod
     def of_efficient_op(cls, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> "Call":
@@ -113,6 +114,10 @@ def _observe_call(*arguments: Any) -> None:
         observer(*arguments)
 
 
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
 def define(library: torch.library.Library, schema: str, function: Callable[..., Any]) -> None:
     """Defines an op through which the library calls a Python function."""
     library.impl(library.define(schema), function, "CompositeImplicitAutograd")
@@ -125,6 +130,7 @@ def register(library: torch.library.Library) -> None:
         "float? scale, bool enable_gqa, bool ours, str reason) -> ()",
         _observe_call,
     )
+    define(library, "warn(str message) -> ()", _warn)
     family = os.environ.get("SDPA_MEMEFF_KERNELS", "")
     if family not in ("", "auto", "portable"):
         warnings.warn(f"SDPA_MEMEFF_KERNELS={family!r} is not understood. Use portable or auto.", stacklevel=1)

@@ -77,7 +77,8 @@ def _product_rule(c: Chunk) -> list[Tensor]:
         return [(d_p * kept) @ c.value + (p * kept) @ c.d_value, d_logsumexp]
 
     grad_p, d_grad_p = (c.grad_out @ value.mT * kept for value in (c.value, c.d_value))
-    centred = grad_p - (p * grad_p).sum(-1, keepdim=True) + c.grad_logsumexp
+    grad_logsumexp = torch.where(p.any(-1, keepdim=True), c.grad_logsumexp, 0)  # That of -inf is often NaN.
+    centred = grad_p - (p * grad_p).sum(-1, keepdim=True) + grad_logsumexp
     d_centred = d_grad_p - (d_p * grad_p + p * d_grad_p).sum(-1, keepdim=True)
     grad_scores, d_grad_scores = p * centred, d_p * centred + p * d_centred
     return [

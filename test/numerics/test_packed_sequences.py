@@ -104,6 +104,44 @@ def test_key_counts_hide_the_rest_of_each_slot(make, dtype, kind):
     Packed(make, [3, 140, 1, 20], [300, 300, 300, 300], counts=[300, 131, 1, 0]).check(kind, dtype)
 
 
+@pytest.mark.parametrize("max_keys", [0, 50, 299])
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "counts"), [("full", None), ("bottom_right", None), ("bottom_right_window", [9, 300, 2])], ids=str
+)
+def test_too_small_a_bound_on_the_keys_drops_none(make, dtype, kind, counts, max_keys):
+    packed = Packed(make, [30, 140, 1], [9, 300, 70], counts=counts)
+    packed.offsets = *packed.offsets[:3], max_keys
+    packed.check(kind, dtype)
+
+
+@pytest.mark.parametrize("max_keys", [0, 5])
+def test_nor_does_it_in_tangents_second_derivatives_or_vmap(make, max_keys):
+    packed = Packed(make, [7, 12], [3, 20])
+    q, k, v = packed.qkv(FP32, 8)
+
+    def derivatives(attend):
+        gradient = torch.func.grad(lambda k: attend(k).square().sum())
+        return (
+            torch.func.jvp(attend, (k,), (v,))[1],
+            torch.func.grad(lambda k: gradient(k).square().sum())(k),
+            torch.vmap(lambda direction: torch.func.jvp(attend, (k,), (direction,))[1])(torch.stack([k, v])),
+        )
+
+    got = derivatives(lambda k: low_level(q, k, v, (*packed.offsets[:3], max_keys))[0])
+    want = derivatives(lambda k: textbook(q.double(), k.double(), v.double(), packed.visible("full")))
+    for pair in zip(got, want, strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_on_a_gpu_a_sequence_with_more_queries_than_the_bound_gets_nan(make, dtype):
+    packed = Packed(make, [30, 140], [30, 140])
+    out = low_level(*packed.qkv(dtype, 64), (*packed.offsets[:2], 100, 140))[0]
+    assert out[:, :, :30].isfinite().all() and out[:, :, 30:].isnan().any(-1).any(-1).all()
+
+
 @pytest.mark.parametrize("head_dim", [20, 128, 256, 512])
 def test_other_head_dims(make, head_dim):
     Packed(make, [130, 7, 64], [130, 270, 65], spare=3).check("bottom_right", BF16, head_dim)

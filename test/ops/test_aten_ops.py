@@ -34,6 +34,37 @@ def test_gradients_that_were_not_asked_for_are_zeros(make):
     assert not grad_q.any() and grad_k.any() and not grad_v.any() and grad_bias is None
 
 
+@pytest.mark.parametrize("keys", [0, 9])
+def test_a_row_that_sees_no_key_has_logsumexp_0_from_pytorchs_ops_and_minus_infinity_from_ours(make, keys):
+    q, k, v = make.qkv(1, 2, 5, keys, 8)
+    mask = torch.zeros(5, keys, dtype=torch.bool, device=make.device)
+    by_rows = [t.transpose(1, 2) for t in (q, k, v)]
+
+    def pytorchs(q):
+        low_level = aten._efficient_attention_forward(q.transpose(1, 2), *by_rows[1:], mask, *[None] * 4, 0.0, 0, True)
+        return torch.cat([top_level(q, k, v, mask, True)[1], low_level[1]])
+
+    assert not pytorchs(q)[..., :5].any()
+    assert not torch.func.jvp(pytorchs, (q,), (q,))[0][..., :5].any()
+    assert torch.ops.sdpa_memeff.attention(q, k, v, mask)[1][..., :5].isneginf().all()
+
+
+@pytest.mark.parametrize("hidden_by", ["mask", "bias"])
+def test_nan_as_the_gradient_of_an_infinite_logsumexp_reaches_nothing(make, hidden_by):
+    visible = make.coin(40, 50).index_fill(0, torch.tensor([0, 33], device=make.device), False)
+    hiding = {hidden_by: visible if hidden_by == "mask" else make.additive(visible, FP32)}
+    leaves = [t.requires_grad_() for t in make.qkv(1, 2, 40, 50, 16, FP32)]
+
+    def derivatives(filler):
+        out, logsumexp = torch.ops.sdpa_memeff.attention(*leaves, **hiding)[:2]
+        grad = torch.ones_like(logsumexp).masked_fill(logsumexp.isneginf(), filler)
+        first = torch.autograd.grad((out, logsumexp), leaves, (torch.ones_like(out), grad), create_graph=True)
+        return *first, *torch.autograd.grad(sum(g.square().sum() for g in first), leaves)
+
+    for got, want in zip(derivatives(torch.nan), derivatives(0), strict=True):
+        assert_close(got, want)
+
+
 def layouts(results):
     return [None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype) for tensor in results]
 

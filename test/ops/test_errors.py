@@ -1,6 +1,7 @@
 """Bad input is refused by name before any launch, and empty input is not bad."""
 
 import textwrap
+from functools import partial
 
 import pytest
 import torch
@@ -127,6 +128,95 @@ window_size needs a causal custom_mask_type, 1 or 2
 expected grad_out to have shape [1, 4, 10, 8] and be on DEVICE
 expected logsumexp to have shape [1, 4, 10] and be on DEVICE
 with dropout, expected the seed and the offset that the forward pass returned""",
+    )
+
+
+def with_storage(tensor, share):
+    """A copy whose storage has then been cut to this share of its size."""
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    copy.untyped_storage().resize_(int(copy.nbytes * share))
+    return copy
+
+
+def calls_of_every_op(make):
+    """Each op with valid arguments, among which is every tensor that it can take."""
+    q, k, v = make.qkv(1, 2, 10, 10, 8)
+    mask, bias = make.coin(10, 10), make.randn(10, 10).contiguous()
+    starts, counts = (torch.tensor(n, dtype=torch.int32, device=make.device) for n in ([0, 4, 10], [4, 6]))
+    call = q, k, v, mask, bias, starts, starts, counts, 10, 10, None, None, False, 0.5
+    out, logsumexp, seed, offset = attention(*call)
+    yield attention, call
+    yield _ops.ops.attention_backward, (out, logsumexp, out, logsumexp, seed, offset, [True] * 4, *call)
+    yield sdpa, (q, k, v, bias)
+    yield sdpa, (q[None], k, v, mask)
+
+    top_level = aten._scaled_dot_product_efficient_attention
+    results = top_level(q, k, v, bias, True, 0.5)
+    yield top_level, (q, k, v, bias, True, 0.5)
+    yield aten._scaled_dot_product_efficient_attention_backward, (out, q, k, v, bias, *results, 0.5, [True] * 4)
+
+    call = *(t.transpose(1, 2) for t in (q, k, v)), bias, starts, starts, 10, 10
+    out, logsumexp, seed, offset, *_ = aten._efficient_attention_forward(*call, 0.5, 0, True)
+    yield aten._efficient_attention_forward, (*call, 0.5, 0, True)
+    yield aten._efficient_attention_backward, (out, *call[:4], out, *call[4:], logsumexp, 0.5, seed, offset, 0, True)
+
+
+def with_each_tensor_changed(op, arguments, change):
+    places = [place for place, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
+    return [partial(op, *arguments[:place], change(arguments[place]), *arguments[place + 1 :]) for place in places]
+
+
+@pytest.mark.parametrize("share", [0, 0.9])
+def test_every_op_refuses_a_tensor_whose_storage_is_too_small(make, share):
+    for op, arguments in calls_of_every_op(make):
+        for step in with_each_tensor_changed(op, arguments, partial(with_storage, share=share)):
+            assert "storage" in refusals(step)
+        op(*arguments)
+
+
+def test_a_freed_tensor_is_refused_before_it_is_copied(make, device):
+    q, k, v = make.qkv(1, 2, 10, 10, 8, FP32)
+    with torch.autocast(device):
+        cast = refusals(lambda: attention(q, with_storage(k, 0), v))
+    aligned = refusals(lambda: _ops.ops.align_bias(with_storage(make.randn(10, 10), 0)))
+    assert cast == "expected key to have 640 bytes of storage, but it has 0. Has it been freed or resized?"
+    assert aligned == "expected bias to have 200 bytes of storage, but it has 0. Has it been freed or resized?"
+
+
+def test_pytorchs_ops_refuse_a_meta_tensor_beside_real_ones(make):
+    for op, arguments in calls_of_every_op(make):
+        if str(op).startswith("aten."):
+            for step in with_each_tensor_changed(op, arguments, lambda tensor: tensor.to("meta")):
+                assert "meta" in refusals(step)
+
+
+def test_offsets_on_the_cpu_are_checked():
+    q = torch.ones(1, 10, 2, 8, requires_grad=True)
+
+    def packed(query_starts=(0, 4, 10), key_starts=(0, 4, 10), counts=None, max_queries=10):
+        *starts, counts = (n and torch.tensor(n, dtype=torch.int32) for n in (query_starts, key_starts, counts))
+        return aten._efficient_attention_forward(q, q, q, None, *starts, max_queries, 10, 0.0, 0, seqlen_k=counts)[0]
+
+    shared_prefix = packed(key_starts=(0, 0, 10), counts=(4, 10)).sum()
+    messages = refusals(
+        lambda: packed(query_starts=(0, 7, 4)),
+        lambda: packed(query_starts=(-1, 4, 10)),
+        lambda: packed(key_starts=(0, 4, 11)),
+        lambda: packed(counts=(4, 7)),
+        lambda: packed(counts=(-1, 6)),
+        lambda: packed(max_queries=5),
+        shared_prefix.backward,
+    )
+    assert_expected_inline(
+        messages,
+        """\
+expected the query offsets (cu_seqlens_q) to rise within the 10 rows, but sequence 1 runs from 7 to 4
+expected the query offsets (cu_seqlens_q) to rise within the 10 rows, but sequence 0 runs from -1 to 4
+expected the key offsets (cu_seqlens_k) to rise within the 10 rows, but sequence 1 runs from 4 to 11
+expected the key offsets plus counts (seqlen_k) to rise within the 10 rows, but sequence 1 runs from 4 to 11
+expected the key offsets plus counts (seqlen_k) to rise within the 10 rows, but sequence 0 runs from 0 to -1
+expected the longest query length (max_seqlen_q) to be at least 6, but it is 5
+gradients need sequences that share no key, but the key counts (seqlen_k) give row 0 to two of them""",
     )
 
 

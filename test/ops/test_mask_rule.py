@@ -10,7 +10,7 @@ from expecttest import assert_expected_inline
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 
-from sdpa_memeff import _ops
+from sdpa_memeff import _ops, attention
 from support import FP32, check, sdpa
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
@@ -50,6 +50,11 @@ def test_the_warning_comes_only_once(make, device):
 
     warnings_of(step, always=False)
     assert warnings_of(step, always=False) == []
+
+
+def test_the_warning_of_a_direct_call_goes_through_pythons_filters(make, device, capfd):
+    (text,) = warnings_of(lambda: attention(*make.qkv(1, 1, 5, 7, 8), bias=torch.zeros(5, 7, device=device)))
+    assert text.startswith("sdpa_memeff: an additive attention mask") and capfd.readouterr().err == ""
 
 
 IN_PLACE = {

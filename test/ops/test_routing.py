@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import sdpa_memeff
 from sdpa_memeff import _ops
@@ -152,6 +153,27 @@ def test_a_call_that_is_left_to_pytorchs_kernel_still_has_tangents(make):
 def test_under_default_flags_we_keep_what_is_too_large_for_pytorchs_kernel(make, shape):
     q = torch.randn(shape, device=make.device, requires_grad=True)
     assert is_ours(q, q, q)
+
+
+@pytest.mark.parametrize(("length", "dim"), [(128, 128), (77, 96), (256, 224), (256, 256)])
+@pytest.mark.parametrize("flags", ["default", "cudnn_ahead"])
+def test_a_reentrant_checkpoint_draws_the_same_dropout_twice(make, length, dim, flags):
+    outs = []
+
+    def layer(q, k, v, bias):
+        outs.append(sdpa(q * 1, k * 1, v * 1, None if flags == "default" else bias * 1, dropout_p=0.125))
+        return outs[-1]
+
+    leaves = [t.requires_grad_() for t in (*make.qkv(1, 2, length, length, dim), make.randn(length, length))]
+    with contextlib.nullcontext() if flags == "default" else priority(FLASH, SDPBackend.CUDNN_ATTENTION, EFFICIENT):
+        checkpoint(layer, *leaves, use_reentrant=True).sum().backward()
+    assert_close(*outs)
+
+
+@pytest.mark.parametrize("shape", [(), (16,)], ids=str)
+def test_a_mask_of_fewer_than_two_dimensions_is_ours_in_any_order(make, shape):
+    with priority(FLASH, SDPBackend.CUDNN_ATTENTION, EFFICIENT):
+        assert is_ours(*make.qkv(1, 2, 16, 16, 16), make.coin(*shape))
 
 
 def test_the_observer_sees_every_call_and_nothing_once_removed():

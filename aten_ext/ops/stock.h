@@ -1,0 +1,25 @@
+// What PyTorch's own backends would do with a call.
+#pragma once
+
+#include <string>
+
+#include "ops/call.h"
+#include "plan/route.h"
+
+namespace sdpa_memeff::ops {
+
+using plan::StockBackend;
+
+const char* name_of(StockBackend backend);
+StockBackend backend_named(const std::string& name);
+
+// The order that PyTorch's chooser would go by for this call.
+plan::PriorityOrder priority_order(const UserCall& call);
+
+bool is_switched_on(StockBackend backend);
+
+// Whether the backend is switched on and would accept the call, if gradients were needed or if they were not. For a
+// call without dropout, `trains` must be what the call itself says.
+bool stock_accepts(const UserCall& call, StockBackend backend, bool trains);
+
+}  // namespace sdpa_memeff::ops
