@@ -8,7 +8,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from workloads import BF16, FP16, FP32, Workload, additive, bias, causal, offsets, right_pad
+from benchmarks.workloads import BF16, FP16, FP32, Workload, additive, bias, causal, offsets, right_pad
 
 HEAD_DIMS = [16, 32, 40, 48, 64, 64, 64, 72, 80, 96, 112, 128, 128, 128, 160, 192, 256, 512]
 KEY_LENGTHS = [24, 50, 65, 77, 100, 128, 144, 200, 256, 320, 512, 600, 1024, 1500, 2048, 4096]

@@ -30,15 +30,16 @@ class Workload:
     kv_heads: int | None = None
     v_dim: int | None = None
     layout: str = "blhd"  # blhd, bhld, or cache (q is blhd, k and v are bhld)
+    score_std: float = 1.0
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        def make(heads: int, length: int, dim: int, token_major: bool) -> Tensor:
+        def make(heads: int, length: int, dim: int, token_major: bool, std: float = 1.0) -> Tensor:
             shape = (self.batch, length, heads, dim) if token_major else (self.batch, heads, length, dim)
-            tensor = torch.randn(shape, dtype=self.dtype)
+            tensor = torch.randn(shape, dtype=self.dtype).mul_(std)
             return (tensor.transpose(1, 2) if token_major else tensor).requires_grad_(self.train)
 
         kv_heads = self.kv_heads or self.heads
-        q = make(self.heads, self.q_len, self.dim, self.layout != "bhld")
+        q = make(self.heads, self.q_len, self.dim, self.layout != "bhld", self.score_std)
         k = make(kv_heads, self.k_len, self.dim, self.layout == "blhd")
         v = make(kv_heads, self.k_len, self.v_dim or self.dim, self.layout == "blhd")
         return q, k, v, self.mask(self).requires_grad_(self.mask_grad) if self.mask else None

@@ -1,0 +1,1 @@
+"""The commands of `tools/benchmark`, and their workloads."""
