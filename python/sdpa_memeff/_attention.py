@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from sdpa_memeff import _library
-from sdpa_memeff.masks import StructuredMask, causal
+from sdpa_memeff import _devices, _fallback, _library
+from sdpa_memeff._structure import Structure
 
-Mask = Tensor | StructuredMask | None
-_Options = tuple[float, float | None]  # dropout_p and scale.
-_NO_STRUCTURE, _CAUSAL = StructuredMask(), causal()
+Mask = Tensor | Structure | None
+_Options = tuple[Callable[..., Any], float, float | None]  # The op or what stands in for it, dropout_p and scale.
+_NO_STRUCTURE, _CAUSAL = Structure(), Structure(None, 0)
 
 # The private op does not pass through the shim, so a recording listens here too.
 observers: list[Callable[..., None]] = []
@@ -61,7 +61,7 @@ def attention(
     scale: float | None = None,
     return_logsumexp: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention on our kernels, whether or not the backend is enabled.
+    """Attention on our kernels, whether or not the backend is enabled. On a device that lacks them, on PyTorch's.
 
     Args:
         query: [..., heads, queries, head_dim].
@@ -76,9 +76,14 @@ def attention(
     """
     if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):
         _refuse_derivatives(scale=scale, dropout_p=dropout_p)
-    if not torch.compiler.is_compiling():
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager:
         _library.require()
-        for observer in observers:
+    if not _devices.has_kernels(query.device):
+        op: Callable[..., Any] = _fallback.attention
+    else:
+        op = torch.ops.sdpa_memeff.attention.default
+        for observer in observers if is_eager else ():
             observer(query, key, value, mask, bias, dropout_p, is_causal, scale)
     if not query.dim() == key.dim() == value.dim() >= 2:
         raise ValueError(
@@ -89,8 +94,11 @@ def attention(
     _check_mask_and_bias(structure, dense_mask, bias, query.dim())
     if structure._blocks is not None:
         structure._check_lengths(query.size(-2), key.size(-2))
+        if op is _fallback.attention:
+            structure, dense_mask = _NO_STRUCTURE, structure.materialize(query.size(-2), key.size(-2), query.device)
 
-    results = _attend([query, key, value, dense_mask, _aligned(bias)], structure, (dropout_p, scale), return_logsumexp)
+    tensors = [query, key, value, dense_mask, _aligned(bias)]
+    results = _attend(tensors, structure, (op, dropout_p, scale), return_logsumexp)
     if not return_logsumexp:
         return results[0]
     # The op follows PyTorch in giving such a row 0, with which it would count in a merge.
@@ -107,7 +115,7 @@ def sdpa_with_structured_mask(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: StructuredMask,
+    attn_mask: Structure,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -154,9 +162,9 @@ def must_materialize(query: Tensor) -> bool:
     return not torch.compiler.is_compiling() and not torch.backends.cuda.mem_efficient_sdp_enabled()  # Not traceable.
 
 
-def separate(mask: Mask, is_causal: bool) -> tuple[StructuredMask, Tensor | None]:
+def separate(mask: Mask, is_causal: bool) -> tuple[Structure, Tensor | None]:
     """What hides keys by their position, and what hides them by a tensor."""
-    if not isinstance(mask, StructuredMask):
+    if not isinstance(mask, Structure):
         _refuse_causal_bias(mask)
         return _CAUSAL if is_causal else _NO_STRUCTURE, mask
     if is_causal:
@@ -180,7 +188,7 @@ def _refuse_derivatives(**numbers: object) -> None:
             raise TypeError(f"{name} must be a number, not a tensor that needs a derivative{advice}")
 
 
-def _check_mask_and_bias(structure: StructuredMask, mask: Tensor | None, bias: Tensor | None, dims: int) -> None:
+def _check_mask_and_bias(structure: Structure, mask: Tensor | None, bias: Tensor | None, dims: int) -> None:
     _refuse_causal_bias(bias)
     if mask is not None and not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
@@ -200,7 +208,7 @@ def _aligned(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else torch.ops.sdpa_memeff.align_bias.default(bias)
 
 
-def _attend(tensors: list[Any], structure: StructuredMask, options: _Options, want_lse: bool) -> list[Tensor]:
+def _attend(tensors: list[Any], structure: Structure, options: _Options, want_lse: bool) -> list[Tensor]:
     """Brings [query, key, value, mask, bias] to the op's four dimensions. Returns [out] or [out, logsumexp]."""
     query, key, value, mask, bias = tensors
     dims = query.dim()
@@ -225,11 +233,12 @@ def _attend(tensors: list[Any], structure: StructuredMask, options: _Options, wa
 
 
 def _call_op(
-    tensors: tuple[Any, ...], packing: tuple[Any, ...], structure: StructuredMask, options: _Options, want_lse: bool
+    tensors: tuple[Any, ...], packing: tuple[Any, ...], structure: Structure, options: _Options, want_lse: bool
 ) -> tuple[Tensor, Tensor]:
     """`_ops.Call` names the arguments."""
     band = structure._before, structure._after, structure._bottom_right
-    return torch.ops.sdpa_memeff.attention.default(*tensors, *packing, *band, *options, wants_logsumexp=want_lse)[:2]
+    op, dropout_p, scale = options
+    return op(*tensors, *packing, *band, dropout_p, scale, wants_logsumexp=want_lse)[:2]
 
 
 def _unbind(tensor: Tensor | None, count: int, dims: int, align: bool = False) -> list[Any]:
@@ -242,7 +251,7 @@ def _unbind(tensor: Tensor | None, count: int, dims: int, align: bool = False) -
 
 
 def _attend_packed(
-    query: Tensor, key: Tensor, value: Tensor, structure: StructuredMask, options: _Options, want_lse: bool
+    query: Tensor, key: Tensor, value: Tensor, structure: Structure, options: _Options, want_lse: bool
 ) -> list[Tensor]:
     """Lays the samples end to end too, which copies nothing when there is one, or when tokens are outermost."""
     assert structure._blocks is not None

@@ -11,7 +11,7 @@ def autocast(argument: Any) -> Any:
     if not isinstance(argument, Tensor) or not argument.is_floating_point() or argument.dtype == torch.float64:
         return argument
     device = argument.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    is_on = device != "meta" and torch.is_autocast_enabled(device)  # Meta has no autocast to ask about.
     return argument.to(torch.get_autocast_dtype(device)) if is_on else argument
 
 

@@ -20,8 +20,9 @@ from sdpa_memeff._attention import attention
 from sdpa_memeff._explain import DIRECT, OURS
 from sdpa_memeff._measure import median_ms, peak_mib, relative_error
 from sdpa_memeff._record import Arguments, Call, Recording, format_table
+from sdpa_memeff._structure import Structure
 from sdpa_memeff._switch import disable, enabled
-from sdpa_memeff.masks import StructuredMask, causal
+from sdpa_memeff.masks import causal
 
 MAX_KEPT_BYTES = 4 << 30  # Of host memory, for the masks of all the distinct calls.
 
@@ -139,7 +140,7 @@ def _through_attention(a: Arguments, dropout_p: float) -> Tensor:
 def _through_sdpa(a: Arguments, dropout_p: float) -> Tensor:
     """Whatever `attention` took apart is written out as the one mask that PyTorch accepts."""
     mask, is_causal, where = a.mask, a.is_causal, (a.query.size(-2), a.key.size(-2), a.query.device)
-    if isinstance(mask, StructuredMask):
+    if isinstance(mask, Structure):
         mask = mask.materialize(*where)
     if is_causal and (mask is not None or a.bias is not None):
         visible, is_causal = causal().materialize(*where), False

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import _sdpa_memeff_autoload as autoload
+from _sdpa_memeff_autoload import environment
 from sdpa_memeff import _library
 from sdpa_memeff._explain import explain
 from sdpa_memeff._measure import device_name, relative_error
@@ -53,7 +53,7 @@ def examine() -> Iterator[Finding]:
 
 
 def _examine_switch() -> Finding:
-    value, requested = os.environ.get("SDPA_MEMEFF"), autoload.setting()
+    value, requested = os.environ.get("SDPA_MEMEFF"), environment.setting()
     if requested is None:
         return Finding("switch", f"SDPA_MEMEFF={value!r} is not understood. Use 1 or 0.", ok=False)
     if not requested:

@@ -53,7 +53,7 @@ def _correct_propagation(propagation: Any) -> None:
         wrap(propagation.ShardingPropagator, "_propagate_tensor_meta_non_cached", _with_every_gradient)
 
 
-PATCHES = [Patch("torch.distributed.tensor._sharding_prop", _correct_propagation)]
+PROPAGATION = Patch("torch.distributed.tensor._sharding_prop", _correct_propagation)
 
 
 def _is_distributed(tensor: Tensor) -> bool:

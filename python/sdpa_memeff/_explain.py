@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend
 from sdpa_memeff import _library, _ops
 from sdpa_memeff._attention import Mask, must_materialize, separate
 from sdpa_memeff._autocast import autocast
+from sdpa_memeff._structure import Structure
 from sdpa_memeff._switch import enabled
-from sdpa_memeff.masks import StructuredMask
 
 OURS = "sdpa_memeff"
 DIRECT = "mask objects and attention() always run on our kernels"
@@ -64,9 +64,9 @@ def explain(
     structure, dense = separate(attn_mask, is_causal)
     query, key, value, dense = map(autocast, (query, key, value, dense))
     attn_mask = attn_mask if dense is None else dense
-    if isinstance(attn_mask, StructuredMask) and must_materialize(query):
+    if isinstance(attn_mask, Structure) and must_materialize(query):
         attn_mask = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
-    if isinstance(attn_mask, StructuredMask):
+    if isinstance(attn_mask, Structure):
         with enabled(), torch.nn.attention.sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
             route = _ops.explain(query, key, value, None, dropout_p, is_causal, scale, enable_gqa)
         if not route.ours:
@@ -103,7 +103,7 @@ def stock_backend(
 
 
 def _empty_share(
-    structure: StructuredMask,
+    structure: Structure,
     dense: Tensor | None,
     lengths: tuple[int, int],
     tile: tuple[int, int],

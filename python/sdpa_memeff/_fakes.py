@@ -33,7 +33,7 @@ def _empty_gradients(inputs: Sequence[Any], needed: Sequence[bool]) -> tuple[Ten
 
 
 def _attention(*arguments: Any, wants_logsumexp: bool = True) -> tuple[Tensor, ...]:
-    _patches.require(*_compile.PATCHES)  # A compiler may be tracing the op while the backend is disabled.
+    _patches.require(*_compile.DROPOUT)  # A compiler may be tracing the op while the backend is disabled.
     call = Call(*arguments)
     check_call(call)
     batch, heads, queries, _ = call.scores_shape
@@ -73,12 +73,13 @@ def _correct_aten_metas(_: Any) -> None:
         (aten._scaled_dot_product_efficient_attention_backward.default, _top_level_backward),
         (aten._efficient_attention_backward.default, _low_level_backward),
     ):
-        _aten_metas.impl(op, meta, "Meta", allow_override=True)
+        with _patches.overriding_quietly():
+            _aten_metas.impl(op, meta, "Meta", allow_override=True)
         op.py_kernels[torch._C.DispatchKey.Meta] = meta  # The Python dispatcher keeps a table of its own.
         op._dispatch_cache.clear()
 
 
-PATCHES = [_patches.Patch("torch._ops", _correct_aten_metas)]
+ATEN_METAS = _patches.Patch("torch._ops", _correct_aten_metas)
 
 
 def register(library: torch.library.Library) -> None:

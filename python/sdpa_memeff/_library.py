@@ -1,6 +1,7 @@
 """Finds the compiled library, checks that it was built for this torch, and loads it."""
 
 import functools
+import hashlib
 import mmap
 import os
 import sys
@@ -50,6 +51,17 @@ def build_info() -> BuildInfo:
         ) from None
     version, cuda, architectures, why_no_cuda = text.split("|")
     return BuildInfo(version, cuda or None, tuple(map(int, architectures.split())), why_no_cuda or None)
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Tells one build from another, by the library and by the Python that runs while a graph is traced."""
+    digest = hashlib.sha256()
+    for source in (path(), *sorted(Path(__file__).parent.rglob("*.py"))):
+        with source.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()[:16]
 
 
 def _fits_this_torch(build: BuildInfo) -> bool:

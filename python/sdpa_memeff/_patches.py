@@ -35,6 +35,14 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
+@contextlib.contextmanager
+def overriding_quietly() -> Iterator[None]:
+    """The dispatcher warns of any kernel that replaces another."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        yield
+
+
 def _complaint(module: str, cause: object) -> str:
     return (
         f"sdpa_memeff has to patch {module}, which in torch {torch.__version__} is not as it expects ({cause}). "

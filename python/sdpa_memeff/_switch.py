@@ -1,26 +1,74 @@
 """Switches the backend on and off for the whole process."""
 
 import contextlib
+import dataclasses
+import os
 import threading
 import warnings
 from collections.abc import Iterator
 
 import torch
 
-from sdpa_memeff import _autograd, _compile, _dtensor, _fakes, _library, _ops, _patches, _tangents, _vmap
+from sdpa_memeff import (
+    _autograd,
+    _compile,
+    _context_parallel,
+    _devices,
+    _dtensor,
+    _fakes,
+    _flops,
+    _library,
+    _ops,
+    _patches,
+    _tangents,
+    _vmap,
+    _vmap_routing,
+)
 
-_lock = threading.Lock()
+_PRIVATE_OP_PATCHES = [_flops.PRIVATE_OPS, _devices.CONSTANT_IN_GRAPHS]
+_PATCHES = [
+    *_PRIVATE_OP_PATCHES,
+    *_compile.DROPOUT,
+    _compile.CPP_WRAPPER,
+    _context_parallel.RING,
+    _dtensor.PROPAGATION,
+    _fakes.ATEN_METAS,
+    _flops.ATEN_OPS,
+    _vmap_routing.ATEN_RULES,
+]
+
+
+@dataclasses.dataclass(eq=False)
+class _Block:
+    """A `with enabled()` that has not ended."""
+
+    was_enabled: bool
+
+
+_lock = threading.RLock()
+_blocks: list[_Block] = []  # Of every thread, oldest first.
 _while_enabled = contextlib.ExitStack()
 _python_kernels = torch.library.Library("sdpa_memeff", "FRAGMENT")
 
+# A child must not inherit a switch that is half thrown, or a lock whose holder it lacks.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-def load() -> None:
-    """Loads the library and completes its private ops. Nothing of PyTorch's changes before enable()."""
-    if problem := _library.load():
-        warnings.warn(problem, RuntimeWarning, stacklevel=2)
-        return
-    for module in (_ops, _fakes, _dtensor, _tangents, _autograd, _vmap):
-        module.register(_python_kernels)
+
+def load(and_enable: bool) -> None:
+    """Loads the library and completes its private ops. PyTorch's own ops do not change before enable().
+
+    It only warns of a problem, because raising would break `import torch`, and the doctor with it.
+    """
+    try:
+        _library.require()
+        for module in (_ops, _fakes, _dtensor, _tangents, _autograd, _vmap):
+            module.register(_python_kernels)
+        _patches.on_late_failure.append(disable)
+        _patches.require(*_PRIVATE_OP_PATCHES)
+        if and_enable:
+            enable()
+    except (_library.LibraryError, _patches.PatchError) as problem:
+        warnings.warn(str(problem), RuntimeWarning, stacklevel=2)
 
 
 def enable() -> None:
@@ -29,13 +77,12 @@ def enable() -> None:
     PyTorch's own flags, such as `sdpa_kernel`, then choose between it and the other backends.
     """
     _library.require()
-    with _lock, warnings.catch_warnings():
+    with _lock:
         if is_enabled():
             return
-        warnings.filterwarnings("ignore", "Warning only once for all operators")  # The dispatcher's, of any override.
-        _patches.require(*_fakes.PATCHES, *_compile.PATCHES, *_dtensor.PATCHES)
+        _devices.warn_of_gpus_without_kernels()
+        _patches.require(*_PATCHES)
         _while_enabled.enter_context(_compile.separate_caches())
-        _while_enabled.enter_context(_vmap.aten_rules())
         _ops.ops.set_enabled(True)
 
 
@@ -54,13 +101,27 @@ def is_enabled() -> bool:
 
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
-    """Switches the backend on, for the whole process, and afterwards back to what it was."""
-    restore = enable if is_enabled() else disable
-    enable()
+    """Switches the backend on, for the whole process, and afterwards back to what it was.
+
+    Where blocks overlap, as they may in two threads, it stays on until the last of them has ended.
+    """
+    with _lock:
+        block = _Block(is_enabled())
+        enable()
+        _blocks.append(block)
     try:
         yield
     finally:
-        restore()
+        _end(block)
 
 
-_patches.on_late_failure.append(disable)
+def _end(block: _Block) -> None:
+    with _lock:
+        place = _blocks.index(block)
+        del _blocks[place]
+        if place < len(_blocks):  # A later block still needs the backend, and restores the state in this one's stead.
+            _blocks[place].was_enabled = block.was_enabled
+        elif block.was_enabled:
+            enable()
+        else:
+            disable()

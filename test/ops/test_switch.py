@@ -1,8 +1,11 @@
 """enable(), disable(), and which pass belongs to whom across them."""
 
+import itertools
 import os
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
 from sdpa_memeff import _library, _ops
-from support import FP32, assert_close, our_kernels, sdpa
+from support import FP32, Inputs, assert_close, our_kernels, sdpa, textbook
 
 pytestmark = pytest.mark.one_family
 
@@ -31,6 +34,103 @@ def test_the_switch_is_idempotent_and_the_context_restores_it():
             raise KeyError
         states.append(sdpa_memeff.is_enabled())
     assert states == [True, True, False, False]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("before", [False, True])
+def test_overlapping_blocks_keep_it_on_until_the_last_has_ended(order, before):
+    """Threads, generators and coroutines can all end them in any order."""
+    if before:
+        sdpa_memeff.enable()
+    blocks = [sdpa_memeff.enabled() for _ in order]
+    for block in blocks:
+        block.__enter__()
+    for place in order:
+        assert sdpa_memeff.is_enabled()
+        blocks[place].__exit__(None, None, None)
+    assert sdpa_memeff.is_enabled() == before
+    assert ("sdpa_memeff" in torch.compiler.config.cache_key_tag) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_can_switch_though_another_thread_was_switching_at_the_fork(monkeypatch):
+    switching, forking = threading.Event(), threading.Event()
+    fingerprint = _library.fingerprint
+
+    def pause_inside_enable():
+        switching.set()
+        forking.wait()
+        return fingerprint()
+
+    monkeypatch.setattr(_library, "fingerprint", pause_inside_enable)
+    os.register_at_fork(before=forking.set)
+    thread = threading.Thread(target=sdpa_memeff.enable)
+    thread.start()
+    assert switching.wait(60)
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            was_enabled = sdpa_memeff.is_enabled()
+            sdpa_memeff.disable()
+            os._exit(0 if was_enabled and not sdpa_memeff.is_enabled() else 1)
+        finally:
+            os._exit(2)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_switching_never_edits_the_dispatcher_under_another_thread():
+    def kernels():
+        names = (f"aten::_scaled_dot_product_efficient_attention{suffix}" for suffix in ("", "_backward"))
+        return [torch._C._dispatch_dump(name) for name in names]
+
+    sdpa_memeff.enable()
+    before = kernels()
+    for switch in (sdpa_memeff.disable, sdpa_memeff.enable):
+        switch()
+        assert kernels() == before
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_is_right_while_another_thread_switches():
+    """On the CPU, where PyTorch's side is the math backend: its efficient one fails on a shared mask before 2.14."""
+    make = Inputs("cpu")
+
+    def gradients(attend, tensors):
+        return torch.vmap(torch.func.grad(lambda *sample: attend(*sample, mask).sin().sum()))(*tensors)
+
+    def toggle():
+        while not done.wait(1e-4):
+            (sdpa_memeff.disable if sdpa_memeff.is_enabled() else sdpa_memeff.enable)()
+
+    tensors = [make.randn(3, 2, 2, 9, width, dtype=FP32).contiguous() for width in (16, 16, 8)]
+    mask = make.coin(2, 1, 9, 9)
+    want = gradients(textbook, [tensor.double() for tensor in tensors])
+    done, thread = threading.Event(), threading.Thread(target=toggle)
+    sdpa_memeff.enable()
+    thread.start()
+    try:
+        for _ in range(50):
+            assert_close(gradients(sdpa, tensors), want)
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_has_our_rules_only_while_enabled(make):
+    """PyTorch has no rule for the backward op, and runs it once for each sample."""
+    q, k, v = make.qkv(1, 2, 8, 8, 8, FP32)
+    with sdpa_memeff.enabled(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        out = sdpa(q.requires_grad_(), k, v)
+    grads, results = torch.randn(3, *out.shape, device=make.device), []
+    for switch, launches in ((sdpa_memeff.enable, 1), (sdpa_memeff.disable, 3)):
+        switch()
+        before = _ops.launches()[1]
+        results += torch.vmap(lambda grad: torch.autograd.grad(out, q, grad, retain_graph=True))(grads)
+        assert _ops.launches()[1] - before == launches
+    assert_close(results[1], results[0].double())
 
 
 FRESH_PROCESS = """
@@ -99,6 +199,17 @@ def test_the_private_op_needs_no_switch(make):
     q, k, v = make.qkv(1, 2, 8, 8, 8)
     with our_kernels(backward=True):
         torch.ops.sdpa_memeff.attention(q.requires_grad_(), k, v)[0].sum().backward()
+
+
+def test_builds_of_one_size_have_different_cache_tags(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDPA_MEMEFF_LIBRARY", str(tmp_path / "library.so"))
+    monkeypatch.setattr(_library, "fingerprint", _library.fingerprint.__wrapped__)
+    tags = []
+    for contents in (b"threshold 64", b"threshold 65", b"threshold 64"):
+        _library.path().write_bytes(contents)
+        with sdpa_memeff.enabled():
+            tags.append(torch.compiler.config.cache_key_tag)
+    assert tags[0] == tags[2] != tags[1]
 
 
 @pytest.mark.parametrize(

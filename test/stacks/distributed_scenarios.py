@@ -1,5 +1,6 @@
 """What each rank of test_distributed.py runs: distributed_scenarios.py DEVICE RANK RANKS FOLDER."""
 
+import contextlib
 import copy
 import datetime
 import json
@@ -7,12 +8,13 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.experimental import context_parallel
-from torch.distributed.tensor.experimental._attention import context_parallel_unshard
+from torch.distributed.tensor.experimental._attention import _cp_options, context_parallel_unshard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
@@ -110,26 +112,47 @@ def dtensor_compiled(mesh):
     compare_sharded(mesh, Shard(1), torch.randn(1, 4, 21, 21, requires_grad=True), Shard(1), attend=compiled)
 
 
-def context_parallel_ring(mesh):
-    *tensors, grad = (torch.randn(2, 2, 128, 16) for _ in range(4))
+def ring(mesh, length, *, is_causal=True, balanced=True, dropout_p=0.0):
+    """`length` is each rank's. V is narrower than Q, so that the default rules give us the call on the CPU too."""
+    *tensors, grad = (torch.randn(2, 2, length * mesh.size(), width) for width in (16, 16, 8, 8))
     exact = [tensor.double().requires_grad_() for tensor in tensors]
-    want = textbook(*exact, is_causal=True)
+    want = textbook(*exact, is_causal=is_causal)
     want.backward(grad.double())
-    buffers = [*tensors, grad]
+    buffers, _cp_options.enable_load_balance = [*tensors, grad], balanced
     with context_parallel(mesh, buffers=buffers, buffer_seq_dims=[2] * 4, no_restore_buffers=set(buffers)):
-        out = torch.nn.functional.scaled_dot_product_attention(*(t.requires_grad_() for t in tensors), is_causal=True)
+        tensors = [tensor.requires_grad_() for tensor in tensors]
+        out = torch.nn.functional.scaled_dot_product_attention(*tensors, dropout_p=dropout_p, is_causal=is_causal)
         out.backward(grad)
         results = context_parallel_unshard(mesh, [out, *(tensor.grad for tensor in tensors)], [2] * 4)
     for got, expected in zip(results, [want, *(tensor.grad for tensor in exact)], strict=True):
         assert_close(got, expected)
 
 
-SCENARIOS = [
+def context_parallel_ring(mesh):
+    ring(mesh, 64)
+
+
+def context_parallel_with_any_length(mesh):
+    for length in (2, 32, 50, 200):  # Load balancing halves them.
+        ring(mesh, length)
+    for is_causal in (False, True):
+        ring(mesh, 37, is_causal=is_causal, balanced=False)
+
+
+def context_parallel_refuses_the_gradients_of_dropout(mesh):
+    ring(mesh, 20)
+    if mesh.size() > 1:
+        with pytest.raises(RuntimeError, match="with dropout would give wrong gradients"):
+            ring(mesh, 20, dropout_p=0.5)
+
+
+FORCED = [
     *(ddp, fsdp, fsdp2),
     *(dtensor_grouped_heads, dtensor_learned_bias, dtensor_bool_mask, dtensor_compiled),
     dtensor_ranks_that_do_not_divide_the_key_heads,
     context_parallel_ring,
 ]
+UNDER_DEFAULT_FLAGS = [context_parallel_with_any_length, context_parallel_refuses_the_gradients_of_dropout]
 
 
 def main(device, rank, ranks, folder):
@@ -137,10 +160,11 @@ def main(device, rank, ranks, folder):
     dist.init_process_group(backend, f"file://{folder}/store", patience, int(ranks), int(rank))
     mesh, failures = init_device_mesh(device, (int(ranks),)), {}
     torch.set_default_device(device)
-    for scenario in SCENARIOS:
+    for scenario in FORCED + UNDER_DEFAULT_FLAGS:
+        flags = sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION) if scenario in FORCED else contextlib.nullcontext()
         torch.manual_seed(0)
         try:
-            with sdpa_memeff.enabled(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), our_kernels(backward=True):
+            with sdpa_memeff.enabled(), flags, our_kernels(backward=True):
                 scenario(mesh)
             failures[scenario.__name__] = ""
         except Exception:

@@ -142,6 +142,24 @@ def test_two_calls_with_dropout_are_not_merged(make, function):
     assert not torch.equal(*torch.compile(both, backend="aot_eager", fullgraph=True)(*tensors))
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.3])
+@pytest.mark.parametrize("direct", [False, True], ids=["sdpa", "private"])
+def test_dropout_is_not_redrawn_under_an_activation_memory_budget(make, direct, budget):
+    """With grouped heads, whose flops the partitioner counts. The output is linear in V, as above."""
+    function = sdpa_memeff.attention if direct else functools.partial(attend, enable_gqa=True)
+    q, k, v = (tensor.abs().requires_grad_() for tensor in make.qkv(2, 4, 24, 24, 8, FP32, key_heads=2))
+
+    @torch.compile(backend="aot_eager_decomp_partition", fullgraph=True)
+    def step(q, k, v):
+        return function(q, k, v, dropout_p=0.5).sum() + function(k, k, v).sum()
+
+    before = sdpa_memeff._ops.launches()[0]
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        (total := step(q, k, v)).backward()
+    assert_close((v.grad * v).sum(), total.double())
+    assert budget > 0 or sdpa_memeff._ops.launches()[0] - before == 3  # The call without dropout is still run again.
+
+
 def test_per_sample_gradients_compile(make):
     def per_sample(function):
         return torch.vmap(torch.func.grad(lambda *tensors: function(*tensors).sin().sum()))

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import _sdpa_memeff_autoload as autoload
 import sdpa_memeff
+from _sdpa_memeff_autoload import environment as variable
 from sdpa_memeff import _doctor, _library
 from sdpa_memeff.__main__ import main
 
@@ -116,7 +116,7 @@ def test_doctor_notices_a_variable_that_has_no_effect(monkeypatch, variables, ad
 @pytest.mark.parametrize(("value", "on"), [("1", True), (" True", True), ("on", True), ("0", False), ("", False)])
 def test_values_of_the_variable(monkeypatch, value, on):
     monkeypatch.setenv("SDPA_MEMEFF", value)
-    assert autoload.requested() is on
+    assert variable.requested() is on
 
 
 @pytest.mark.parametrize("first", ["torch", "sdpa_memeff"])
@@ -127,5 +127,5 @@ def test_variable_enables_whichever_is_imported_first(python, first):
 
 def test_unknown_value_is_reported_and_loads_nothing(python):
     result = python("-c", "import sys, torch; print([m for m in sys.modules if 'sdpa_memeff' in m])", value="maybe")
-    assert result.stdout == "['_sdpa_memeff_autoload']\n"
+    assert result.stdout == "['_sdpa_memeff_autoload', '_sdpa_memeff_autoload.environment']\n"
     assert "SDPA_MEMEFF='maybe' is not understood" in result.stderr

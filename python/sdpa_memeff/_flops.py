@@ -1,0 +1,64 @@
+"""Formulas for FlopCounterMode, which the compiler also uses under an activation memory budget.
+
+Like PyTorch's own, they count every score of a sequence, hidden or not.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_memeff._ops import Call, ops
+from sdpa_memeff._patches import Patch
+
+aten = torch.ops.aten
+_Shape = Sequence[int]
+
+
+def _forward(scores: int, head_dim: int, value_dim: int) -> int:
+    return 2 * scores * (head_dim + value_dim)
+
+
+def _backward(scores: int, head_dim: int, value_dim: int) -> int:
+    """The scores again, dQ and dK are products over the head dim; dP and dV are over the value dim."""
+    return 2 * scores * (3 * head_dim + 2 * value_dim)
+
+
+def _dense_sizes(query: _Shape, key: _Shape, value: _Shape) -> tuple[int, int, int]:
+    return math.prod(query[:3]) * key[2], query[3], value[3]
+
+
+def _sizes(call: Call) -> tuple[int, int, int]:
+    """Offsets that hold no data count as sequences of the longest length."""
+    scores, starts = math.prod(call.scores_shape), call.query_starts
+    if type(starts) is Tensor and not starts.is_meta and call.key_starts is not None:
+        keys = call.key_starts.diff() if call.key_counts is None else call.key_counts
+        scores = call.query.size(1) * int((starts.diff().long() * keys).sum())
+    return scores, call.query.size(3), call.value.size(3)
+
+
+def _count_private_ops(flop_counter: Any) -> None:
+    call_start = [argument.name for argument in ops.attention_backward.default._schema.arguments].index("query")
+
+    @flop_counter.register_flop_formula(ops.attention, get_raw=True)
+    def forward(*arguments: Any, **_: Any) -> int:
+        return _forward(*_sizes(Call(*arguments)))
+
+    @flop_counter.register_flop_formula(ops.attention_backward, get_raw=True)
+    def backward(*arguments: Any, **_: Any) -> int:
+        return _backward(*_sizes(Call(*arguments[call_start:])))
+
+
+def _count_grouped_heads(flop_counter: Any) -> None:
+    """Before torch 2.14, PyTorch's formulas raise for them."""
+    forward = aten._scaled_dot_product_efficient_attention
+    backward = aten._scaled_dot_product_efficient_attention_backward
+    del flop_counter.flop_registry[forward], flop_counter.flop_registry[backward]
+    flop_counter.register_flop_formula(forward)(lambda *shapes, **_: _forward(*_dense_sizes(*shapes[:3])))
+    flop_counter.register_flop_formula(backward)(lambda *shapes, **_: _backward(*_dense_sizes(*shapes[1:4])))
+
+
+PRIVATE_OPS = Patch("torch.utils.flop_counter", _count_private_ops)
+ATEN_OPS = Patch("torch.utils.flop_counter", _count_grouped_heads)
