@@ -85,30 +85,14 @@ def attention(
         op = torch.ops.sdpa_memeff.attention.default
         for observer in observers if is_eager else ():
             observer(query, key, value, mask, bias, dropout_p, is_causal, scale)
-    if not query.dim() == key.dim() == value.dim() >= 2:
-        raise ValueError(
-            "query, key and value must have the same number of dimensions, at least 2, but have "
-            f"{query.dim()}, {key.dim()} and {value.dim()}"
-        )
     structure, dense_mask = separate(mask, is_causal)
-    _check_mask_and_bias(structure, dense_mask, bias, query.dim())
-    if structure._blocks is not None:
-        structure._check_lengths(query.size(-2), key.size(-2))
-        if op is _fallback.attention:
-            structure, dense_mask = _NO_STRUCTURE, structure.materialize(query.size(-2), key.size(-2), query.device)
+    check_arguments(query, key, value, structure, dense_mask, bias)
+    if op is _fallback.attention and structure._blocks is not None:
+        structure, dense_mask = _NO_STRUCTURE, structure.materialize(query.size(-2), key.size(-2), query.device)
 
     tensors = [query, key, value, dense_mask, _aligned(bias)]
-    results = _attend(tensors, structure, (op, dropout_p, scale), return_logsumexp)
-    if not return_logsumexp:
-        return results[0]
-    # The op follows PyTorch in giving such a row 0, with which it would count in a merge.
-    out, logsumexp = results
-    if dense_mask is None and bias is None:
-        first, end = structure._key_ranges(query.size(-2), key.size(-2), query.device)
-        sees_no_key = end <= first
-    else:
-        sees_no_key = (logsumexp == 0) & (out == 0).all(-1)
-    return out, logsumexp.masked_fill(sees_no_key, -torch.inf)
+    results = attend(tensors, structure, (op, dropout_p, scale), return_logsumexp)
+    return (results[0], results[1]) if return_logsumexp else results[0]
 
 
 def sdpa_with_structured_mask(
@@ -126,10 +110,10 @@ def sdpa_with_structured_mask(
     if must_materialize(query):
         dense = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
         return F.scaled_dot_product_attention(query, key, value, dense, dropout_p, scale=scale, enable_gqa=enable_gqa)
-    return attention(*_broadcast_heads(query, key, value, enable_gqa), mask=attn_mask, dropout_p=dropout_p, scale=scale)
+    return attention(*broadcast_heads(query, key, value, enable_gqa), mask=attn_mask, dropout_p=dropout_p, scale=scale)
 
 
-def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+def broadcast_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """SDPA broadcasts more than `attention` does: over missing dimensions, and over the heads of each input."""
     if not torch.compiler.is_compiling() and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
         return query, key, value  # Only to save time. In a graph, the comparison would leave guards.
@@ -188,7 +172,18 @@ def _refuse_derivatives(**numbers: object) -> None:
             raise TypeError(f"{name} must be a number, not a tensor that needs a derivative{advice}")
 
 
-def _check_mask_and_bias(structure: Structure, mask: Tensor | None, bias: Tensor | None, dims: int) -> None:
+def check_arguments(
+    query: Tensor, key: Tensor, value: Tensor, structure: Structure, mask: Tensor | None, bias: Tensor | None
+) -> None:
+    """What must hold before the tensors can be brought to four dimensions. The op checks the rest."""
+    dims = query.dim()
+    if not dims == key.dim() == value.dim() >= 2:
+        raise ValueError(
+            "query, key and value must have the same number of dimensions, at least 2, but have "
+            f"{dims}, {key.dim()} and {value.dim()}"
+        )
+    if structure._blocks is not None:
+        structure._check_lengths(query.size(-2), key.size(-2))
     _refuse_causal_bias(bias)
     if mask is not None and not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
@@ -208,23 +203,23 @@ def _aligned(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else torch.ops.sdpa_memeff.align_bias.default(bias)
 
 
-def _attend(tensors: list[Any], structure: Structure, options: _Options, want_lse: bool) -> list[Tensor]:
+def attend(tensors: list[Any], structure: Structure, options: _Options, want_lse: bool) -> list[Tensor]:
     """Brings [query, key, value, mask, bias] to the op's four dimensions. Returns [out] or [out, logsumexp]."""
     query, key, value, mask, bias = tensors
     dims = query.dim()
     if dims < 4:
-        results = _attend([query[None], key[None], value[None], mask, bias], structure, options, want_lse)
+        results = attend([query[None], key[None], value[None], mask, bias], structure, options, want_lse)
         return [result[0] for result in results]
     if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
         batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
         query, key, value = (t.expand(*batch, -1, -1, -1) for t in (query, key, value))
     if dims > 4 and ((mask is None and bias is None) or query.shape[:2].numel() == 0):
         folded = [t.flatten(0, 1) for t in (query, key, value)]
-        return [r.unflatten(0, query.shape[:2]) for r in _attend([*folded, None, None], structure, options, want_lse)]
+        return [r.unflatten(0, query.shape[:2]) for r in attend([*folded, None, None], structure, options, want_lse)]
     if dims > 4:  # Folding two batch dimensions would write out a mask or a bias that only one of them shares.
         biases = _unbind(bias, query.size(0), dims, align=True)
         samples = zip(*(_unbind(t, query.size(0), dims) for t in (query, key, value, mask)), biases)
-        return [torch.stack(parts) for parts in zip(*(_attend([*s], structure, options, want_lse) for s in samples))]
+        return [torch.stack(parts) for parts in zip(*(attend([*s], structure, options, want_lse) for s in samples))]
 
     if structure._blocks is not None and query.size(0) > 0:
         return _attend_packed(query, key, value, structure, options, want_lse)

@@ -29,11 +29,11 @@ def check_call(call: Call) -> None:
     _check_limits(call)
     if call.mask is not None:
         _expect(call.mask.dtype == torch.bool, "mask to be bool", call.mask.dtype)
-        _check_fits_scores("mask", call.mask, call.scores_shape)
+        _check_fits_scores("mask", call.mask, call)
     if call.bias is not None:
         dtype = call.bias.dtype
         _expect(dtype in (call.query.dtype, torch.float32), "bias to be float32 or of query's dtype", dtype)
-        _check_fits_scores("bias", call.bias, call.scores_shape)
+        _check_fits_scores("bias", call.bias, call)
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -82,7 +82,10 @@ def _check_limits(call: Call) -> None:
                 raise RuntimeError(f"sdpa_memeff: {name} limited to {limit}, but found {size}")
 
 
-def _check_fits_scores(name: str, tensor: Tensor, scores: tuple[int, ...]) -> None:
+def _check_fits_scores(name: str, tensor: Tensor, call: Call) -> None:
+    scores = call.scores_shape
+    if call.unverified and tensor.dim() > 0:  # Only the offsets' contents could say how many keys there are.
+        scores = (*scores[:3], tensor.size(-1))
     wanted = f"{name} to broadcast to the scores' shape"
     _expect(tensor.dim() <= len(scores), wanted, tensor.shape, scores)
     for size, full in zip(reversed(tensor.shape), reversed(scores)):

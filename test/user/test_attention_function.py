@@ -76,10 +76,22 @@ def test_logsumexp_is_differentiable_and_minus_infinity_where_no_key_is_seen(mak
     check(*make.qkv(2, 3, 90, 70, 32, FP32), dense, run=run, reference=lambda *x: textbook(*x, with_lse=True))
 
 
-def test_one_key_with_a_score_of_zero_is_not_mistaken_for_none():
-    zeros = torch.zeros(1, 1, 3, 8)
-    _, logsumexp = attention(zeros, zeros, zeros, is_causal=True, return_logsumexp=True)
-    torch.testing.assert_close(logsumexp[0, 0], torch.tensor([1.0, 2.0, 3.0]).log())
+@pytest.mark.parametrize("form", ["is_causal", "mask", "bias"])
+def test_one_key_with_a_score_of_zero_is_not_mistaken_for_none(make, form):
+    zeros, visible = torch.zeros(1, 1, 3, 8, device=make.device), band(3, 3, make.device, after=0)
+    hiding = {"is_causal": True, "mask": visible, "bias": make.additive(visible, FP32)}[form]
+    _, logsumexp = attention(zeros, zeros, zeros, **{form: hiding}, return_logsumexp=True)
+    torch.testing.assert_close(logsumexp[0, 0].cpu(), torch.tensor([1.0, 2.0, 3.0]).log())
+
+
+@pytest.mark.parametrize("form", ["mask", "bias"])
+def test_a_row_that_sees_no_key_is_known_whatever_the_values_hold(make, form):
+    q, k, v = make.qkv(1, 1, 3, 3, 8, FP32)
+    visible, v[..., 2, :] = band(3, 3, make.device, after=0), torch.nan
+    visible[0] = False
+    hiding = visible if form == "mask" else make.additive(visible, FP32)
+    _, logsumexp = attention(q, k, v, **{form: hiding}, return_logsumexp=True)
+    assert logsumexp.isneginf().flatten().tolist() == [True, False, False]
 
 
 def test_partial_results_merge_as_in_ring_attention(make):

@@ -127,5 +127,5 @@ def test_variable_enables_whichever_is_imported_first(python, first):
 
 def test_unknown_value_is_reported_and_loads_nothing(python):
     result = python("-c", "import sys, torch; print([m for m in sys.modules if 'sdpa_memeff' in m])", value="maybe")
-    assert result.stdout == "['_sdpa_memeff_autoload', '_sdpa_memeff_autoload.environment']\n"
+    assert result.stdout == "['_sdpa_memeff_autoload.environment', '_sdpa_memeff_autoload']\n"
     assert "SDPA_MEMEFF='maybe' is not understood" in result.stderr

@@ -86,6 +86,12 @@ def test_it_warns_once_and_still_checks_and_drops_and_casts(make, lose_kernels):
     assert [str(warning.message).endswith("it is a T4.") for warning in caught] == [True]
 
 
+def test_explain_says_so(make, lose_kernels):
+    lose_kernels()
+    explanation = sdpa_memeff.explain(*make.qkv(1, 2, 16, 16, 8), masks.causal())
+    assert (explanation.backend, explanation.reason) == ("PyTorch", "this build has no kernels for the device")
+
+
 def test_it_compiles_whole(make, lose_kernels):
     tensors = *make.qkv(2, 4, 20, 24, 16, FP32, key_heads=2), make.randn(4, 20, 24, dtype=FP32), make.coin(20, 24)
     expected = CALLS["everything"](*tensors)
