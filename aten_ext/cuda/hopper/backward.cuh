@@ -63,7 +63,7 @@ class BackwardConsumer {
             visit_queries(item, grad_keys, grad_values);
           }
         }
-        block_.key_ring.release(counts_.keys++);
+        block_.key_ring.release_unfenced(counts_.keys++);
       }
 
       const Problem& problem = this->problem();
@@ -82,7 +82,8 @@ class BackwardConsumer {
   // ---- The three schedules
 
   // Each step's arithmetic runs while the tensor cores work on the product started before it. While they do, they take
-  // most of shared memory's bandwidth, so what a step reads from there is asked for well ahead.
+  // most of shared memory's bandwidth, so what a step reads from there is asked for well ahead. The statistics and the
+  // bias, which travel with the queries, are all loaded before dS is shared, whose fence therefore covers them.
   SDPA_DEVICE void visit_queries(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
     const uint32_t count = counts_.queries++, ds_count = Block::count_of_ds(count);
     const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = strip_.first_key() / 64 * 64;
@@ -135,7 +136,7 @@ class BackwardConsumer {
     // dQ leaves while dK runs. In fp32 nothing overlaps, and dK goes first to free Q's buffer sooner.
     if constexpr (kType == DType::f32) {
       add_over_queries(grad_keys, ds_count, grad_operand, queries);
-      block_.query_ring.release(count);
+      block_.query_ring.release_unfenced(count);
     }
     tile::Accumulator<Block::kDqChannels> grad_queries;
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
@@ -148,9 +149,9 @@ class BackwardConsumer {
     write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
     if constexpr (kType != DType::f32) {
       finish<0>(grad_keys);
-      block_.query_ring.release(count);
+      block_.query_ring.release_unfenced(count);
     }
-    block_.score_ring.release(ds_count);
+    block_.score_ring.release_unfenced(ds_count);
   }
 
   // The same steps for 32 queries at a time, and then dQ for all 64, in thirds that each lie within a block of K.
@@ -186,7 +187,7 @@ class BackwardConsumer {
       grad_operand.assign(grads);
       strip.share(count, grad_operand);
       finish<0>(grad_values);
-      if (half == 1) block_.grad_ring.release(count);
+      if (half == 1) block_.grad_ring.release_unfenced(count);
       products_.template add<Block::kScoreQueries>(grad_keys, grad_operand, columns_of(queries, 0, first));
     }
 
@@ -202,10 +203,10 @@ class BackwardConsumer {
     }
     turns_.pass();
     finish<0>(thirds[0], thirds[1], thirds[2]);
-    block_.score_ring.release(count);
+    block_.score_ring.release_unfenced(count);
     auto grad_queries = tile::side_by_side(thirds);
     write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
-    block_.query_ring.release(count);
+    block_.query_ring.release_unfenced(count);
   }
 
   // For heads too wide for shared memory. The L2 cache sets the pace, and the producer runs ahead during the
@@ -229,7 +230,7 @@ class BackwardConsumer {
     if (uniform(item.slice) == 0) write_grad_bias<Block>(args_, item.sequence, strip_.place_of(item, visit), grads);
     add_chunks(item, grad_values, columns_of(block_.scores[block_.score_ring.wait_full(ds_count - 1)]),
                problem().value_dim);
-    block_.score_ring.release(ds_count - 1);
+    block_.score_ring.release_unfenced(ds_count - 1);
 
     operand.assign(grads);
     strip_.share(ds_count, operand);
@@ -238,7 +239,7 @@ class BackwardConsumer {
     tile::Accumulator<Block::kDqChannels> grad_queries;
     grad_queries.clear();
     add_chunks(item, grad_queries, rows_of(score_grads), problem().head_dim);
-    block_.score_ring.release(ds_count);
+    block_.score_ring.release_unfenced(ds_count);
     write_grad_query(args_, block_, item, visit, visit.flags, warp_, count, grad_queries);
   }
 
@@ -253,7 +254,7 @@ class BackwardConsumer {
       const auto& [keys, queries] = block_.chunks[block_.chunk_ring.wait_full(counts_.chunks)];
       products_.template add<kBoxColumns>(sums, rows_of(keys), rows_of(queries, strip_.first_query()));
       finish<0>(sums);
-      block_.chunk_ring.release(counts_.chunks++);
+      block_.chunk_ring.release_unfenced(counts_.chunks++);
     }
     return sums;
   }
@@ -273,7 +274,7 @@ class BackwardConsumer {
         finish<0>(term);
         total.add(term, channel);
       }
-      block_.chunk_ring.release(counts_.chunks++);
+      block_.chunk_ring.release_unfenced(counts_.chunks++);
     }
   }
 
@@ -292,8 +293,8 @@ class BackwardConsumer {
 
   SDPA_DEVICE void finish_grad_values(uint32_t count, GradValues& grad_values) {
     finish<0>(grad_values);
-    block_.grad_ring.release(count);
-    if constexpr (kWide) block_.score_ring.release(Block::count_of_ds(count) - 1);
+    block_.grad_ring.release_unfenced(count);
+    if constexpr (kWide) block_.score_ring.release_unfenced(Block::count_of_ds(count) - 1);
   }
 
   // Writes dK or dV, or this split's part of it.

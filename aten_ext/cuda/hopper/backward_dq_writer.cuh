@@ -178,7 +178,6 @@ class GradQueryWriter {
     if (leg.is_first()) sum.strips = 0;
     wait_until_vacated();
     if (ptx::elect_one()) {
-      ptx::fence_async_shared();  // The consumers may just have read the last sum from here.
       allow(leg, count_groups(sum) * prepare::Strips::kGroupFloats * sizeof(float));
       for_each_part(sum, [&](float* global, uint32_t shared, uint32_t bytes) {
         ptx::bulk_load(shared, global, bytes, block_.dq_allowed[parity_]);

@@ -78,7 +78,7 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
       ptx::wait_for_copies();
       add_strip(strip, staged);
     }
-    if (has_writer) warp_arrive(block.dq_written[count % 2]);
+    if (has_writer) finish_reading(block.dq_written[count % 2]);
     if (has_any(flags, Visit::kContinued)) return store_strip(own_sum<Block>(args, item, visit, warp), strip);
   } else if (args.grad_query_sum) {
     const auto [sum, groups] = GradQueryStrip::of<Block>(args, item, visit.head, visit.tile, warp);

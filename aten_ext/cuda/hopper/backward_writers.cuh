@@ -26,7 +26,7 @@ SDPA_DEVICE void write_bias_tiles(const BackwardArgs& args, Block& block) {
       const uint32_t count = Block::count_of_ds(visits++);
       if constexpr (Block::kWide) {
         block.score_ring.wait_full(count - 1);
-        block.score_ring.release(count - 1);
+        block.score_ring.release_unfenced(count - 1);
       }
       const auto& grads = block.scores[block.score_ring.wait_full(count)];
       if (ptx::elect_one()) {
@@ -35,7 +35,7 @@ SDPA_DEVICE void write_bias_tiles(const BackwardArgs& args, Block& block) {
         ptx::bulk_commit();
         ptx::bulk_wait_read<0>();
       }
-      block.score_ring.release(count);
+      block.score_ring.release_unfenced(count);
     });
   });
 }

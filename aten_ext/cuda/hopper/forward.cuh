@@ -83,7 +83,7 @@ class ForwardConsumer {
     turns_.pass();
     if (stages_output() && counts_.queries > 0) {  // The previous item's output has had time to leave.
       if (ptx::elect_one()) ptx::bulk_wait_read<0>();
-      block_.query_ring.release(counts_.queries - 1);
+      block_.query_ring.release_unfenced(counts_.queries - 1);
     }
     finish_scores<0>(item, visit, scores);
     softmax.finish_step(scores, softmax_scale(), softmax.begin_step(scores, softmax_scale()), weights);
@@ -110,7 +110,7 @@ class ForwardConsumer {
       drop(item, visit, weights);
     }
 
-    if (!stages_output()) block_.query_ring.release(counts_.queries++);
+    if (!stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
     turns_.take();
     add_values(weights, output);
     turns_.pass();
@@ -140,7 +140,7 @@ class ForwardConsumer {
       weights.assign(scores);
     }
 
-    if constexpr (!Block::kSplitsQueries) block_.query_ring.release(counts_.queries++);
+    if constexpr (!Block::kSplitsQueries) block_.query_ring.release_unfenced(counts_.queries++);
     turns_.take();
     start_term(weights, 0, term);
     turns_.pass();
@@ -158,7 +158,7 @@ class ForwardConsumer {
       const Visit visit = take_turn_on_scores(queries, scores);
       turns_.pass();
       weigh<0>(item, visit, softmax, scores);
-      if (!Block::kSplitsQueries && left == 1) block_.query_ring.release(counts_.queries++);
+      if (!Block::kSplitsQueries && left == 1) block_.query_ring.release_unfenced(counts_.queries++);
       output.scale_rows(softmax.correction);
       Weights weights;
       weights.assign(scores);
@@ -180,13 +180,13 @@ class ForwardConsumer {
       scores.clear();
 #pragma unroll 1
       for (int channel = 0; channel < problem().head_dim; channel += kChunk) {
-        if (channel > 0) block_.key_ring.release(counts_.keys++);  // finish_scores() releases the last.
+        if (channel > 0) block_.key_ring.release_unfenced(counts_.keys++);  // finish_scores() releases the last.
         const auto& queries = block_.queries[block_.query_ring.wait_full(counts_.queries)];
         const int stage = block_.key_ring.wait_full(counts_.keys);
         visit = block_.visits[stage];
         products_.template add<kChunk>(scores, rows_of(queries, warp_ / 4 * 64), rows_of(block_.keys[stage]));
         finish<0>(scores);
-        block_.query_ring.release(counts_.queries++);
+        block_.query_ring.release_unfenced(counts_.queries++);
       }
       weigh<0>(item, visit, softmax, scores);
       output.scale_rows(softmax.correction);
@@ -199,7 +199,7 @@ class ForwardConsumer {
         products_.template start<kKeyTile>(term, weights,
                                            columns_of(block_.keys[block_.key_ring.wait_full(counts_.keys)]));
         finish<0>(term);
-        block_.key_ring.release(counts_.keys++);
+        block_.key_ring.release_unfenced(counts_.keys++);
         output.add(term, channel);
       }
     }
@@ -243,7 +243,7 @@ class ForwardConsumer {
 
   SDPA_DEVICE void finish_values(Output& output) {
     finish<0>(output);
-    block_.value_ring.release(counts_.values++);
+    block_.value_ring.release_unfenced(counts_.values++);
   }
 
   SDPA_DEVICE void start_term(Weights& weights, int channel, Term& term) {
@@ -257,7 +257,7 @@ class ForwardConsumer {
     for (int channel = 0; channel < Block::kValueDim; channel += kTermChannels) {
       if (channel > 0) start_term(weights, channel, term);
       finish<0>(term);
-      if (channel + kTermChannels == Block::kValueDim) block_.value_ring.release(counts_.values++);
+      if (channel + kTermChannels == Block::kValueDim) block_.value_ring.release_unfenced(counts_.values++);
       output.add(term, channel);
     }
   }
@@ -277,7 +277,7 @@ class ForwardConsumer {
     if (hides) visible = find_visible(item, visit);
 
     finish<kLater>(scores);
-    block_.key_ring.release(counts_.keys++);
+    block_.key_ring.release_unfenced(counts_.keys++);
 
     if constexpr (Block::kStagesBias) {
       const float scale = problem().scale * (1.f / (kInputScale * kInputScale));

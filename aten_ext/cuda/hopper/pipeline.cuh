@@ -18,6 +18,13 @@ SDPA_DEVICE void warp_arrive(ptx::MBarrier& barrier) {
   __syncwarp();  // Or ptxas may conclude that the lanes drift apart, and use no uniform registers.
 }
 
+// Tells whoever waits on the barrier that TMA may overwrite what this warp has loaded from shared memory. The barrier
+// alone does not order those loads before TMA's writes, and on a busy multiprocessor they do get overtaken.
+SDPA_DEVICE void finish_reading(ptx::MBarrier& barrier) {
+  ptx::fence_async_shared();
+  warp_arrive(barrier);
+}
+
 // The barriers of a ring of buffers that writers fill and readers empty, in order. Each side counts the buffers that
 // it has passed, and names a buffer by that count.
 template <int kStages>
@@ -50,7 +57,11 @@ struct Ring {
     return full[stage];
   }
 
-  SDPA_DEVICE void release(uint32_t count) { warp_arrive(empty[stage(count)]); }
+  SDPA_DEVICE void release(uint32_t count) { finish_reading(empty[stage(count)]); }
+
+  // Only for a buffer that this warp has not loaded from since its last fence, such as one that wgmma alone reads, or
+  // that TMA never writes. A fence also waits for the warp's stores to global memory, so main loops avoid idle ones.
+  SDPA_DEVICE void release_unfenced(uint32_t count) { warp_arrive(empty[stage(count)]); }
 };
 
 // A ring whose buffers are small messages from one warp.
@@ -68,6 +79,7 @@ struct Mailbox : Ring<kStages> {
 
   // Stays valid until release().
   SDPA_DEVICE const Message& receive(uint32_t count) { return messages[this->wait_full(count)]; }
+  SDPA_DEVICE void release(uint32_t count) { this->release_unfenced(count); }
 };
 
 // Warpgroups start their products in strict rotation. Left alone they fall into step, and the tensor cores idle while
