@@ -5,12 +5,17 @@
 
 namespace sdpa_memeff::ptx {
 
-// Spins until other blocks have released `value` or more.
+// Spins until other blocks have released `value` or more, and traps rather than hang the GPU. The limit is some minutes
+// of polls, and not a time, so that a block which is preempted or held in a debugger does not use it up.
 SDPA_DEVICE void acquire_at_least(const int* flag, int value) {
-  int seen;
-  do {
+  constexpr int kMostPolls = 1 << 29;
+#pragma unroll 1
+  for (int polls = 0; polls < kMostPolls; ++polls) {
+    int seen;
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen < value);
+    if (seen >= value) return;
+  }
+  __trap();
 }
 
 SDPA_DEVICE void release(int* flag, int value) {
