@@ -110,7 +110,7 @@ class ForwardResults {
     const Row row = tile::lane_index() % 2 ? rows[1] : rows[0];  // Two lanes of the quad for each.
     if (!row.in_item || row.query >= problem().queries) return;
     float* to = logsumexp.row(row.batch_head);
-    to[row.query] = row.in_sequence ? row.total.logsumexp() : INFINITY;
+    to[row.query] = row.in_sequence ? row.total.logsumexp(args_.params.empty_logsumexp) : INFINITY;
     if (row.query > 0) return;
 #pragma unroll 1
     for (int at = problem().queries + tile::lane_index() % 4 / 2; at < logsumexp.length; at += 2) to[at] = INFINITY;

@@ -22,7 +22,8 @@ struct ForwardArgs {
   HeadPacking packing;
   RowView out;
   StatView logsumexp;
-  prepare::PartialOutputs partial;  // Takes the place of those two when the keys are split.
+  float empty_logsumexp;
+  prepare::PartialOutputs partial;  // Takes the place of the results when the keys are split.
   prepare::RowStats stats;          // If it has a residual, the kernel fills in that and writes nothing else.
 };
 

@@ -35,6 +35,7 @@ void run_forward(ForwardArgs args, const ForwardParams& params, const cuda::Cont
   } else {
     args.out = params.out;
     args.logsumexp = params.logsumexp;
+    args.empty_logsumexp = params.empty_logsumexp;
   }
   start(args);
   if (args.grid.splits > 1) prepare::merge_outputs(args.partial, params, context);

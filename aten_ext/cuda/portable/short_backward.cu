@@ -132,7 +132,7 @@ class ShortWarp {
       };
       float logsumexp = INFINITY, dot = 0.f, grad_logsumexp = 0.f;
       if (block_.has(row)) {
-        logsumexp = params_.logsumexp.row(batch_head)[query];
+        logsumexp = subtrahend(params_.logsumexp.row(batch_head)[query]);
         if (params_.grad_logsumexp) grad_logsumexp = params_.grad_logsumexp.row(batch_head)[query];
         dot = prepare::quad_share_of_dot<C::kType, C::kWidth>(row_of(params_.out), row_of(params_.grad_out),
                                                               problem_.value_dim);

@@ -199,7 +199,7 @@ class StripWarp {
         args_.out.row<tile::Element<C::kType>>(block_.batch, block_.head(row), block_.sequence.query_start + query) +
         channel);
     if (channel == 0 && args_.logsumexp) {
-      args_.logsumexp.row(batch_head_of(block_, problem_, row))[query] = total.logsumexp();
+      args_.logsumexp.row(batch_head_of(block_, problem_, row))[query] = total.logsumexp(args_.empty_logsumexp);
     }
   }
 

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
 #pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
   total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
-  if (logsumexps && lane == 0) logsumexps[query] = total.logsumexp();
+  if (logsumexps && lane == 0) logsumexps[query] = total.logsumexp(args.params.empty_logsumexp);
 
   constexpr int kCount = tile::Chunk<kType>::kCount;
   const float factor = total.inverse() * problem.dropout.keep_scale;

@@ -20,7 +20,7 @@ SDPA_DEVICE void flag_share(const BackwardParams& params, float threshold, bool&
 #pragma unroll 4
   for (int64_t index = thread_in_grid(); index < count; index += RowStats::kShares * kThreads) {
     const float size = fabsf(params.logsumexp.data[index]);
-    large |= size > threshold && size < INFINITY;  // Which is padding.
+    large |= size > threshold && size < INFINITY;  // Which is padding, or a row that sees no key.
   }
   large = __syncthreads_or(large);
   if (threadIdx.x == 0) flag = large;
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   const int row = sequence.query_start + query;
   float delta = 0.f, logsumexp = INFINITY;
   if (query < sequence.queries) {
-    logsumexp = params.logsumexp.row(batch_head)[query];
+    logsumexp = subtrahend(params.logsumexp.row(batch_head)[query]);
     delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
                                      params.grad_out.row<Element>(batch, head, row), problem.value_dim);
   }

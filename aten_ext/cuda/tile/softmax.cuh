@@ -13,7 +13,7 @@ struct RowTotal {
   float sum;  // Of exp(score - max); 0 when the row saw no key.
 
   SDPA_DEVICE float inverse() const { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
-  SDPA_DEVICE float logsumexp() const { return sum == 0.f ? 0.f : max + logf(sum); }
+  SDPA_DEVICE float logsumexp(float if_empty) const { return sum == 0.f ? if_empty : max + logf(sum); }
   // What takes the sums over a part of the row's keys to this maximum.
   SDPA_DEVICE float share_of(const RowTotal& part) const {
     return ptx::exp2((part.max - (max == -INFINITY ? 0.f : max)) * kLog2e);
