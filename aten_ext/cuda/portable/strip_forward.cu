@@ -98,12 +98,14 @@ class StripWarp {
 
       if (step >= 0) {
         direct.finish(scores);
+        // Hidden keys may be unwritten slots of a cache, whose NaN would survive a weight of 0.
+        const bool sees_keys = any_differs(scores, -INFINITY);
         softmax_.step(scores, 1.f);
         if (__any_sync(tile::kAllLanes, softmax_.correction[0] != 1.f || softmax_.correction[1] != 1.f)) {
           out_.scale_rows(softmax_.correction);
         }
         block_.drop(scores, problem_, step);
-        const bool counts = !values_on_demand || has_weight(scores);
+        const bool counts = values_on_demand ? any_differs(scores, 0.f) : sees_keys;
         if (values_on_demand && counts) {
           values().template copy_from<32>(value_rows.from(step * kStrip, 0));
           ptx::wait_for_copies();
@@ -129,11 +131,11 @@ class StripWarp {
     return met_low;
   }
 
-  SDPA_DEVICE static bool has_weight(const Scores& weights) {
-    float sum = 0.f;
+  SDPA_DEVICE static bool any_differs(const Scores& strip, float from) {
+    bool differs = false;
 #pragma unroll
-    for (int i = 0; i < weights.kCount; ++i) sum += weights[i];
-    return __any_sync(tile::kAllLanes, sum != 0.f);
+    for (int i = 0; i < strip.kCount; ++i) differs |= strip[i] != from;
+    return __any_sync(tile::kAllLanes, differs);
   }
 
   SDPA_DEVICE void share_results() const {
