@@ -30,7 +30,9 @@ class DirectScores {
       kType == DType::f32 || problem_.bias.dtype == DType::f32 ? load_bias<DType::f32>(first_key)
                                                                : load_bias<kType>(first_key);
     }
-    if (problem_.mask) {
+    if (problem_.mask.dtype == DType::bits) {
+      load_bits(first_key);
+    } else if (problem_.mask) {
       for_each<unsigned char>(problem_.mask, mask_rows_, first_key,
                               [&](int i, const unsigned char* at) { visible_.keep_if(i, __ldg(at)); });
     }
@@ -46,6 +48,16 @@ class DirectScores {
   }
 
  private:
+  SDPA_DEVICE void load_bits(int first_key) {
+    static_assert(kKeys == 16, "a row's bits are half a word");
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t* row = static_cast<const uint32_t*>(problem_.mask.data) + mask_rows_[half];
+      const uint32_t mine = __ldg(row + first_key / 32) >> (first_key % 32 + tile::lane_column());
+      visible_.rows[half] &= (mine & 3) | (mine >> 8 & 3) << 2;
+    }
+  }
+
   template <DType kBiasType>
   SDPA_DEVICE void load_bias(int first_key) {
     using Element = tile::Element<kBiasType>;

@@ -68,7 +68,14 @@ SDPA_DEVICE Presence presence_of(const Scoring& scoring, const QueryBlock<C>& bl
   const int keys_left = block.sequence.keys - first_key;
   // At either end of an unaligned row, the chunks could reach outside the mask.
   const bool inside = aligned_mask ? keys_left >= kStrip : first_key > 0 && keys_left >= 2 * kStrip;
-  if (problem.mask && problem.mask.key_stride == 1 && inside) {
+  if (problem.mask.dtype == DType::bits) {
+    const auto look = [&](const uint32_t* word) {
+      return __ldg(word) >> first_key % 32 & 0xffff ? Presence::visible : Presence::hidden;
+    };
+    if (presence_in_rows<uint32_t>(problem.mask, block, first_key / 32, look) == Presence::hidden) {
+      return Presence::hidden;
+    }
+  } else if (problem.mask && problem.mask.key_stride == 1 && inside) {
     const auto look = [](const unsigned char* keys) { return presence_in_mask(keys); };
     if (presence_in_rows<unsigned char>(problem.mask, block, first_key, look) == Presence::hidden) {
       return Presence::hidden;

@@ -117,8 +117,9 @@ class ShortWarp {
     if (!view || view.key_stride != 1 || !block_.has(row)) return;
     const char* first =
         static_cast<const char*>(view.data) + size * view.offset(block_.batch, block_.first_head, block_.query(row), 0);
+    const int bytes = view.dtype == DType::bits ? 1 : size * block_.sequence.keys;
 #pragma unroll 1
-    for (int byte = threadIdx.x % 2 * 32; byte < size * block_.sequence.keys; byte += 64) ptx::prefetch(first + byte);
+    for (int byte = threadIdx.x % 2 * 32; byte < bytes; byte += 64) ptx::prefetch(first + byte);
   }
 
   // A row that does not exist gets weights of 0.

@@ -1,4 +1,5 @@
-// Reads a bool mask once, at any alignment, and packs its partial tiles to the bits that the kernels' threads want.
+// Reads a mask once, at any alignment, and packs its partial tiles to the bits that the kernels' threads want.
+#include "cuda/prepare/mask_reader.cuh"
 #include "cuda/prepare/summary.h"
 #include "cuda/prepare/tile_grid.cuh"
 
@@ -6,7 +7,6 @@ namespace sdpa_memeff::prepare {
 namespace {
 
 constexpr int kMostRows = 192;
-constexpr int kChunk = 16;  // Keys that a thread takes at a time.
 
 // A tile as plain bits, 128 to a row.
 union PlainBits {
@@ -17,49 +17,8 @@ union PlainBits {
 struct MaskArgs {
   TileGrid grid;
   tile::TileSummary summary;
-  const unsigned char* end;  // Of the memory that the mask spans.
+  MaskSpan span;
   int* counter;
-};
-
-SDPA_DEVICE uint32_t nonzero_bytes(uint32_t word) {
-  const uint32_t flags = (((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080;
-  return flags * 0x00204081 >> 28;  // Moves bits 7, 15, 23 and 31 to the top four.
-}
-
-SDPA_DEVICE uint32_t nonzero_bytes(uint4 chunk) {
-  return nonzero_bytes(chunk.x) | nonzero_bytes(chunk.y) << 4 | nonzero_bytes(chunk.z) << 8 |
-         nonzero_bytes(chunk.w) << 12;
-}
-
-// The three ways to read up to 16 keys as bits, fastest first. Bits past `count` may be anything.
-struct AlignedReader {
-  uint4 chunk;
-
-  SDPA_DEVICE void load(const unsigned char* at, int, int64_t) { chunk = __ldg(reinterpret_cast<const uint4*>(at)); }
-  SDPA_DEVICE uint32_t bits() const { return nonzero_bytes(chunk); }
-};
-
-struct ShiftedReader {
-  uint4 chunks[2];
-  int shift;
-
-  SDPA_DEVICE void load(const unsigned char* at, int, int64_t) {
-    shift = reinterpret_cast<uintptr_t>(at) % kChunk;
-    chunks[0] = __ldg(reinterpret_cast<const uint4*>(at - shift));
-    chunks[1] = __ldg(reinterpret_cast<const uint4*>(at - shift) + 1);
-  }
-  SDPA_DEVICE uint32_t bits() const { return (nonzero_bytes(chunks[0]) | nonzero_bytes(chunks[1]) << kChunk) >> shift; }
-};
-
-struct BytewiseReader {
-  uint32_t found;
-
-  SDPA_DEVICE void load(const unsigned char* at, int count, int64_t stride) {
-    found = 0;
-#pragma unroll
-    for (int key = 0; key < kChunk; ++key) found |= uint32_t{key < count && __ldg(at + key * stride)} << key;
-  }
-  SDPA_DEVICE uint32_t bits() const { return found; }
 };
 
 struct Seen {
@@ -74,15 +33,18 @@ SDPA_DEVICE void read_rows(const ScoreView& view, const TileGrid::Tile& tile, Ra
   constexpr int kBatch = std::is_same_v<Reader, BytewiseReader> ? 1 : 4;  // That one has 16 loads of its own.
   const int lanes = tile.columns > 4 * kChunk ? 8 : 4, step = kThreads / lanes;
   const int chunk = threadIdx.x & (lanes - 1), count = smaller(tile.columns - chunk * kChunk, kChunk);
-  const auto* first = static_cast<const unsigned char*>(view.data) + tile.offset + chunk * kChunk * view.key_stride;
+  constexpr bool kOfBits = std::is_same_v<Reader, BitsReader>;
+  const auto* data = static_cast<const unsigned char*>(view.data);
+  const auto* first = kOfBits ? data + 4 * (tile.offset - tile.first_key) + (tile.first_key + chunk * kChunk) / 8
+                              : data + tile.offset + chunk * kChunk * view.key_stride;
+  const int64_t row_bytes = view.query_stride * (kOfBits ? 4 : 1);
   if (count <= 0) return;
   const uint32_t inside = (1u << count) - 1;
   for (int row = rows.begin + threadIdx.x / lanes; row < rows.end; row += kBatch * step) {
     Reader readers[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (row + i * step < rows.end)
-        readers[i].load(first + (row + i * step) * view.query_stride, count, view.key_stride);
+      if (row + i * step < rows.end) readers[i].load(first + (row + i * step) * row_bytes, count, view.key_stride);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -97,21 +59,21 @@ SDPA_DEVICE void read_rows(const ScoreView& view, const TileGrid::Tile& tile, Ra
 
 SDPA_DEVICE Seen read_tile(const MaskArgs& args, const TileGrid::Tile& tile, int rows, PlainBits& plain) {
   const ScoreView& view = args.grid.view;
-  const auto* begin = static_cast<const unsigned char*>(view.data);
-  const unsigned char* first = begin + tile.offset;
-  const bool aligned = (reinterpret_cast<uintptr_t>(first) | view.query_stride) % kChunk == 0;
+  Seen seen;
+  if (view.dtype == DType::bits) {
+    read_rows<BitsReader>(view, tile, {0, rows}, plain, seen);
+    return seen;
+  }
 
-  // Whole aligned chunks must not reach outside the mask's own memory, as they may in its first and last rows.
-  const int reach = round_up(tile.columns, kChunk) + (aligned ? 0 : kChunk);
+  const unsigned char* first = args.span.begin + tile.offset;
+  const bool aligned = (reinterpret_cast<uintptr_t>(first) | view.query_stride) % kChunk == 0;
   const auto contained = [&](int row) {
-    const unsigned char* start = first + row * view.query_stride;
-    return start - reinterpret_cast<uintptr_t>(start) % kChunk >= begin && start + reach <= args.end;
+    return args.span.covers(first + row * view.query_stride, tile.columns, aligned);
   };
   Range fast{0, view.key_stride == 1 ? rows : 0};
   while (fast.begin < fast.end && !contained(fast.begin)) ++fast.begin;
   while (fast.begin < fast.end && !contained(fast.end - 1)) --fast.end;
 
-  Seen seen;
   if (aligned) {
     read_rows<AlignedReader>(view, tile, fast, plain, seen);
   } else {
@@ -187,9 +149,8 @@ tile::TileSummary summarize_mask(const Problem& problem, tile::TileShape shape, 
                                  int* counter) {
   const ScoreView& mask = problem.mask;
   const TileGrid grid = TileGrid::over(mask, problem, shape);
-  const int64_t last = mask.offset(problem.batch - 1, problem.heads - 1, problem.queries - 1, problem.keys - 1);
   const MaskArgs args{grid, grid.allocate_summary(shape.words(), context),
-                      static_cast<const unsigned char*>(mask.data) + last + 1, counter};
+                      MaskSpan::of(mask, problem.batch, problem.heads, problem.queries, problem.keys), counter};
   cuda::launch_early<summarize_mask_kernel>({grid.tiles(), kThreads, sizeof(PlainBits)}, args, context);
   return args.summary;
 }
