@@ -35,7 +35,7 @@ struct Problem {
 
   SDPA_HOST_DEVICE int group() const { return heads / key_heads; }
   // Whether a sequence may have more than `keys` keys, all of which count. A mask or a bias would end before them.
-  SDPA_HOST_DEVICE bool has_open_end() const { return packing.unverified && !mask && !bias; }
+  SDPA_HOST_DEVICE bool has_open_end() const { return packing.unverified && keys < packing.key_rows && !mask && !bias; }
   SDPA_HOST_DEVICE int most_keys() const { return has_open_end() ? packing.key_rows : keys; }
   SDPA_HOST_DEVICE Sequence sequence(int index) const {
     return find_sequence(packing, band, queries, most_keys(), index);
@@ -48,8 +48,8 @@ struct Problem {
 
 struct ForwardParams {
   Problem problem;
-  RowView out;  // [batch, heads, queries, value_dim]. Zeros for a row that sees no key.
-  StatView logsumexp;  // Optional. Natural log, before dropout; +inf past a sequence's last query.
+  RowView out;                        // [batch, heads, queries, value_dim]. Zeros for a row that sees no key.
+  StatView logsumexp;                 // Optional. Natural log, before dropout; +inf past a sequence's last query.
   float empty_logsumexp = -INFINITY;  // Of a row that sees no key. PyTorch's own ops want 0.
 };
 

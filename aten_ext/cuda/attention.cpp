@@ -5,6 +5,7 @@
 
 #include "cuda/hopper/attention.h"
 #include "cuda/portable/attention.h"
+#include "cuda/prepare/overlong.h"
 
 namespace sdpa_memeff::cuda {
 namespace {
@@ -27,16 +28,15 @@ std::optional<portable::StripForwardPlan> strips_for(const Problem& problem, boo
   return settings.force_tiles ? std::nullopt : portable::plan_strip_forward(problem, trains, device);
 }
 
-}  // namespace
-
-bool has_kernels_for(const Device& device) {
-  // Machine code runs on later minor versions of its own major version.
-  return std::ranges::any_of(kArchitectures, [&](int built) {
-    return built / 10 == device.compute_capability / 10 && built <= device.compute_capability;
-  });
+// cuBLAS keeps small products in fp32 even where TF32 is allowed, and they would gain us little. The batch has no say,
+// because vmap may give the two passes different ones.
+Context with_precision_for(const Problem& problem, Context context) {
+  context.settings.allow_tf32 &=
+      smaller(problem.queries, problem.keys) >= 256 && smaller(problem.head_dim, problem.value_dim) >= 32;
+  return context;
 }
 
-void forward(const ForwardParams& params, const Context& context) {
+void run_forward(const ForwardParams& params, const Context& context) {
   const bool trains = static_cast<bool>(params.logsumexp);
   if (const auto plan = strips_for(params.problem, trains, context.device, context.settings)) {
     return portable::forward(params, *plan, context);
@@ -50,7 +50,7 @@ void forward(const ForwardParams& params, const Context& context) {
   portable::forward(params, context);
 }
 
-void backward(const BackwardParams& params, const Context& context) {
+void run_backward(const BackwardParams& params, const Context& context) {
   if (!context.settings.force_tiles) {
     if (const auto plan = portable::plan_short_backward(params, context.device)) {
       return portable::backward(params, *plan, context);
@@ -70,6 +70,24 @@ void backward(const BackwardParams& params, const Context& context) {
     }
   }
   portable::backward(params, /*resums=*/false, context);
+}
+
+}  // namespace
+
+bool has_kernels_for(const Device& device) {
+  // Machine code runs on later minor versions of its own major version.
+  return std::ranges::any_of(kArchitectures, [&](int built) {
+    return built / 10 == device.compute_capability / 10 && built <= device.compute_capability;
+  });
+}
+
+void forward(const ForwardParams& params, const Context& context) {
+  run_forward(params, with_precision_for(params.problem, context));
+  if (params.problem.packing.unverified) prepare::mark_overlong_sequences(params, context);
+}
+
+void backward(const BackwardParams& params, const Context& context) {
+  run_backward(params, with_precision_for(params.problem, context));
 }
 
 Description describe(const Problem& problem, bool keeps_logsumexp, const Device& device, const Settings& settings) {

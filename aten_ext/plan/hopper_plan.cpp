@@ -170,30 +170,34 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
     work.most_splits = problem.group();
     splits = std::max(splits, best_splits(work, slots));
   }
+  if (problem.has_open_end()) splits = 1;  // Partial sums have room for problem.keys alone.
   plan.head_splits = largest_divisor(problem.group(), splits);
   plan.query_splits = std::min(splits / plan.head_splits, query_tiles);
   plan.heads_per_item = problem.group() / plan.head_splits;
   plan.own_sum_floats = int64_t{visits} * variant.query_tile * variant.dq_channels();
-  const bool whole_streams =
-      params.grad_query && variant.bulk_dq && plan.splits() == 1 && repays_whole_streams(problem, plan, streams, slots);
-  plan.tiles_per_draw = whole_streams ? tiles : 1;
-  plan.direct_dq = plan.tiles_per_draw == tiles;
+  plan.most_key_tiles = ceil_div(problem.most_keys(), variant.key_tile);
+  plan.owns_streams = params.grad_query && variant.bulk_dq && plan.most_key_tiles > 1 && plan.splits() == 1 &&
+                      repays_whole_streams(problem, plan, streams, slots);
+  const int scheduled_tiles = plan.owns_streams ? 1 : tiles;
+  plan.direct_dq = plan.owns_streams || plan.most_key_tiles == 1;
   plan.ordered_dq = deterministic && params.grad_query && !plan.direct_dq;
   const int item_visits = visits / plan.splits();
   const bool single_round = streams * plan.splits() * tiles <= slots;
-  plan.relays_dq = params.grad_query && !plan.direct_dq && repays_relay(problem, variant, item_visits, single_round);
+  const bool fits_tally = plan.most_key_tiles < 1 << 16;
+  plan.relays_dq =
+      params.grad_query && !plan.direct_dq && fits_tally && repays_relay(problem, variant, item_visits, single_round);
   plan.stagger = plan.draws_tickets() ? clamp(item_visits / tiles, 1, 2) : 0;
   plan.lap = std::max(plan.stagger * tiles, 1);
 
   // A query's Q and dO, and its fp32 row of dQ, which is read and written.
   const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +
                               int64_t{4} * problem.head_dim;
-  const int64_t samples = samples_together(plan.order, tiles / plan.tiles_per_draw, slots);
+  const int64_t samples = samples_together(plan.order, scheduled_tiles, slots);
   // Passing a tile of an ordered dQ on takes more than a visit, so a stream's items should start at least so far apart.
   constexpr double kVisitsApart = 1.5;
   const int interleaved =
       plan.ordered_dq ? static_cast<int>(std::ceil(kVisitsApart * slots * plan.splits() / visits)) : 1;
-  plan.schedule = make_schedule({.tiles = tiles / plan.tiles_per_draw,
+  plan.schedule = make_schedule({.tiles = scheduled_tiles,
                                  .streams = streams * plan.splits(),
                                  .slots = slots,
                                  .together = samples * plan.splits() * plan.slices,

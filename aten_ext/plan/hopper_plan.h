@@ -36,11 +36,11 @@ struct HopperBackward {
   Divisor head_splits;   // Of the query heads that share a key head.
   Divisor query_splits;  // Split s takes every query_splits-th query tile.
   Divisor heads_per_item;
-  Divisor slices;    // Of the gradients' channels.
-  bool skips_tiles;  // Some tiles of scores may never be visited.
-  // The key tiles that a block takes in turn for each item that it draws: all of a stream's, or 1.
-  int tiles_per_draw;
-  int64_t own_sum_floats;  // With several, the size of a block's sum for dQ.
+  Divisor slices;          // Of the gradients' channels.
+  bool skips_tiles;        // Some tiles of scores may never be visited.
+  int most_key_tiles;      // Of any sequence.
+  bool owns_streams;       // A block takes all of a stream's key tiles in turn, and keeps a sum for dQ of its own.
+  int64_t own_sum_floats;  // The size of that.
   bool direct_dq;          // One block sees all of a query's keys, so it writes dQ itself.
   bool ordered_dq;  // Blocks add to a tile of dQ from the last keys to the first, so the sum repeats bit for bit.
   bool relays_dq;   // The first block to reach a tile of dQ clears its sum, and the last writes dQ, so no pass has to.

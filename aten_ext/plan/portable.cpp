@@ -90,6 +90,7 @@ Plan plan_key_gradient(const Problem& problem, const cuda::Device& device) {
                .heads = problem.key_heads,
                .batch = problem.batch};
   const int64_t query_tiles = int64_t{problem.group()} * ceil_div(problem.queries, plan.variant.columns);
+  if (problem.has_open_end()) return plan;  // Partial sums have room for problem.keys alone.
   plan.grid.splits = choose_splits(plan.grid.blocks(), query_tiles, Pass::key_gradient, plan.variant, device);
   return plan;
 }

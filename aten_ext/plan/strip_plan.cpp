@@ -125,7 +125,7 @@ std::optional<StripForwardPlan> plan_strip_forward(const Problem& problem, bool 
 std::optional<ShortBackwardPlan> plan_short_backward(const BackwardParams& params, const cuda::Device& device) {
   const Problem& problem = params.problem;
   const std::optional<int> index = find_variant(kShortBackwardVariants, problem);
-  if (!index || !is_short(problem)) return {};
+  if (!index || !is_short(problem) || problem.has_open_end()) return {};
   if (problem.group() > 1 && !affords_parts_for_each_head(problem)) return {};
   const StripVariant& variant = kShortBackwardVariants[*index];
 

@@ -83,7 +83,7 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"head_splits", plan->head_splits},
            {"query_splits", plan->query_splits},
            {"splits", plan->splits()},
-           {"tiles_per_draw", plan->tiles_per_draw},
+           {"tiles_per_draw", plan->owns_streams ? plan->most_key_tiles : 1},
            {"direct_dq", plan->direct_dq},
            {"ordered_dq", plan->ordered_dq},
            {"relays_dq", plan->relays_dq},

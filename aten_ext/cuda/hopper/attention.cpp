@@ -160,7 +160,7 @@ void backward(const BackwardParams& params, const plan::HopperBackward& plan, co
     if (plan.skips_tiles) prepare::clear_scores(params.grad_bias, problem, context);
     if (variant.stages_bias()) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
   }
-  if (plan.tiles_per_draw > 1) args.own_grad_query = context.scratch<float>(plan.schedule.blocks * plan.own_sum_floats);
+  if (plan.owns_streams) args.own_grad_query = context.scratch<float>(plan.schedule.blocks * plan.own_sum_floats);
   if (plan.splits() > 1) args.partial = prepare::allocate_partial_grads(params, plan.splits(), context);
 
   kLaunchBackward[plan.variant](args, context);

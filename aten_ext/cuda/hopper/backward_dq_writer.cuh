@@ -82,7 +82,7 @@ class GradQueryWriter {
     return Leg::of(is_first, earlier < key_tiles.begin, is_first ? 0 : progress_after(later)).word;
   }
 
-  SDPA_DEVICE int progress_after(int key_tile) const { return args_.plan.schedule.tiles - key_tile; }
+  SDPA_DEVICE int progress_after(int key_tile) const { return args_.plan.most_key_tiles - key_tile; }
 
   SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, Leg leg) {
     const int64_t row = (item.batch * args_.params.problem.heads + head) * args_.stats.delta.length;

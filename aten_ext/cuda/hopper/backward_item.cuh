@@ -7,13 +7,15 @@ namespace sdpa_memeff::hopper {
 
 struct BackwardItem : Item {
   int key_tile;
+  bool ends_draw;  // No further item follows from the same place in the schedule.
   int first_head;
   int slice;
   Candidates query_tiles;  // The same for each head.
 };
 
+// The `n`-th item of a place in the schedule. Each place has one, but that of the last key tile also takes any beyond.
 template <int kQueryTile, int kKeyTile, bool kSliced>
-SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Schedule::Place place) {
+SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Schedule::Place place, int n) {
   const plan::HopperBackward& plan = args.plan;
   const Problem& problem = args.params.problem;
   const int slice = kSliced ? plan.slices.remainder(place.stream) : 0;
@@ -25,7 +27,9 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Sche
 
   // Under a causal mask the first tile is the longest, and should start first. But the last reaches any query tile
   // soonest, so an ordered dQ, which may only wait for items that started earlier, goes the other way.
-  const int key_tile = plan.ordered_dq ? plan.schedule.tiles - 1 - place.rank : place.rank;
+  const int last_tile = plan.schedule.tiles - 1, own_tile = plan.ordered_dq ? last_tile - place.rank : place.rank;
+  const int beyond = own_tile == last_tile ? larger((sequence.keys - 1) / kKeyTile - last_tile, 0) : 0;
+  const int key_tile = own_tile + (plan.ordered_dq ? beyond - n : n);
   const Range keys{key_tile * kKeyTile, smaller((key_tile + 1) * kKeyTile, sequence.keys)};
   const Range tiles = tiles_of(sequence.queries_seeing_any(keys), kQueryTile);
   Range inside = sequence.queries_seeing_all(keys);
@@ -44,7 +48,8 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Sche
                   .key_head = key_head,
                   .split = head_split * plan.query_splits + query_split,
                   .sequence = sequence};
-  return {item, key_tile, (key_head * plan.head_splits + head_split) * plan.heads_per_item, slice, query_tiles};
+  return {item,  key_tile,   n == beyond, (key_head * plan.head_splits + head_split) * plan.heads_per_item,
+          slice, query_tiles};
 }
 
 SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item, int head, int query_tile,

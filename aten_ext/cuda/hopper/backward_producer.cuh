@@ -18,14 +18,16 @@ class BackwardProducer {
 
   SDPA_DEVICE void run() {
     for (plan::Schedule::Place place; queue_.take(place);) {
-      do {
-        BackwardItem item = find_backward_item<Block::kQueryTile, Block::kKeyTile, Block::kStreamed>(args_, place);
-        item.visits = count_visits(args_, item);
-        block_.items.send(counts_.items, item);
+      for (int n = 0;; ++n) {
+        BackwardItem found = find_backward_item<Block::kQueryTile, Block::kKeyTile, Block::kStreamed>(args_, place, n);
+        found.visits = count_visits(args_, found);
+        block_.items.send(counts_.items, found);
         __syncwarp();
         // Reading it back as needed spares registers, of which this warp has few.
-        produce(block_.items.messages[block_.items.stage(counts_.items++)]);
-      } while (++place.rank < args_.plan.tiles_per_draw);
+        const BackwardItem& item = block_.items.messages[block_.items.stage(counts_.items++)];
+        produce(item);
+        if (uniform(item.ends_draw)) break;
+      }
     }
     block_.items.send(counts_.items, {{.visits = -1}});
   }
@@ -59,12 +61,11 @@ class BackwardProducer {
   }
 
   SDPA_DEVICE void request_after(const BackwardItem& item) {
-    const bool ends_draw = item.key_tile + 1 >= args_.plan.tiles_per_draw;  // Always, where a draw is one tile.
-    if (ends_draw) queue_.request();
+    if (item.ends_draw) queue_.request();
   }
 
   SDPA_DEVICE int own_sum_flags(const BackwardItem& item, int head, int tile) const {
-    if (!Block::kBulkDq || args_.plan.tiles_per_draw == 1) return 0;
+    if (!Block::kBulkDq || !args_.own_grad_query) return 0;
     const Range key_tiles = item.sequence.key_tiles_seen_by(tile, Block::kQueryTile, Block::kKeyTile);
     int flags = 0;
 #pragma unroll 1

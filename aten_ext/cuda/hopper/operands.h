@@ -15,8 +15,8 @@ class Operands {
                               const cuda::Context& context);
   static Operands for_backward(const BackwardParams& params, const cuda::Context& context);
 
-  TensorMap key(Box box) const { return map(tensors_[0], problem_.keys, pieces(), box); }
-  TensorMap value(Box box) const { return map(tensors_[1], problem_.keys, pieces(), box); }
+  TensorMap key(Box box) const { return map(tensors_[0], problem_.most_keys(), pieces(), box); }
+  TensorMap value(Box box) const { return map(tensors_[1], problem_.most_keys(), pieces(), box); }
   TensorMap query(Box box) const { return map(tensors_[2], problem_.queries, pieces(), box); }
   TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, pieces(), box); }
   TensorMap whole_query(Box box) const;  // In fp32, for a kernel that splits it.

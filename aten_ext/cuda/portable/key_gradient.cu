@@ -21,8 +21,8 @@ struct KeyBlock {
   Range keys;
   Range query_tiles;
 
-  SDPA_DEVICE KeyBlock(const Problem& problem, const Grid& grid)
-      : place(grid),
+  SDPA_DEVICE KeyBlock(const Problem& problem, const Place& place)
+      : place(place),
         sequence(problem.sequence(place.batch)),
         keys{place.tile * C::kRows, smaller((place.tile + 1) * C::kRows, sequence.keys)},
         query_tiles(tiles_of(sequence.queries_seeing_any(keys), C::kColumns)) {}
@@ -130,14 +130,8 @@ struct ColumnStats {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
-    key_gradient_kernel(const __grid_constant__ KeyGradientArgs args) {
-  ptx::wait_for_previous_kernel();
+SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C>& block) {
   const Problem& problem = args.scoring.problem;
-  const KeyBlock<C> located(problem, args.grid);
-  const KeyBlock<C>& block = park<C>(located);
-  if (!block.has(0)) return;
-
   const auto keys = [&] { return block.own_rows(problem.key, problem.head_dim); };
   const auto values = [&] { return block.own_rows(problem.value, problem.value_dim); };
   const auto queries = [&](QueryTile tile) { return block.query_rows(problem.query, tile, problem.head_dim); };
@@ -201,6 +195,24 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   grad_value.scale(keep_scale);
   block.store(grad_key, args, args.grad_key, args.partial.key, problem.head_dim);
   block.store(grad_value, args, args.grad_value, args.partial.value, problem.value_dim);
+}
+
+// Where a sequence has more tiles than the grid, its blocks take those in turns.
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
+    key_gradient_kernel(const __grid_constant__ KeyGradientArgs args) {
+  ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (Place place(args.grid);;) {
+    const KeyBlock<C> located(args.scoring.problem, place);
+    const KeyBlock<C>& block = park<C>(located);
+    if (!block.has(0)) return;
+    sum_key_gradients(args, block);
+    place = block.place;
+    place.tile += args.grid.tiles;
+    if (place.tile * C::kRows >= block.sequence.keys) return;
+    __syncthreads();
+  }
 }
 
 }  // namespace
