@@ -56,10 +56,14 @@ class StripWarp {
     return reinterpret_cast<float*>(C::slot(1 + 2 * warp)) + row * C::kWidth + (channel ^ row % 4 * 8);
   }
 
-  template <class Function>
-  SDPA_DEVICE void multiply(Function function) const {
+  SDPA_DEVICE static void wait_for_operand() {
     ptx::wait_for_earlier_groups();
     __syncwarp();
+  }
+
+  template <class Function>
+  SDPA_DEVICE void multiply(Function function) const {
+    wait_for_operand();
     with_precision<C::kType>(args_.scoring.allow_tf32, function);
     __syncwarp();
   }
@@ -96,16 +100,15 @@ class StripWarp {
       if (next >= 0) keys().template copy_from<32>(key_rows.from(next * kStrip, 0));
       ptx::end_copy_group();
 
-      if (step >= 0) {
-        direct.finish(scores);
-        // Hidden keys may be unwritten slots of a cache, whose NaN would survive a weight of 0.
-        const bool sees_keys = any_differs(scores, -INFINITY);
+      if (step >= 0) direct.finish(scores);
+      // Hidden keys may be unwritten slots of a cache, whose NaN would survive a weight of 0.
+      if (step >= 0 && any_differs(scores, -INFINITY)) {
         softmax_.step(scores, 1.f);
         if (__any_sync(tile::kAllLanes, softmax_.correction[0] != 1.f || softmax_.correction[1] != 1.f)) {
           out_.scale_rows(softmax_.correction);
         }
         block_.drop(scores, problem_, step);
-        const bool counts = values_on_demand ? any_differs(scores, 0.f) : sees_keys;
+        const bool counts = !values_on_demand || any_differs(scores, 0.f);
         if (values_on_demand && counts) {
           values().template copy_from<32>(value_rows.from(step * kStrip, 0));
           ptx::wait_for_copies();
@@ -115,6 +118,8 @@ class StripWarp {
             multiply_over_rows<kPrecision>(out_, as_weights<C::kType>(scores), 0, values(), problem_.value_dim);
           });
         }
+      } else if (step >= 0) {
+        wait_for_operand();  // Or the unused values could land on what follows them.
       }
       if (next >= 0) {
         if (!values_on_demand) values().template copy_from<32>(value_rows.from(next * kStrip, 0));
