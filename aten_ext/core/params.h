@@ -58,7 +58,7 @@ struct BackwardParams {
   RowView out;
   RowView grad_out;
   StatView logsumexp;       // If the forward pass saved none, the caller runs it again.
-  StatView grad_logsumexp;  // Optional.
+  StatView grad_logsumexp;  // Optional. Ignored where the logsumexp is -inf, to which a merge may send NaN.
 
   // Each is optional.
   RowView grad_query;

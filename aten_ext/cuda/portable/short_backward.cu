@@ -133,12 +133,14 @@ class ShortWarp {
       };
       float logsumexp = INFINITY, dot = 0.f, grad_logsumexp = 0.f;
       if (block_.has(row)) {
-        logsumexp = subtrahend(params_.logsumexp.row(batch_head)[query]);
-        if (params_.grad_logsumexp) grad_logsumexp = params_.grad_logsumexp.row(batch_head)[query];
+        logsumexp = params_.logsumexp.row(batch_head)[query];
+        if (params_.grad_logsumexp && logsumexp != -INFINITY)
+          grad_logsumexp = params_.grad_logsumexp.row(batch_head)[query];
         dot = prepare::quad_share_of_dot<C::kType, C::kWidth>(row_of(params_.out), row_of(params_.grad_out),
                                                               problem_.value_dim);
       }
-      stats[half] = {.logsumexp = logsumexp, .residual = 0.f, .delta = tile::quad_sum(dot) - grad_logsumexp};
+      stats[half] = {
+          .logsumexp = subtrahend(logsumexp), .residual = 0.f, .delta = tile::quad_sum(dot) - grad_logsumexp};
     }
   }
 

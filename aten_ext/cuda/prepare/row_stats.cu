@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   const int row = sequence.query_start + query;
   float delta = 0.f, logsumexp = INFINITY;
   if (query < sequence.queries) {
-    logsumexp = subtrahend(params.logsumexp.row(batch_head)[query]);
+    logsumexp = params.logsumexp.row(batch_head)[query];
     delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
                                      params.grad_out.row<Element>(batch, head, row), problem.value_dim);
   }
@@ -84,7 +84,10 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   }
   delta = tile::quad_sum(delta);
   if (threadIdx.x % 4 != 0) return;
-  if (params.grad_logsumexp && query < sequence.queries) delta -= params.grad_logsumexp.row(batch_head)[query];
+  if (params.grad_logsumexp && query < sequence.queries && logsumexp != -INFINITY) {
+    delta -= params.grad_logsumexp.row(batch_head)[query];
+  }
+  logsumexp = subtrahend(logsumexp);
   stats.delta.row(batch_head)[query] = delta;
   stats.logsumexp.row(batch_head)[query] = args.request.in_log2 ? logsumexp * tile::kLog2e : logsumexp;
   if (stats.residual) stats.residual.row(batch_head)[query] = 0.f;
