@@ -96,7 +96,7 @@ class BackwardProducer {
     const bool one_row = problem().bias.query_stride == 0;
     const uint32_t bytes = (Block::kStreamed ? 0 : Block::QueryTile::load_bytes(inputs.query)) +
                            (has_residuals_ ? 3 : 2) * kStatBytes +
-                           (biased ? Block::BiasTile::load_bytes(inputs.bias, one_row ? 1 : Block::kQueryTile) : 0);
+                           (biased ? Block::BiasTile::load_bytes(inputs.bias, 0, one_row ? 1 : Block::kQueryTile) : 0);
 
     const int stage = block_.query_ring.wait_empty(counts_.queries);
     if (!ptx::elect_one()) return;
@@ -132,6 +132,8 @@ class BackwardProducer {
   struct Source {
     const TensorMap& map;
     typename Block::Chunk::Corner corner;
+
+    SDPA_DEVICE uint32_t bytes() const { return Block::Chunk::load_bytes(map, corner.column); }
   };
 
   // In the order of the five products.
@@ -161,7 +163,7 @@ class BackwardProducer {
     for (; channels > 0; channels -= kBoxColumns) {
       const int stage = block_.chunk_ring.wait_empty(counts_.chunks++);
       if (ptx::elect_one()) {
-        auto& done = block_.chunk_ring.expect(stage, sizeof block_.chunks[stage]);
+        auto& done = block_.chunk_ring.expect(stage, first.bytes() + second.bytes());
         block_.chunks[stage][0].load(first.map, first.corner, done);
         block_.chunks[stage][1].load(second.map, second.corner, done);
       }

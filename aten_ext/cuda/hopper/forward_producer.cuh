@@ -82,7 +82,8 @@ class ForwardProducer {
   SDPA_DEVICE void load_queries(const ForwardItem& item, int channel = 0) {
     const TensorMap& map = args_.inputs.query;
     const int stage = block_.query_ring.wait_empty(counts_.queries++);
-    const uint32_t bytes = Block::QueryTile::load_bytes(map, args_.plan.rows_per_head * args_.plan.heads_per_item);
+    const uint32_t bytes =
+        Block::QueryTile::load_bytes(map, channel, args_.plan.rows_per_head * args_.plan.heads_per_item);
     if (!ptx::elect_one()) return;
     block_.queries[stage].load(map, {item.query_origin(map), item.head, item.query_tile * Block::kQueryTile, channel},
                                block_.query_ring.expect(stage, bytes));
@@ -93,16 +94,16 @@ class ForwardProducer {
     if (!ptx::elect_one()) return;
     block_.visits[stage] = visit;
     block_.keys[stage].load(map, {item.key_origin(map), item.key_head, visit.tile * Block::kKeyTile, channel},
-                            block_.key_ring.expect(stage, Block::KeyTile::load_bytes(map)));
+                            block_.key_ring.expect(stage, Block::KeyTile::load_bytes(map, channel)));
   }
 
   SDPA_DEVICE void load_values(const ForwardItem& item, int tile) {
     const TensorMap& map = args_.inputs.value;
     const int stage = block_.value_ring.wait_empty(counts_.values++);
     if (!ptx::elect_one()) return;
-    block_.values[stage].load(
-        map, {item.key_origin(map), item.key_head, tile * Block::kKeyTile, item.slice * Block::kValueDim},
-        block_.value_ring.expect(stage, Block::ValueTile::load_bytes(map)));
+    const int channel = item.slice * Block::kValueDim;
+    block_.values[stage].load(map, {item.key_origin(map), item.key_head, tile * Block::kKeyTile, channel},
+                              block_.value_ring.expect(stage, Block::ValueTile::load_bytes(map, channel)));
   }
 
   SDPA_DEVICE void load_bias(const ForwardItem& item, int tile) {
@@ -115,7 +116,7 @@ class ForwardProducer {
           map,
           {map.origin(item.batch), item.head, one_row ? 0 : item.query_tile * Block::kQueryTile,
            tile * Block::kKeyTile * size_of(Block::kType) / 2},
-          block_.bias_ring.expect(stage, Block::BiasTile::load_bytes(map, one_row ? 1 : Block::kQueryTile)));
+          block_.bias_ring.expect(stage, Block::BiasTile::load_bytes(map, 0, one_row ? 1 : Block::kQueryTile)));
     }
   }
 

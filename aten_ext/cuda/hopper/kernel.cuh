@@ -9,7 +9,7 @@ namespace sdpa_memeff::hopper {
 
 SDPA_DEVICE void prefetch(const TensorMap& map) {
   ptx::prefetch_tensor_map(map.map);
-  if (TensorMap::has_tail(map.columns)) ptx::prefetch_tensor_map(map.tail);
+  if (map.has_tail()) ptx::prefetch_tensor_map(map.tail);
 }
 
 // Everything before the wait overlaps the end of the previous kernel.

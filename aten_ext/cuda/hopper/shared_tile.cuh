@@ -33,9 +33,9 @@ struct alignas(1024) SharedTile {
     return *reinterpret_cast<const float2*>(bytes + offset(row, 2 * column));
   }
 
-  // What load() counts on its barrier when the map's box has so many rows.
-  SDPA_DEVICE static uint32_t load_bytes(const TensorMap& from, int box_rows = kRows) {
-    return kPieces * box_rows * 2 * smaller(from.columns, kBlocks * kBoxColumns);
+  // What load() counts on its barrier when it starts at this column, and the map's box has so many rows.
+  SDPA_DEVICE static uint32_t load_bytes(const TensorMap& from, int column = 0, int box_rows = kRows) {
+    return kPieces * box_rows * 2 * smaller(from.width_from(column), kBlocks * kBoxColumns);
   }
 
   // `first_column` is a multiple of 8. All of a block's threads take part.
@@ -60,8 +60,8 @@ struct alignas(1024) SharedTile {
   SDPA_DEVICE void load(const TensorMap& from, const Corner& at, ptx::MBarrier& done) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const int left = from.columns - block * kBoxColumns;
-      if (block > 0 && left <= 0) break;
+      const int left = from.width_from(at.column) - block * kBoxColumns;
+      if (left <= 0) break;
       const CUtensorMap& map = block > 0 && left < kBoxColumns ? from.tail : from.map;
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {

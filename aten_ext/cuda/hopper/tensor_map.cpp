@@ -49,18 +49,20 @@ TensorMap make_tensor_map(const RowView& view, const Extent& extent, Box box) {
                                std::to_string(status) + ")");
     }
   };
-  constexpr int kEndless = 1 << 30;  // A whole number of boxes.
-  const int columns = box.trimmed ? round_up(extent.columns, 8) : kEndless;
+  constexpr int kEndless = 1 << 30;
+  // A box that lies wholly outside the tensor makes the hardware touch `base`. A packed tensor's is not its own memory.
+  TensorMap result{.columns = box.trimmed || packed ? round_up(extent.columns, 8) : kEndless,
+                   .trimmed = box.trimmed,
+                   .head_step = view.head_stride != 0 && extent.heads > 1,
+                   .batch_step = view.batch_stride != 0,
+                   .piece_heads = extent.heads,
+                   .longest = longest};
   CUtensorMap map, tail{};  // Apart from the result, whose alignment GCC 12 does not keep in a temporary.
-  describe(map, smaller(columns, kBoxColumns));
-  if (TensorMap::has_tail(columns)) describe(tail, columns % kBoxColumns);
-  return {.map = map,
-          .tail = tail,
-          .columns = columns,
-          .head_step = view.head_stride != 0 && extent.heads > 1,
-          .batch_step = view.batch_stride != 0,
-          .piece_heads = extent.heads,
-          .longest = longest};
+  describe(map, smaller(result.width_from(0), kBoxColumns));
+  if (result.has_tail()) describe(tail, result.columns % kBoxColumns);
+  result.map = map;
+  result.tail = tail;
+  return result;
 }
 
 }  // namespace sdpa_memeff::hopper

@@ -13,13 +13,20 @@ inline constexpr int kBoxColumns = 64;
 struct TensorMap {
   CUtensorMap map;
   CUtensorMap tail;  // For a trimmed box that follows whole ones.
-  int columns;       // A load leaves those from here on as they are.
+  int columns;       // No box that starts here or later is loaded; its place in the tile stays as it is.
+  bool trimmed;      // The last box ends at `columns`. Loads must then start at column 0.
   int head_step;     // 0 where the heads are broadcast, else 1.
   int batch_step;    // Likewise.
   int piece_heads;   // The pieces of an fp32 tensor lie this many heads apart.
   int longest;       // Of packed sequences; 0 for a dense tensor.
 
-  SDPA_HOST_DEVICE static bool has_tail(int columns) { return columns > kBoxColumns && columns % kBoxColumns != 0; }
+  SDPA_HOST_DEVICE bool has_tail() const { return trimmed && columns > kBoxColumns && columns % kBoxColumns != 0; }
+
+  // The width of all the boxes that are loaded from this column on, which need not be a multiple of a box.
+  SDPA_HOST_DEVICE int width_from(int column) const {
+    const int left = larger(columns - column, 0);
+    return trimmed ? left : round_up(left, kBoxColumns);
+  }
 
   // Where one sequence's rows begin.
   struct Origin {
@@ -28,7 +35,8 @@ struct TensorMap {
   };
 
   // A packed tensor is described as overlapping windows of `longest` rows, one ending at each row. Through the window
-  // that ends where a sequence does, TMA gives zeros for the rows after it, whatever those hold.
+  // that ends where a sequence does, TMA gives zeros for the rows after it, whatever those hold. The first
+  // windows start before the tensor, so every box must hold at least one of the sequence's elements.
   SDPA_HOST_DEVICE Origin origin(int batch, int start = 0, int length = 0) const {
     return longest ? Origin{longest - length, start + length} : Origin{0, batch * batch_step};
   }
