@@ -30,7 +30,6 @@ struct ForwardVariant {
   int stages = 2;            // Of K. In fp32, of quick pieces.
   int value_stages = stages;
   int bias_stages = stages;
-  bool overlap = false;  // There are registers for a tile's weights while the previous tile's are still being read.
   // Q and K pass through in chunks of head_dim channels, so any head dim fits; V follows through K's buffers.
   bool streamed = false;
   int blocks = 1;  // On one multiprocessor.
@@ -49,12 +48,12 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::plain, .head_dim = 32, .warpgroups = 3, .stages = 4, .pace = {0.86, 1.9}},
     {.scores = Scores::plain, .head_dim = 48, .warpgroups = 3, .stages = 4, .pace = {1.08, 1.9}},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .stages = 3, .blocks = 3, .pace = {0.82, 0.8}},
-    {.scores = Scores::plain, .head_dim = 64, .stages = 4, .overlap = true, .pace = {0.99, 1.8}},
+    {.scores = Scores::plain, .head_dim = 64, .stages = 4, .pace = {0.99, 1.8}},
     {.scores = Scores::plain, .head_dim = 64, .warpgroups = 3, .stages = 4, .pace = {1.18, 2.0}},
-    {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .overlap = true, .pace = {1.11, 1.6}},
-    {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .overlap = true, .pace = {1.24, 1.6}},
+    {.scores = Scores::plain, .head_dim = 80, .value_stages = 3, .pace = {1.11, 1.6}},
+    {.scores = Scores::plain, .head_dim = 96, .value_stages = 3, .pace = {1.24, 1.6}},
     {.scores = Scores::plain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2, .pace = {0.89, 2.1}},
-    {.scores = Scores::plain, .head_dim = 128, .value_stages = 3, .overlap = true, .pace = {1.35, 1.8}},
+    {.scores = Scores::plain, .head_dim = 128, .value_stages = 3, .pace = {1.35, 1.8}},
     {.scores = Scores::plain, .head_dim = 160, .key_tile = 112, .query_stages = 1, .pace = {1.45, 2.6}},
     {.scores = Scores::plain, .head_dim = 192, .value_dim = 128, .query_stages = 1, .pace = {1.59, 2.9}},
     {.scores = Scores::plain, .head_dim = 192, .key_tile = 112, .query_stages = 1, .pace = {1.69, 2.8}},
@@ -62,9 +61,9 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.scores = Scores::plain, .head_dim = 512, .value_dim = 256, .key_tile = 32, .query_stages = 1, .pace = {1.15, 5.3}},
     {.scores = Scores::biased, .head_dim = 32, .warpgroups = 3, .pace = {1.48, 1.6}},
     {.scores = Scores::biased, .head_dim = 64, .warpgroups = 1, .key_tile = 64, .blocks = 3, .pace = {0.99, 1.5}},
-    {.scores = Scores::biased, .head_dim = 64, .stages = 3, .overlap = true, .pace = {1.34, 1.8}},
+    {.scores = Scores::biased, .head_dim = 64, .stages = 3, .pace = {1.34, 1.8}},
     {.scores = Scores::biased, .head_dim = 64, .warpgroups = 3, .pace = {1.71, 2.1}},
-    {.scores = Scores::biased, .head_dim = 80, .warpgroups = 3, .key_tile = 64, .value_stages = 3, .overlap = true, .pace = {1.08, 2.1}},
+    {.scores = Scores::biased, .head_dim = 80, .warpgroups = 3, .key_tile = 64, .value_stages = 3, .pace = {1.08, 2.1}},
     {.scores = Scores::biased, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .blocks = 2, .pace = {1.02, 1.5}},
     {.scores = Scores::biased, .head_dim = 128, .query_stages = 1, .pace = {1.53, 3.2}},
     {.scores = Scores::biased, .head_dim = 256, .key_tile = 64, .query_stages = 1, .pace = {1.48, 3.4}},

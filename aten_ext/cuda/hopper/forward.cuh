@@ -85,30 +85,22 @@ class ForwardConsumer {
       if (ptx::elect_one()) ptx::bulk_wait_read<0>();
       block_.query_ring.release_unfenced(counts_.queries - 1);
     }
-    finish_scores<0>(item, visit, scores);
-    softmax.finish_step(scores, softmax_scale(), softmax.begin_step(scores, softmax_scale()), weights);
-    drop(item, visit, weights);
+    weigh<0>(item, visit, softmax, scores);
+    weights.assign(scores);
     output.clear();
 
 #pragma unroll 1
     for (int left = visits - 1; left > 0; --left) {
       visit = take_turn_on_scores(queries, scores);
+      softmax.rescale(output);
       add_values(weights, output);
       turns_.pass();
-      finish_scores<1>(item, visit, scores);
-      bool raised = softmax.begin_step(scores, softmax_scale());
-      if constexpr (Block::kOverlap) {
-        Weights next;
-        raised = softmax.finish_step(scores, softmax_scale(), raised, next);
-        finish_values(output);
-        hand_over(next, weights);
-      } else {
-        finish_values(output);
-        raised = softmax.finish_step(scores, softmax_scale(), raised, weights);
-      }
-      if (raised) output.scale_rows(softmax.correction);
-      drop(item, visit, weights);
+      weigh<1>(item, visit, softmax, scores);
+      pin(scores);
+      finish_values(output);
+      weights.assign(scores);
     }
+    softmax.rescale(output);
 
     if (!stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
     turns_.take();
@@ -134,7 +126,7 @@ class ForwardConsumer {
       visit = take_turn_on_scores(queries, scores);
       start_term(weights, 0, term);
       turns_.pass();
-      output.scale_rows(softmax.correction);
+      softmax.rescale(output);
       weigh<1>(item, visit, softmax, scores);
       add_terms(weights, term, output);
       weights.assign(scores);
@@ -144,7 +136,7 @@ class ForwardConsumer {
     turns_.take();
     start_term(weights, 0, term);
     turns_.pass();
-    output.scale_rows(softmax.correction);
+    softmax.rescale(output);
     add_terms(weights, term, output);
   }
 
@@ -159,7 +151,7 @@ class ForwardConsumer {
       turns_.pass();
       weigh<0>(item, visit, softmax, scores);
       if (!Block::kSplitsQueries && left == 1) block_.query_ring.release_unfenced(counts_.queries++);
-      output.scale_rows(softmax.correction);
+      softmax.rescale(output);
       Weights weights;
       weights.assign(scores);
       add_values(weights, output);
@@ -189,7 +181,7 @@ class ForwardConsumer {
         block_.query_ring.release_unfenced(counts_.queries++);
       }
       weigh<0>(item, visit, softmax, scores);
-      output.scale_rows(softmax.correction);
+      softmax.rescale(output);
       Weights weights;
       weights.assign(scores);
 #pragma unroll
@@ -262,12 +254,6 @@ class ForwardConsumer {
     }
   }
 
-  // A copy that ptxas cannot see through. It would give both the same registers, and then serialise the products.
-  SDPA_DEVICE void hand_over(const Weights& from, Weights& to) const {
-#pragma unroll
-    for (int i = 0; i < kKeyTile / 4; ++i) to.blocks[0][i / 4][i % 4] = from.blocks[0][i / 4][i % 4] + opaque_zero_;
-  }
-
   // Waits for the scores, behind which kLater products were started, and applies the bias and the masks.
   template <int kLater>
   SDPA_DEVICE void finish_scores(const ForwardItem& item, const Visit& visit, Scores& scores) {
@@ -299,8 +285,7 @@ class ForwardConsumer {
     if constexpr (Block::kQuick) scores.scale(kWeightScale);
   }
 
-  template <class Strip>
-  SDPA_DEVICE void drop(const ForwardItem& item, const Visit& visit, Strip& weights) const {
+  SDPA_DEVICE void drop(const ForwardItem& item, const Visit& visit, Scores& weights) const {
     if (!problem().dropout) return;
     tile::drop(weights, problem().dropout, item.batch * problem().heads + item.head,
                item.query_tile * Block::kQueryTile + 16 * warp_, visit.tile * kKeyTile);
@@ -353,7 +338,6 @@ class ForwardConsumer {
   const int warp_;
   const Turns<Block::kWarpgroups> turns_;
   const Products<kType, Block::kPieces> products_;
-  const int opaque_zero_ = args_.plan.variant >> 31;
   ForwardCounts counts_;
 };
 

@@ -17,7 +17,6 @@ struct ForwardBlock {
   static constexpr int kQueryTile = kConfig.query_tile();
   static constexpr int kKeyTile = kConfig.key_tile;
   static constexpr int kBlocks = kConfig.blocks;
-  static constexpr bool kOverlap = kConfig.overlap;
   static constexpr bool kStreamed = kConfig.streamed;
   static constexpr bool kSplitsQueries = kConfig.splits_queries();
   static constexpr bool kCanStageOutput = kConfig.can_stage_output();

@@ -81,10 +81,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
     if (has_rows) {
       score_tile.finish(scores, block.strip());
       softmax.step(scores, late_scale<C>(problem));
-      // After the first few tiles, a row's maximum seldom moves.
-      if (__any_sync(tile::kAllLanes, softmax.correction[0] != 1.f || softmax.correction[1] != 1.f)) {
-        out.scale_rows(softmax.correction);
-      }
+      softmax.rescale(out);
       block.drop(scores, problem, key_tile);
     }
 

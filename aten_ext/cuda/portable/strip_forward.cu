@@ -104,9 +104,7 @@ class StripWarp {
       // Hidden keys may be unwritten slots of a cache, whose NaN would survive a weight of 0.
       if (step >= 0 && any_differs(scores, -INFINITY)) {
         softmax_.step(scores, 1.f);
-        if (__any_sync(tile::kAllLanes, softmax_.correction[0] != 1.f || softmax_.correction[1] != 1.f)) {
-          out_.scale_rows(softmax_.correction);
-        }
+        softmax_.rescale(out_);
         block_.drop(scores, problem_, step);
         const bool counts = !values_on_demand || any_differs(scores, 0.f);
         if (values_on_demand && counts) {
