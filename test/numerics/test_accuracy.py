@@ -3,7 +3,19 @@
 import pytest
 import torch
 
-from support import BF16, FP32, check, each_dtype, kernel_names, pytorch_efficient, sdpa
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    check,
+    each_dtype,
+    kernel_names,
+    measure,
+    pytorch_efficient,
+    sdpa,
+    switched_off,
+    textbook,
+)
 
 pytestmark = pytest.mark.usefixtures("efficient")
 
@@ -93,6 +105,19 @@ def test_more_tiles_than_the_gpu_has_room_for_at_once(make, dtype):
     check(*tensors, peer=pytorch_efficient)
     check(*tensors, is_causal=True, peer=pytorch_efficient)
     check(*tensors, make.coin(5, 1, 1, 700), peer=pytorch_efficient)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("spread", [1, 3, 9])
+def test_largest_errors_in_millions_of_outputs_are_those_of_pytorch(make, dtype, head_dim, spread):
+    """A row that one key dominates shows whether its weight was rounded in the product but not in the sum."""
+    q, k, v = make.qkv(12, 16, 640, 640, head_dim, dtype)
+    exact = textbook(q.mul_(spread).double(), k.double(), v.double())
+    with switched_off():
+        stock = measure(pytorch_efficient(q, k, v), exact, worst_rows=200)
+    assert measure(sdpa(q, k, v), exact, worst_rows=200).peak <= 1.1 * stock.peak
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Calls from several threads, on any stream, and on a GPU that is not the current one."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,14 +47,28 @@ def test_every_kernel_waits_its_turn_on_a_side_stream(make):
         assert_right(results, tensors)
 
 
-@pytest.mark.gpu
-def test_calls_on_several_streams_share_no_workspace(make):
-    calls, results = masked_calls(make, 4) * 3, []
+def queued_behind_a_gate(calls, streams, cycles):
+    """The results, and whether the gate held until all were queued. Or each call would end before the next began."""
     torch.cuda.synchronize()
-    for tensors in calls:
-        with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda._sleep(cycles)
+    gate, results = torch.cuda.current_stream().record_event(), []
+    for tensors, stream in zip(calls, itertools.cycle(streams)):
+        stream.wait_event(gate)
+        with torch.cuda.stream(stream):
             results.append(results_of(sdpa, tensors))
+    held = not gate.query()
     torch.cuda.synchronize()
+    return results, held
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+def test_calls_on_several_streams_share_no_workspace(make, dtype):
+    calls = [(*make.qkv(1, 2, 300, 2000, 64, dtype), make.coin(300, 2000)) for _ in range(12)]
+    streams = [torch.cuda.Stream() for _ in range(4)]
+    attempts = (queued_behind_a_gate(calls, streams, 10**power) for power in (6, 8, 9, 10))
+    results = next((results for results, held in attempts if held), None)
+    assert results, "a call waited for the GPU"
     for result, tensors in zip(results, calls, strict=True):
         assert_right(result, tensors)
 

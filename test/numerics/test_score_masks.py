@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from support import BF16, FP16, FP32, assert_close, band, check, each_dtype, sdpa, surround, textbook
+import sdpa_memeff
+from support import BF16, FP16, FP32, assert_close, band, check, each_dtype, kernel_names, sdpa, surround, textbook
 
 pytestmark = pytest.mark.usefixtures("efficient")
 
@@ -117,19 +118,36 @@ def test_row_of_finfo_min_gives_the_mean_of_the_values(make, dtype):
     assert_close(out[0], v[0].double().mean(1, keepdim=True).expand(-1, 70, -1))
 
 
+def assert_summarizes_the_bias(step):
+    assert any("summarize_bias" in name for name in kernel_names(step)), "the call is too small to skip any tile"
+
+
+def large_enough_to_summarize(make):
+    """On a GPU, only a large call looks for tiles of a bias that it can skip."""
+    return make.qkv(4, 16, 1024, 1024, 128) if make.device == "cuda" else make.qkv(1, 2, 520, 520, 64)
+
+
 def test_finfo_min_counts_when_causality_hides_the_larger_entries(make):
-    visible = structure("anticausal", make.device, 520, 520)
-    check(*make.qkv(1, 2, 520, 520, 64), make.additive(visible, BF16, torch.finfo(BF16).min), is_causal=True)
+    tensors = large_enough_to_summarize(make)
+    length = tensors[0].size(2)
+    bias = make.additive(structure("anticausal", make.device, length, length), BF16, torch.finfo(BF16).min)
+    check(*tensors, bias, is_causal=True)
+    if make.device == "cuda":
+        assert_summarizes_the_bias(lambda: sdpa(*tensors, bias, is_causal=True))
 
 
 def test_finfo_min_counts_when_a_mask_hides_the_larger_entries(make):
-    visible = torch.arange(600, device=make.device)[None] < 300
-    check(
-        *make.qkv(1, 2, 200, 600, 64),
-        make.additive(~visible.expand(200, -1), BF16, torch.finfo(BF16).min),
-        run=lambda q, k, v, bias: torch.ops.sdpa_memeff.attention(q, k, v, visible, bias)[0],
-        reference=partial(textbook, visible=visible),
-    )
+    tensors = large_enough_to_summarize(make)
+    length = tensors[0].size(2)
+    visible = torch.arange(length, device=make.device)[None] < 300
+    bias = make.additive(~visible.expand(length, -1), BF16, torch.finfo(BF16).min)
+
+    def run(q, k, v, bias):
+        return sdpa_memeff.attention(q, k, v, mask=visible, bias=bias)
+
+    check(*tensors, bias, run=run, reference=partial(textbook, visible=visible))
+    if sdpa_memeff.explain(*tensors, bias).family == "hopper":  # Beside a mask, the others skip no tile of a bias.
+        assert_summarizes_the_bias(lambda: run(*tensors, bias))
 
 
 def test_scores_still_count_in_a_row_of_minus_10000(make):
@@ -142,6 +160,7 @@ def test_a_call_large_enough_to_skip_finite_tiles(make, dtype, fill):
     q, k, v = make.qkv(2, 16, 1536, 1536, 64, dtype)
     mask = make.additive(torch.ones(1536, 1536, dtype=torch.bool, device=make.device).tril(), dtype, fill)
     check(q, k, v, mask)
+    assert_summarizes_the_bias(lambda: sdpa(q, k, v, mask))
     # One pair in one head outweighs the mask.
     q[1, 7, :, 0], k[1, 7, :, 0] = 0, 0
     q[1, 7, 3, 0] = k[1, 7, 1500, 0] = 5 * (-fill) ** 0.5

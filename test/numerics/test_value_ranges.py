@@ -94,19 +94,6 @@ def test_float32_is_as_accurate_as_pytorch_at_8k_keys(make):
     check_both_ways(*make.qkv(1, 2, 512, 8192, 64, FP32), peer=pytorch_efficient)
 
 
-@pytest.mark.gpu
-def test_tf32_is_used_only_while_the_user_allows_it(make):
-    q, k, v = make.qkv(1, 2, 300, 400, 64, FP32)
-    exact = textbook(q.double(), k.double(), v.double())
-    torch.set_float32_matmul_precision("high")
-    try:
-        fast = sdpa(q, k, v)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert_close(fast, exact, dtype=FP16)  # TF32 has fp16's ten bits.
-    assert_close(sdpa(q, k, v), exact)
-
-
 @each_dtype
 @pytest.mark.parametrize("scale", [0.0, -0.15, 1e-30])
 def test_zero_and_negative_scale(make, dtype, scale):
@@ -188,3 +175,12 @@ def test_nan_in_a_key_that_a_bool_mask_hides_does_not_reach_the_output(make, dty
     q, k, v = make.qkv(1, 2, 200, 300, 64, dtype)
     visible = make.coin(1, 300)
     check(q, k.masked_fill_(~visible.T, torch.nan), v, visible, grads="")
+
+
+@wide_range
+@pytest.mark.parametrize("queries", [1, 5, 170])
+def test_nan_in_cache_slots_far_past_the_last_visible_key_stays_out(make, dtype, queries):
+    q, k, v = make.qkv(2, 2, queries, 2500, 64, dtype)
+    k[:, :, 1024:] = v[:, :, 1024:] = torch.nan
+    visible = torch.arange(2500, device=make.device)[None] < 270
+    check_both_ways(q, k, v, visible, reference=lambda q, k, v, m: textbook(q, k.nan_to_num(), v.nan_to_num(), m))

@@ -1,6 +1,6 @@
 """What the tests share: inputs, a reference, measures of error, and proof of whose kernel ran."""
 
-from .compare import assert_close, check, differentiate, pytorch_efficient, sdpa
+from .compare import assert_close, check, differentiate, measure, pytorch_efficient, sdpa, switched_off
 from .inputs import BF16, DTYPES, FP16, FP32, Inputs, each_dtype, poisoned_memory, surround
 from .reference import band, dropout_factors, textbook
 from .witness import kernel_names, our_kernels
@@ -18,10 +18,12 @@ __all__ = [
     "dropout_factors",
     "each_dtype",
     "kernel_names",
+    "measure",
     "our_kernels",
     "poisoned_memory",
     "pytorch_efficient",
     "sdpa",
     "surround",
+    "switched_off",
     "textbook",
 ]

@@ -1,5 +1,6 @@
 """Runs a call and its backward pass, and measures both against float64."""
 
+import contextlib
 from typing import NamedTuple
 
 import torch
@@ -16,30 +17,51 @@ sdpa = F.scaled_dot_product_attention
 
 
 class Error(NamedTuple):
-    """Each is relative to the same norm of the exact result."""
-
-    rms: float  # Steady enough to compare two implementations by.
-    peak: float  # Shows a single wrong element.
+    rms: float  # Over the exact result's rms.
+    peak: float  # Over the exact result's largest element. Shows a single wrong element.
+    row: float  # The worst row's rms over its own, or the median row's if that is larger. Shows a wrong small row.
 
     def within(self, limit):
-        return self.rms <= limit.rms and self.peak <= limit.peak
+        return all(own <= allowed for own, allowed in zip(self, limit, strict=True))
 
     def __str__(self):
-        return f"rms {self.rms:.1e} peak {self.peak:.1e}"
+        return f"rms {self.rms:.1e} peak {self.peak:.1e} row {self.row:.1e}"
 
 
 # For well-conditioned inputs.
-TOLERANCE = {FP32: Error(4e-6, 2e-5), FP16: Error(1e-3, 4e-3), BF16: Error(8e-3, 2.5e-2)}
+TOLERANCE = {FP32: Error(4e-6, 2e-5, 3e-5), FP16: Error(1e-3, 4e-3, 3e-3), BF16: Error(8e-3, 2.5e-2, 1.6e-2)}
+
+# A row of these is a sum of terms that may cancel, and their size sets its error. tools/soak judges such rows closely.
+CANCELLING, ROOM_FOR_CANCELLING = ("dq", "dk", "dm"), 20
+
+# The largest error is one sample of a tail, too unsteady to compare two kernels by. So these many rows are pooled.
+ROWS_BESIDE_A_PEER = 16
 
 
-def measure(got, want, floor=0.0):
-    """`floor` stands in for the size of an exact result that is smaller, as 1 does for one that is zero."""
+def _rms(tensor, dim=None):
+    return tensor.square().mean(dim).sqrt()
+
+
+def measure(got, want, floor=0.0, worst_rows=1):
+    """`floor` stands in for the size of an exact result that is smaller, as 1 does for one that is zero.
+
+    The peak and the row's error are each averaged over so many `worst_rows`.
+    """
     assert got.shape == want.shape, f"shape {tuple(got.shape)}, expected {tuple(want.shape)}"
-    want = want.detach().double()
-    both = got.detach() - want, want
-    norms = [t.norm() / t.numel() ** 0.5 for t in both] + [t.abs().amax() for t in both]
-    norms = torch.stack(norms).view(2, 2).tolist()
-    return Error(*(error / (max(size, floor) or 1.0) for error, size in norms))
+    got, want = (torch.atleast_2d(t.detach()).flatten(0, -2) for t in (got, want.double()))
+    error, row_sizes = got - want, _rms(want, -1)
+
+    def size(exact):
+        return exact.clamp(min=floor).where(exact > 0, floor or 1.0)
+
+    def worst(by_row):
+        return by_row.topk(min(worst_rows, len(by_row))).values
+
+    median_row = size(row_sizes.where(row_sizes > 0, torch.nan).nanmedian())
+    rms = _rms(error) / size(_rms(row_sizes))
+    peak = _rms(worst(error.abs().amax(-1))) / size(want.abs().amax())
+    row = worst(_rms(error, -1) / row_sizes.maximum(median_row)).mean()
+    return Error(*torch.stack([rms, peak, row]).tolist())
 
 
 def _where_worst(got, want):
@@ -51,14 +73,15 @@ def _where_worst(got, want):
     return f"{got[tuple(index)]:.5g} for {want[tuple(index)]:.5g} at {index}"
 
 
-def _complaint(name, got, want, limit, floor):
-    error = measure(got, want, floor)
+def _complaint(name, got, want, limit, floor, worst_rows=1):
+    error = measure(got, want, floor, worst_rows)
     return "" if error.within(limit) else f"{name}: {error}, allowed {limit}; {_where_worst(got, want)}"
 
 
 def assert_close(got, want, name="result", *, dtype=None, floor=0.0):
-    """Within the tolerance of `dtype`, by default that of `got`."""
-    complaint = _complaint(name, got.detach(), want.detach(), TOLERANCE[dtype or got.dtype], floor)
+    """Within the tolerance of `dtype`, by default that of `got`. It takes any tensor, so it does not judge rows."""
+    limit = TOLERANCE[dtype or got.dtype]._replace(row=torch.inf)
+    complaint = _complaint(name, got.detach(), want.detach(), limit, floor)
     assert not complaint, complaint
 
 
@@ -88,17 +111,27 @@ def pytorch_efficient(q, k, v, attn_mask=None, is_causal=False, scale=None, enab
         return sdpa(*padded, mask, is_causal=is_causal, scale=scale)[..., :value_dim]
 
 
-def _peer_limits(peer, tensors, grads, grad_outs, exact, floor, options):
+@contextlib.contextmanager
+def switched_off():
     was_enabled = sdpa_memeff.is_enabled()
     sdpa_memeff.disable()
     try:
-        results = differentiate(peer, tensors, grads, grad_outs, **options)
+        yield
     finally:
         if was_enabled:
             sdpa_memeff.enable()
-    errors = {name: measure(results[name], want, floor) for name, want in exact.items()}
-    # The peak is one sample of the error's tail, and two sound kernels differ in it by more than they do in the mean.
-    return {name: Error(2 * error.rms, 6 * error.peak) for name, error in errors.items()}
+
+
+def _fixed_limit(name, dtype):
+    limit = TOLERANCE[dtype]
+    return limit._replace(row=limit.row * ROOM_FOR_CANCELLING) if name in CANCELLING else limit
+
+
+def _peer_limits(peer, tensors, grads, grad_outs, exact, floor, options):
+    with switched_off():
+        results = differentiate(peer, tensors, grads, grad_outs, **options)
+    errors = {name: measure(results[name], want, floor, ROWS_BESIDE_A_PEER) for name, want in exact.items()}
+    return {name: Error(*(2 * part for part in error)) for name, error in errors.items()}
 
 
 def check(
@@ -122,10 +155,10 @@ def check(
         results = differentiate(run, tensors, grads, grad_outs, **options)
     assert results["out"].dtype == q.dtype
 
-    limits = dict.fromkeys(exact, TOLERANCE[q.dtype])
+    limits, rows = {name: _fixed_limit(name, q.dtype) for name in exact}, 1
     if peer:
-        limits = _peer_limits(peer, tensors, grads, grad_outs, exact, floor, options)
-    complaints = [_complaint(name, results[name], want, limits[name], floor) for name, want in exact.items()]
+        limits, rows = _peer_limits(peer, tensors, grads, grad_outs, exact, floor, options), ROWS_BESIDE_A_PEER
+    complaints = [_complaint(name, results[name], want, limits[name], floor, rows) for name, want in exact.items()]
     if any(complaints):
         shapes = " ".join(str(list(t.shape)) for t in tensors if t is not None)
         raise AssertionError(f"{q.dtype} {shapes} {options or ''}: " + " | ".join(filter(None, complaints)))

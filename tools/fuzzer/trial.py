@@ -30,6 +30,10 @@ class Outcome:
     shares: dict[tuple[str, str], float] = dataclasses.field(default_factory=dict)  # Of each limit, for each result.
     kernels: set[str] = dataclasses.field(default_factory=set)
 
+    @property
+    def passed(self) -> bool:
+        return not self.faults and not self.skipped
+
 
 def judge(case: Case, name: str, got: Tensor, exact: Exact, outcome: Outcome) -> None:
     if got.shape != exact.value.shape:
