@@ -42,6 +42,7 @@ void fill_dropout_uniforms(float* uniforms, int64_t batch_heads, Range queries, 
 void copy_scores(const ScoreView& from, const ScoreView& to, int batch, int heads, int queries, int keys, void* stream);
 
 // Packs a [batch, heads, queries, keys] bool mask of any strides into a contiguous one of DType::bits.
-void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys, const Context& context);
+void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys,
+               const Context& context);
 
 }  // namespace sdpa_memeff::cuda

@@ -59,7 +59,8 @@ SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& bloc
   for (int half = 0; half < 2; ++half) {
     const int row = block.own_row(half);
     if (block.has(row))
-      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] = totals[half].logsumexp(args.empty_logsumexp);
+      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] =
+          totals[half].logsumexp(args.empty_logsumexp);
   }
 }
 
