@@ -1,6 +1,6 @@
 # The CPU kernels. Only runtime.cpp and simd.cpp include ATen.
 add_library(sdpa_memeff_cpu STATIC
-  backward.cpp bias_gradient.cpp dropout.cpp forward.cpp gradient_tile.cpp runtime.cpp score_tile.cpp)
+  backward.cpp bias_gradient.cpp dropout.cpp forward.cpp gradient_tile.cpp pack_mask.cpp runtime.cpp score_tile.cpp)
 set_target_properties(sdpa_memeff_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(sdpa_memeff_cpu PUBLIC ..)
 target_link_libraries(sdpa_memeff_cpu PRIVATE sdpa_memeff_torch)

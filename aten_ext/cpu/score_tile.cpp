@@ -5,6 +5,22 @@ namespace {
 
 int distinct_rows(const ScoreView& view, const Rows& queries) { return view.query_stride ? queries.count : 1; }
 
+// A tile's keys start on a word, and the bits past the mask's last key are zeros.
+const uint32_t* mask_words(const ScoreView& mask, const Rows& queries, int row, const Rows& keys) {
+  static_assert(kKeyTile % 32 == 0, "a tile of keys must be whole words of a mask of bits");
+  return static_cast<const uint32_t*>(score_address(mask, queries, row, keys.first / 32));
+}
+
+const uint8_t* mask_bytes(const ScoreView& mask, const Rows& queries, int row, const Rows& keys) {
+  return static_cast<const uint8_t*>(score_address(mask, queries, row, keys.first));
+}
+
+int count_visible(const uint32_t* words, int count) {
+  int visible = 0;
+  for (int word = 0; word < ceil_div(count, 32); ++word) visible += std::popcount(words[word]);
+  return visible;
+}
+
 int count_visible(const uint8_t* mask, int64_t stride, int count) {
   int visible = 0;
   if (stride == 1) {  // Apart, so that it is vectorised.
@@ -31,13 +47,23 @@ ScoreTile::Coverage ScoreTile::mask_coverage(const Rows& queries, const Rows& ke
   if (!mask) return Coverage::full;
   bool any_visible = false, any_hidden = false;
   for (int row = 0; row < distinct_rows(mask, queries); ++row) {
-    const auto* entries = static_cast<const uint8_t*>(score_address(mask, queries, row, keys.first));
-    const int visible = count_visible(entries, mask.key_stride, keys.count);
+    const int visible = mask.dtype == DType::bits
+                            ? count_visible(mask_words(mask, queries, row, keys), keys.count)
+                            : count_visible(mask_bytes(mask, queries, row, keys), mask.key_stride, keys.count);
     any_visible |= visible > 0;
     any_hidden |= visible < keys.count;
     if (any_visible && any_hidden) return Coverage::partial;
   }
   return any_visible ? Coverage::full : Coverage::empty;
+}
+
+void ScoreTile::apply_mask(const Rows& queries, int row, const Rows& keys) const {
+  const ScoreView& mask = problem_.mask;
+  if (mask.dtype == DType::bits) {
+    simd_.hide_by_bits(scores_[row], mask_words(mask, queries, row, keys), keys.padded);
+  } else {
+    simd_.hide(scores_[row], mask_bytes(mask, queries, row, keys), mask.key_stride, keys.count);
+  }
 }
 
 const float* ScoreTile::bias_row(const Rows& queries, int row, const Rows& keys) const {
@@ -75,10 +101,7 @@ bool ScoreTile::compute(const Sequence& sequence, const Rows& queries, const Row
   for (int row = 0; row < queries.count; ++row) {
     float* scores = scores_[row];
     if (problem_.bias) simd_.add(scores, bias_row(queries, row, keys), keys.count);
-    if (coverage == Coverage::partial) {
-      const auto* mask = static_cast<const uint8_t*>(score_address(problem_.mask, queries, row, keys.first));
-      simd_.hide(scores, mask, problem_.mask.key_stride, keys.count);
-    }
+    if (coverage == Coverage::partial) apply_mask(queries, row, keys);
     const Range band = sequence.keys_seen_by(queries.first + row);
     const int begin = clamp(band.begin - keys.first, 0, keys.count);
     const int end = clamp(larger(band.end, 0) - keys.first, begin, keys.count);

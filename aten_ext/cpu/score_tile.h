@@ -25,6 +25,7 @@ class ScoreTile {
   enum class Coverage { empty, partial, full };
 
   Coverage mask_coverage(const Rows& queries, const Rows& keys) const;
+  void apply_mask(const Rows& queries, int row, const Rows& keys) const;
   bool bias_hides_all(const Rows& queries, const Rows& keys) const;
   const float* bias_row(const Rows& queries, int row, const Rows& keys) const;
 

@@ -71,6 +71,14 @@ void hide(float* __restrict scores, const uint8_t* mask, int64_t stride, int cou
   for (int i = 0; i < count; ++i) scores[i] = mask[i * stride] ? scores[i] : -INFINITY;
 }
 
+void hide_by_bits(float* __restrict scores, const uint32_t* words, int width) {
+  for (int first = 0; first < width; first += kLanes) {
+    const uint32_t bits = words[first / 32] >> first % 32;
+#pragma GCC unroll 1  // Unrolled, the loop would not be vectorised.
+    for (int i = 0; i < kLanes; ++i) scores[first + i] = bits >> i & 1 ? scores[first + i] : -INFINITY;
+  }
+}
+
 float largest(const float* scores, int width) {
   const auto larger = [](const Floats& a, const Floats& b) { return at::vec::clamp_min(a, b); };
   Floats result(-INFINITY);
@@ -127,6 +135,7 @@ extern constinit const Simd kSimd{.widen = widen,
                                   .add = add,
                                   .multiply = multiply,
                                   .hide = hide,
+                                  .hide_by_bits = hide_by_bits,
                                   .largest = largest,
                                   .exponentiate = exponentiate,
                                   .draw = draw,

@@ -27,6 +27,7 @@ struct Simd {
   void (*multiply)(float* row, int count, float factor);
   // Sets scores to -inf where the mask is zero.
   void (*hide)(float* scores, const uint8_t* mask, int64_t stride, int count);
+  void (*hide_by_bits)(float* scores, const uint32_t* words, int width);
 
   // Which value comes out is unspecified when the row holds a NaN.
   float (*largest)(const float* scores, int width);
