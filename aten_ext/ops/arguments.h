@@ -25,11 +25,4 @@ inline bool wants_tangent(Arguments arguments) { return any_tensor(arguments, ha
 inline bool wants_gradient(Arguments arguments) { return any_tensor(arguments, needs_gradient); }
 inline bool wants_any_derivative(Arguments arguments) { return wants_gradient(arguments) || wants_tangent(arguments); }
 
-// Inside vmap, grad and the like, a tensor does not show which derivatives the outer transforms will want.
-inline bool under_transform() {
-  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  return included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
-         included.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
-}
-
 }  // namespace sdpa_memeff::ops

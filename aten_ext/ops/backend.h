@@ -31,12 +31,15 @@ class Backend {
   virtual at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const = 0;
   // Advances torch's generator, but only for a call with dropout.
   virtual RandomState draw(bool has_dropout) const = 0;
+  // Tells the generator's present state from any other. There is none during graph capture.
+  virtual std::optional<uint64_t> generator_fingerprint() const = 0;
 
   virtual void forward(const ForwardParams& params) const = 0;
   virtual void backward(const BackwardParams& params) const = 0;
   virtual void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys, const Dropout&) const = 0;
   // Both are 4-D and of one shape, and `to` has dense keys.
   virtual void copy_scores(const at::Tensor& from, const at::Tensor& to) const = 0;
+  virtual void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const = 0;
   virtual cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const = 0;
 
   // Whether PyTorch's flash, cuDNN or own efficient backend, which is switched on, accepts the call.

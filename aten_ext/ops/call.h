@@ -8,6 +8,8 @@
 
 #include "core/visibility.h"
 #include "ops/arguments.h"
+#include "ops/saved_mask.h"
+#include "ops/watchers.h"
 
 namespace sdpa_memeff::ops {
 
@@ -33,7 +35,7 @@ struct Call {
   at::Tensor query;  // [batch, heads, queries, head_dim]; when packed, [1, heads, rows, head_dim].
   at::Tensor key;    // [batch, key_heads, keys, head_dim]
   at::Tensor value;  // [batch, key_heads, keys, value_dim]
-  at::Tensor mask;   // Each broadcasts to [batch, heads, queries, keys].
+  at::Tensor mask;   // Bool or bits. It and the bias each broadcast to [batch, heads, queries, keys].
   at::Tensor bias;
   at::Tensor query_starts;  // See Packing.
   at::Tensor key_starts;
@@ -45,16 +47,19 @@ struct Call {
   std::optional<double> scale;
   bool unverified = false;            // The bounds are the caller's word, and may be too small.
   float empty_logsumexp = -INFINITY;  // Of a row that sees no key.
+  at::IntArrayRef out_strides;        // If empty, the output is dense with the heads inside the queries.
 
   bool packed() const { return query_starts.defined(); }
   bool has_unchecked_bounds() const { return unverified && packed() && !query.is_cpu(); }
 };
 
+inline bool is_mask_dtype(at::ScalarType dtype) { return dtype == at::kBool || dtype == kBitsDtype; }
+
 // The call that PyTorch's efficient op stands for. Its one mask argument is our mask or our bias, by its dtype.
 inline Call efficient_call(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const at::Tensor& mask, double dropout_p, bool is_causal, std::optional<double> scale) {
   Call call{.query = query, .key = key, .value = value, .dropout_p = dropout_p, .scale = scale, .empty_logsumexp = 0};
-  if (mask.defined()) (mask.scalar_type() == at::kBool ? call.mask : call.bias) = mask;
+  if (mask.defined()) (is_mask_dtype(mask.scalar_type()) ? call.mask : call.bias) = mask;
   if (is_causal) call.band.after = 0;
   return call;
 }
@@ -102,6 +107,12 @@ inline at::Tensor with_rank(at::Tensor tensor, int64_t rank) {
 
 // Equality that decides a layout. A size that depends on data counts as different, which is always the general case.
 inline bool same(const c10::SymInt& a, const c10::SymInt& b) { return TORCH_GUARD_OR_FALSE(a.sym_eq(b)); }
+
+// Equality that adds no guard: symbolic sizes count as equal only if they are so at every value.
+inline bool surely_same(const c10::SymInt& a, const c10::SymInt& b) {
+  if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a.as_int_unchecked() == b.as_int_unchecked();
+  return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
+}
 
 // The size of dimension `dim` < 0, or 1 where broadcasting would add it.
 inline c10::SymInt broadcast_size(const at::Tensor& tensor, int64_t dim) {

@@ -1,5 +1,3 @@
-#include <ATen/TensorSubclassLikeUtils.h>
-
 #include <algorithm>
 #include <limits>
 
@@ -32,14 +30,27 @@ bool is_bias_dtype(const at::Tensor& bias, const at::Tensor& query) {
   return bias.scalar_type() == query.scalar_type() || bias.scalar_type() == at::kFloat;
 }
 
-void check_fits_scores(const char* name, const at::Tensor& mask, c10::SymIntArrayRef scores) {
-  bool fits = mask.dim() <= std::ssize(scores);
-  for (int64_t back = 1; fits && back <= mask.dim(); ++back) {
-    const c10::SymInt size = mask.sym_size(-back);
+void check_fits_scores(const char* name, c10::SymIntArrayRef shape, c10::SymIntArrayRef scores) {
+  bool fits = shape.size() <= scores.size();
+  for (size_t back = 1; fits && back <= shape.size(); ++back) {
+    const c10::SymInt& size = shape[shape.size() - back];
     fits = same(size, 1) || size.sym_eq(scores[scores.size() - back]).expect_true(__FILE__, __LINE__);
   }
   TORCH_CHECK(fits, "sdpa_memeff: expected ", name, " to broadcast to the scores' shape, ", scores,
-              ", but its shape is ", mask.sym_sizes());
+              ", but its shape is ", shape);
+}
+
+void check_mask(const Call& call, c10::SymIntArrayRef scores) {
+  const at::Tensor& mask = call.mask;
+  TORCH_CHECK(is_mask_dtype(mask.scalar_type()), "sdpa_memeff: expected mask to be bool, but it is ",
+              mask.scalar_type());
+  check_device("mask", mask, call.query);
+  if (mask.scalar_type() == at::kBool) return check_fits_scores("mask", mask.sym_sizes(), scores);
+  TORCH_CHECK(!call.packed() && mask.dim() > 0 && mask.size(-1) == bit_words(call.key.size(2)),
+              "sdpa_memeff: expected mask to be bool, or the bits that the forward pass saved");
+  at::SymDimVector shape(mask.sym_sizes());
+  shape.back() = scores.back();
+  check_fits_scores("mask", shape, scores);
 }
 
 bool divides(const c10::SymInt& key_heads, const c10::SymInt& heads) {
@@ -76,8 +87,7 @@ void check_storage(const char* name, const at::Tensor& tensor) {
 }
 
 void check_storage_if_plain(const char* name, const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor._is_zerotensor()) return;
-  if ((tensor.key_set() & at::kTensorSubclassLike).empty()) check_storage(name, tensor);
+  if (tensor.defined() && is_plain(tensor) && !tensor._is_zerotensor()) check_storage(name, tensor);
 }
 
 at::SymDimVector check_user_call(const UserCall& call) {
@@ -113,7 +123,7 @@ at::SymDimVector check_user_call(const UserCall& call) {
     if (call.mask.dim() > 0 || !call.mask.is_cpu()) check_device("attn_mask", call.mask, call.query);
     at::SymDimVector scores = shape;
     scores.append({call.query.sym_size(-2), call.key.sym_size(-2)});
-    check_fits_scores("attn_mask", call.mask, scores);
+    check_fits_scores("attn_mask", call.mask.sym_sizes(), scores);
   }
   return shape;
 }
@@ -145,17 +155,12 @@ Sizes check_call(const Call& call) {
       call.packed() ? check_packing(call) : Sizes{query.size(0), query.size(1), query.size(2), key.size(2)};
   check_limits(call, sizes);
   const c10::SymInt scores[] = {sizes.batch, sizes.heads, sizes.queries, sizes.keys};
-  if (call.mask.defined()) {
-    TORCH_CHECK(call.mask.scalar_type() == at::kBool, "sdpa_memeff: expected mask to be bool, but it is ",
-                call.mask.scalar_type());
-    check_device("mask", call.mask, query);
-    check_fits_scores("mask", call.mask, scores);
-  }
+  if (call.mask.defined()) check_mask(call, scores);
   if (call.bias.defined()) {
     TORCH_CHECK(is_bias_dtype(call.bias, query), "sdpa_memeff: expected bias to be float32 or of query's dtype, ",
                 query.scalar_type(), ", but it is ", call.bias.scalar_type());
     check_device("bias", call.bias, query);
-    check_fits_scores("bias", call.bias, scores);
+    check_fits_scores("bias", call.bias.sym_sizes(), scores);
   }
   return sizes;
 }

@@ -36,6 +36,14 @@ class CpuBackend final : public Backend {
     return host_random_state(generator.get<at::CPUGeneratorImpl>()->random64(), 0);
   }
 
+  std::optional<uint64_t> generator_fingerprint() const override {
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const std::lock_guard lock(generator.mutex());
+    at::mt19937 copy = generator.get<at::CPUGeneratorImpl>()->engine();
+    const uint64_t high = copy();
+    return high << 32 | copy();
+  }
+
   void forward(const ForwardParams& params) const override { cpu::forward(params); }
   void backward(const BackwardParams& params) const override { cpu::backward(params); }
   void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys,
@@ -43,6 +51,9 @@ class CpuBackend final : public Backend {
     cpu::fill_dropout_uniforms(uniforms, batch_heads, queries, keys, dropout);
   }
   void copy_scores(const at::Tensor& from, const at::Tensor& to) const override { to.copy_(from); }
+  void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const override {
+    cpu::pack_mask(from, to, batch, heads, queries, keys);
+  }
   cuda::Description describe(const Problem&, bool) const override { return {"cpu", cpu::kQueryTile, cpu::kKeyTile, 1}; }
 
   // PyTorch exports only its whole CPU chooser, which warns and throws when nothing is left to choose.

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/hash.h>
 #include <cuda.h>
 
 #include <algorithm>
@@ -134,6 +135,14 @@ class CudaBackend final : public Backend {
     return saved;
   }
 
+  std::optional<uint64_t> generator_fingerprint() const override {
+    const DeviceScope scope(index_);
+    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) return std::nullopt;
+    at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(index_);
+    const std::lock_guard lock(generator.mutex());
+    return c10::twang_mix64(c10::twang_mix64(generator.current_seed()) + generator.get_offset());
+  }
+
   void forward(const ForwardParams& params) const override { run(cuda::forward, params); }
   void backward(const BackwardParams& params) const override { run(cuda::backward, params); }
 
@@ -147,6 +156,13 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(index_);
     const auto size = [&](int dim) { return static_cast<int>(to.size(dim)); };
     cuda::copy_scores(score_view(from), score_view(to), size(0), size(1), size(2), size(3), scope.stream());
+  }
+
+  void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const override {
+    const DeviceScope scope(index_);
+    Scratch scratch;
+    cuda::pack_mask(from, to, batch, heads, queries, keys,
+                    {.device = device_, .stream = scope.stream(), .allocator = &scratch});
   }
 
   cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const override {

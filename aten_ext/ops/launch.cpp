@@ -23,6 +23,13 @@ at::Tensor empty_rows(const Backend& backend, const at::Tensor& like, int64_t ch
                        like.scalar_type());
 }
 
+at::Tensor empty_output(const Backend& backend, const Call& call) {
+  const at::Tensor& query = call.query;
+  if (call.out_strides.empty()) return empty_rows(backend, query, call.value.size(3));
+  return backend.empty({query.size(0), query.size(1), query.size(2), call.value.size(3)}, call.out_strides,
+                       query.scalar_type());
+}
+
 at::Tensor empty_logsumexp(const Backend& backend, const Sizes& sizes, bool wanted) {
   const int64_t shape[] = {sizes.batch, sizes.heads, wanted ? round_up(sizes.queries, kLogsumexpPadding) : 0};
   return backend.empty(shape, c10::contiguous_strides(shape), at::kFloat);
@@ -75,7 +82,7 @@ Problem problem_of(const Call& call, const Sizes& sizes, const Dropout& dropout,
                                               .key_rows = narrow(key_rows),
                                               .unverified = call.has_unchecked_bounds()},
           .band = call.band,
-          .mask = score_view(call.mask),
+          .mask = staging.mask(call.mask),
           .bias = score_view(call.bias),
           .dropout = dropout};
 }
@@ -119,7 +126,7 @@ Attended run_forward(const Call& call, bool keep_logsumexp) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sizes sizes = check_call(call);
   const Backend& backend = backend_for(call.query.device());
-  Attended result{.out = empty_rows(backend, call.query, call.value.size(3)),
+  Attended result{.out = empty_output(backend, call),
                   .logsumexp = empty_logsumexp(backend, sizes, keep_logsumexp),
                   .random = backend.draw(call.dropout_p > 0)};
   if (!has_work(call, sizes)) {

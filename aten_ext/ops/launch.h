@@ -12,7 +12,7 @@
 namespace sdpa_memeff::ops {
 
 struct Attended {
-  at::Tensor out;        // [batch, heads, queries, value_dim], dense with the heads inside the queries.
+  at::Tensor out;        // [batch, heads, queries, value_dim]
   at::Tensor logsumexp;  // [batch, heads, queries rounded up to 32], or of length 0 if it was not asked for.
   RandomState random;
 };

@@ -1,6 +1,5 @@
 #include "ops/masks.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <c10/util/strides.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -17,17 +16,13 @@ namespace {
 constexpr int64_t kMaskStrideAlignment = 8;  // Elements: 16 bytes of a 16-bit mask, and what Inductor asks for.
 constexpr uintptr_t kMaskStartAlignment = 16;
 
-// Whether the mask holds real data that no tracer, mode or transform is watching.
-bool is_eager(const at::Tensor& mask) { return !at::isTensorSubclassLike(mask) && !under_transform(); }
-
 // Never adds a guard: a symbolic mask counts as aligned only if it is so at every size. The stride of a dimension of
 // size 1 means nothing to the kernels, but Inductor tests it too.
 bool has_aligned_strides(const at::Tensor& mask, bool eager) {
-  const auto known = [](const c10::SymInt& a, int64_t b) { return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b)); };
   for (int64_t dim = 0; dim < mask.dim() - 1; ++dim) {
-    if (!(eager && mask.size(dim) == 1) && !known(mask.sym_stride(dim) % kMaskStrideAlignment, 0)) return false;
+    if (!(eager && mask.size(dim) == 1) && !surely_same(mask.sym_stride(dim) % kMaskStrideAlignment, 0)) return false;
   }
-  return known(mask.sym_stride(-1), 1);
+  return surely_same(mask.sym_stride(-1), 1);
 }
 
 // On the CPU, Inductor copies an expanded argument of the efficient op at its full size. On CUDA it does so only for
@@ -53,16 +48,6 @@ struct AlignedCopy : torch::autograd::Function<AlignedCopy> {
     return gradients;
   }
 };
-
-// The same in ATen's own ops, for whoever is watching them. It adds at least one key, or a dynamic graph would have to
-// tell the lengths that need padding from those that do not.
-at::Tensor pad_and_slice(const at::Tensor& mask) {
-  const c10::SymInt keys = mask.sym_size(-1);
-  const at::Tensor padded =
-      at::constant_pad_nd_symint(mask, {0, kMaskStrideAlignment - keys % kMaskStrideAlignment}, 0);
-  // Padding keeps a heads-innermost layout, which it takes for channels-last.
-  return padded.contiguous().slice_symint(-1, 0, keys);
-}
 
 void warn_of_copy(const at::Tensor& mask) {
   static std::atomic<bool> warned = false;
@@ -93,16 +78,26 @@ at::Tensor unexpanded(const at::Tensor& mask) {
 // speed as it is, but Inductor would copy any unaligned mask at its expanded size for the backward pass.
 bool needs_padding(const at::Tensor& mask) {
   if (mask.dim() == 0 || same(mask.sym_size(-1), 1) || under_transform()) return false;
-  if (!is_eager(mask)) return !has_aligned_strides(mask, /*eager=*/false);
+  if (!is_concrete(mask)) return !has_aligned_strides(mask, /*eager=*/false);
   if (mask.scalar_type() == at::kBool || mask.numel() == 0 || mask.stride(-1) == 0) return false;
   return !has_aligned_strides(mask, /*eager=*/true) ||
          reinterpret_cast<uintptr_t>(mask.const_data_ptr()) % kMaskStartAlignment != 0;
 }
 
+// It adds at least one key, or a dynamic graph would have to tell the lengths that need padding from those that do not.
+at::Tensor pad_and_slice(const at::Tensor& mask) {
+  const c10::SymInt keys = mask.sym_size(-1);
+  // This is 8 - keys % 8. With a subtraction in it, a tracer cannot tell that sizes are positive, and guards on them.
+  const c10::SymInt padding = (keys + 1) * (kMaskStrideAlignment - 1) % kMaskStrideAlignment + 1;
+  const at::Tensor padded = at::constant_pad_nd_symint(mask, {0, padding}, 0);
+  // Padding keeps a heads-innermost layout, which it takes for channels-last.
+  return padded.contiguous().slice_symint(-1, 0, keys);
+}
+
 at::Tensor align(const at::Tensor& mask) {
   if (!needs_padding(mask)) return mask;
   const at::Tensor small = unexpanded(mask);
-  if (!is_eager(small)) return pad_and_slice(small);
+  if (!is_concrete(small) || under_mode()) return pad_and_slice(small);
   for (const int64_t size : small.sizes()) {
     TORCH_CHECK(size <= kMaxLength, "sdpa_memeff: the sizes of an unaligned mask are limited to ", kMaxLength,
                 ", but its shape is ", small.sizes());
@@ -113,17 +108,18 @@ at::Tensor align(const at::Tensor& mask) {
   return needs_gradient(small) ? AlignedCopy::apply(small) : aligned_copy(small);
 }
 
-at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key) {
+at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key, bool trains) {
   const c10::SymInt scores[] = {query.sym_size(0), query.sym_size(1), query.sym_size(2), key.sym_size(2)};
   // DTensor can only shard a mask of full size, and would gather it to pad it.
-  if (is_distributed(query)) return mask.expand_symint(scores);
+  if (is_dtensor(query)) return mask.expand_symint(scores);
   // Our op broadcasts for itself, so eager calls save the time of a view.
-  if (is_eager(mask)) return align(mask);
-  const at::Tensor aligned = align(unexpanded(mask));
+  if (is_concrete(mask)) return align(mask);
+  const bool will_be_copied = trains && mask.scalar_type() == at::kBool && is_tracing();  // See take_over_mask().
+  const at::Tensor aligned = will_be_copied ? unexpanded(mask) : align(unexpanded(mask));
   // A bias that keeps its size-1 dimensions gets its gradient summed over them in the kernel.
   if (needs_gradient(aligned) || under_transform()) return aligned;
-  const bool would_be_copied = is_compiling_for_cpu(aligned) || same(aligned.sym_size(-1), 1);
-  return would_be_copied ? aligned : aligned.expand_symint(scores);
+  const bool inductor_would_expand = is_compiling_for_cpu(aligned) || same(aligned.sym_size(-1), 1);
+  return inductor_would_expand ? aligned : aligned.expand_symint(scores);
 }
 
 at::Tensor empty_with_padded_rows(const at::Tensor& like, int64_t multiple) {

@@ -14,8 +14,11 @@ bool needs_padding(const at::Tensor& mask);
 // Takes up to four dimensions. Returns the same values with aligned rows, at the unexpanded size if it has to copy.
 at::Tensor align(const at::Tensor& mask);
 
-// What the shim passes to the efficient op for a mask. All three are 4-D.
-at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key);
+// A copy with aligned rows, made by ATen's own ops for whoever is watching them.
+at::Tensor pad_and_slice(const at::Tensor& mask);
+
+// What the shim passes to the efficient op for a mask. All three are 4-D. `trains` says that autograd will save it.
+at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key, bool trains);
 
 // Uninitialised and shaped like `like`, with each row starting at a multiple of so many elements.
 at::Tensor empty_with_padded_rows(const at::Tensor& like, int64_t multiple);

@@ -6,9 +6,9 @@
 namespace sdpa_memeff::ops {
 namespace {
 
-constexpr const char* kQueryStarts = "the query offsets (cu_seqlens_q)";
-constexpr const char* kKeyStarts = "the key offsets (cu_seqlens_k)";
-constexpr const char* kKeyCounts = "the key counts (seqlen_k)";
+constexpr const char* kQueryOffsetsName = "the query offsets (cu_seqlens_q)";
+constexpr const char* kKeyOffsetsName = "the key offsets (cu_seqlens_k)";
+constexpr const char* kKeyCountsName = "the key counts (seqlen_k)";
 
 void check_integers(const char* name, const at::Tensor& integers, int64_t count, const at::Tensor& query) {
   TORCH_CHECK(integers.scalar_type() == at::kInt && integers.dim() == 1 && integers.size(0) == count,
@@ -50,10 +50,10 @@ int64_t checked_longest(const char* name, const std::vector<Span>& spans, int64_
 // The least that the bound on the keys must be. PyTorch's forward pass ignores that bound, so callers pass anything.
 int64_t check_bounds(const Call& call, const Sizes& sizes) {
   if (call.query.is_cpu()) {
-    const int64_t queries = checked_longest(kQueryStarts, read_spans(call.query_starts, {}), call.query.size(2));
+    const int64_t queries = checked_longest(kQueryOffsetsName, read_spans(call.query_starts, {}), call.query.size(2));
     TORCH_CHECK(queries <= sizes.queries, "sdpa_memeff: expected the longest query length (max_seqlen_q) to be at ",
                 "least ", queries, ", but it is ", sizes.queries);
-    return checked_longest(call.key_counts.defined() ? "the key offsets plus counts (seqlen_k)" : kKeyStarts,
+    return checked_longest(call.key_counts.defined() ? "the key offsets plus counts (seqlen_k)" : kKeyOffsetsName,
                            read_spans(call.key_starts, call.key_counts), call.key.size(2));
   }
   if (!call.unverified || sizes.batch == 0) return 0;
@@ -70,9 +70,9 @@ Sizes check_packing(const Call& call) {
   TORCH_CHECK(call.query.size(0) == 1, "sdpa_memeff: expected packed sequences in a batch of 1, but the batch is ",
               call.query.size(0));
   const int64_t sequences = std::max<int64_t>(call.query_starts.numel() - 1, 0);
-  check_integers(kQueryStarts, call.query_starts, sequences + 1, call.query);
-  check_integers(kKeyStarts, call.key_starts, sequences + 1, call.query);
-  if (call.key_counts.defined()) check_integers(kKeyCounts, call.key_counts, sequences, call.query);
+  check_integers(kQueryOffsetsName, call.query_starts, sequences + 1, call.query);
+  check_integers(kKeyOffsetsName, call.key_starts, sequences + 1, call.query);
+  if (call.key_counts.defined()) check_integers(kKeyCountsName, call.key_counts, sequences, call.query);
   Sizes sizes{.batch = sequences,
               .heads = call.query.size(1),
               .queries = call.max_queries.value_or(call.query.size(2)),
@@ -89,7 +89,7 @@ void check_keys_are_disjoint(const Call& call) {
   std::erase_if(spans, [](const Span& span) { return span.begin == span.end; });
   std::ranges::sort(spans, {}, &Span::begin);
   const auto shared = std::ranges::adjacent_find(spans, [](const Span& a, const Span& b) { return b.begin < a.end; });
-  TORCH_CHECK(shared == spans.end(), "sdpa_memeff: gradients need sequences that share no key, but ", kKeyCounts,
+  TORCH_CHECK(shared == spans.end(), "sdpa_memeff: gradients need sequences that share no key, but ", kKeyCountsName,
               " give row ", shared[1].begin, " to two of them");
 }
 

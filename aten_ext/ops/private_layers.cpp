@@ -8,12 +8,23 @@
 
 #include "ops/arguments.h"
 #include "ops/python_hooks.h"
+#include "ops/saved_mask.h"
 
 namespace sdpa_memeff::ops {
 namespace {
 
 // Places among the forward op's arguments. The backward op ends with those before the last.
-enum Argument { kQuery, kKey, kValue, kBias = 4, kFirstOption = 8, kWantsLogsumexp = 16, kArgumentCount };
+enum Argument {
+  kQuery,
+  kKey,
+  kValue,
+  kMask,
+  kBias,
+  kQueryStarts,
+  kFirstOption = 8,
+  kWantsLogsumexp = 16,
+  kArgumentCount
+};
 constexpr size_t kResultCount = 4;
 
 c10::IValue* forward_arguments(c10::Stack& stack) { return &stack[stack.size() - kArgumentCount]; }
@@ -78,11 +89,20 @@ struct Attention : torch::autograd::Function<Attention> {
 
 namespace {
 
+// Autograd can save neither a mask that its caller may change, nor the offsets of a mask object from inference mode.
+void take_over_masks(c10::IValue* arguments) {
+  take_over_mask(arguments[kMask], Arguments(arguments, kMask), /*may_pack=*/arguments[kQueryStarts].isNone());
+  for (c10::IValue* offsets = arguments + kQueryStarts; offsets != arguments + kFirstOption; ++offsets) {
+    if (offsets->isTensor() && offsets->toTensor().is_inference()) *offsets = offsets->toTensor().clone();
+  }
+}
+
 void forward_with_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   c10::IValue* arguments = forward_arguments(*stack);
   const Arguments tensors(arguments, kFirstOption);
   if (!wants_any_derivative(tensors)) return call_below_autograd(op, keys, *stack);
   arguments[kWantsLogsumexp] = true;
+  if (wants_gradient(tensors)) take_over_masks(arguments);
   if (wants_tangent(tensors) || under_transform()) return call_python("sdpa_memeff::derive_attention", *stack);
 
   const auto own = [&](Argument place) -> at::Tensor { return arguments[place].toTensor(); };

@@ -9,10 +9,10 @@ void call_python(const char* name, c10::Stack& stack) {
       c10::DispatchKey::CompositeImplicitAutograd, stack);
 }
 
-bool is_distributed(const at::Tensor& tensor) {
+bool is_dtensor(const at::Tensor& tensor) {
   if (!tensor.key_set().has(c10::DispatchKey::Python)) return false;
   c10::Stack stack{tensor};
-  call_python("sdpa_memeff::is_distributed", stack);
+  call_python("sdpa_memeff::is_dtensor", stack);
   return stack.back().toBool();
 }
 

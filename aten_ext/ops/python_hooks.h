@@ -12,7 +12,7 @@ namespace sdpa_memeff::ops {
 void call_python(const char* name, c10::Stack& stack);
 
 // Whether the tensor is a DTensor.
-bool is_distributed(const at::Tensor& tensor);
+bool is_dtensor(const at::Tensor& tensor);
 
 // Raises a UserWarning. One from C++ would go straight to stderr, past Python's filters, in a call through torch.ops.
 void warn_in_python(const std::string& message);

@@ -29,7 +29,7 @@ at::Tensor attend(const UserCall& call, c10::SymIntArrayRef leading) {
   const Folding folded(call, leading);
   const at::Tensor &query = folded.query, &key = folded.key;
   std::optional<at::Tensor> mask;
-  if (folded.mask.defined()) mask = prepare_mask(folded.mask, query, key);
+  if (folded.mask.defined()) mask = prepare_mask(folded.mask, query, key, call.may_need_gradients());
   return folded.unfold(std::get<0>(at::_scaled_dot_product_efficient_attention(
       query, key, folded.value, mask, call.may_need_gradients(), call.dropout_p, call.is_causal, call.scale)));
 }

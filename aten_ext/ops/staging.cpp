@@ -12,6 +12,7 @@ void* address(const at::Tensor& tensor) { return const_cast<void*>(tensor.const_
 
 DType kernel_dtype(at::ScalarType dtype) {
   if (dtype == at::kBool) return DType::boolean;
+  if (dtype == kBitsDtype) return DType::bits;
   return dtype == at::kFloat ? DType::f32 : dtype == at::kHalf ? DType::f16 : DType::bf16;
 }
 
@@ -70,6 +71,12 @@ RowView Staging::output(const at::Tensor& tensor) {
       needs_copy(tensor) ? outputs_.emplace_back(Redirected{tensor, buffer_for(tensor)}).buffer : tensor;
   if (packed_) target.zero_();
   return view(target);
+}
+
+ScoreView Staging::mask(const at::Tensor& tensor) {
+  const ScoreView view = score_view(tensor);
+  if (view.dtype != DType::bits || view.has_aligned_rows()) return view;
+  return score_view(inputs_.emplace_back(tensor.clone(at::MemoryFormat::Contiguous)));
 }
 
 const int32_t* Staging::integers(const at::Tensor& tensor) {

@@ -31,6 +31,8 @@ class Staging {
   RowView input(const at::Tensor& tensor);
   // An undefined tensor gives an absent view. Rows that belong to no packed sequence become zeros.
   RowView output(const at::Tensor& tensor);
+  // Bits are copied if they have lost their alignment, as they may in a saved-tensor hook.
+  ScoreView mask(const at::Tensor& tensor);
   const int32_t* integers(const at::Tensor& tensor);
 
   // Call after the launch.

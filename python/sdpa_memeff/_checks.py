@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_memeff._ops import Call
+from sdpa_memeff._ops import BITS, Call
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 _MAX_LENGTH = 2**29
@@ -27,7 +27,7 @@ def check_call(call: Call) -> None:
         _expect(reach is None or reach >= 0, f"{name} to be at least 0", reach)
     _check_packing(call)
     _check_limits(call)
-    if call.mask is not None:
+    if call.mask is not None and call.mask.dtype != BITS:  # Bits were checked when they were packed.
         _expect(call.mask.dtype == torch.bool, "mask to be bool", call.mask.dtype)
         _check_fits_scores("mask", call.mask, call)
     if call.bias is not None:

@@ -56,10 +56,10 @@ def _correct_propagation(propagation: Any) -> None:
 PROPAGATION = Patch("torch.distributed.tensor._sharding_prop", _correct_propagation)
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def _is_dtensor(tensor: Tensor) -> bool:
     """Without importing DTensor's slow module."""
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def register(library: torch.library.Library) -> None:
-    define(library, "is_distributed(Tensor tensor) -> bool", _is_distributed)
+    define(library, "is_dtensor(Tensor tensor) -> bool", _is_dtensor)

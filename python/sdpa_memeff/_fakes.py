@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sdpa_memeff import _compile, _patches
 from sdpa_memeff._checks import check_call
-from sdpa_memeff._ops import BIAS_GRADIENT_PADDING, LOGSUMEXP_PADDING, Call, round_up
+from sdpa_memeff._ops import BIAS_GRADIENT_PADDING, BITS, LOGSUMEXP_PADDING, Call, round_up
 
 aten = torch.ops.aten
 _aten_metas = torch.library.Library("aten", "IMPL")
@@ -53,6 +53,10 @@ def _dropout_uniforms(like: Tensor, seed: Tensor, offset: Tensor, shape: Sequenc
     return like.new_empty(shape, dtype=torch.float32)
 
 
+def _pack_mask(mask: Tensor) -> Tensor:
+    return mask.new_empty(*mask.shape[:-1], round_up(mask.size(-1), 128) // 32, dtype=BITS)
+
+
 def _top_level_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor | None, ...]:
     return _empty_gradients(arguments[1:5], (True, True, True, arguments[10][3]))
 
@@ -87,5 +91,6 @@ def register(library: torch.library.Library) -> None:
         ("attention", _attention),
         ("attention_backward", _attention_backward),
         ("dropout_uniforms", _dropout_uniforms),
+        ("pack_mask", _pack_mask),
     ):
         torch.library.register_fake(f"sdpa_memeff::{name}", fake, lib=library)

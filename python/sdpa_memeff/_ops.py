@@ -14,6 +14,9 @@ ops = torch.ops.sdpa_memeff
 LOGSUMEXP_PADDING = 32
 BIAS_GRADIENT_PADDING = 16
 
+# The dtype of a mask that a forward pass has packed for its backward pass. Key k is bit k % 32 of word k // 32.
+BITS = torch.uint32
+
 
 class Call(NamedTuple):
     """The arguments of sdpa_memeff::attention, which are also the last ones of its backward op."""
@@ -38,8 +41,8 @@ class Call(NamedTuple):
     @classmethod
     def of_efficient_op(cls, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> "Call":
         """PyTorch's ops have one argument that is our mask or our bias, by its dtype."""
-        is_bool = mask is not None and mask.dtype == torch.bool
-        return cls(query, key, value, mask if is_bool else None, None if is_bool else mask, **options)
+        hides = mask is not None and mask.dtype in (torch.bool, BITS)
+        return cls(query, key, value, mask if hides else None, None if hides else mask, **options)
 
     @property
     def differentiable(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

@@ -76,7 +76,7 @@ COPIED = {  # With the number of elements in the copy.
 def test_these_masks_are_read_in_place_without_a_warning(make, device, layout):
     tensors = *make.qkv(2, 3, 20, 27, 8), IN_PLACE[layout](lambda *shape: torch.zeros(shape, device=device))
     assert warnings_of(lambda: sdpa(*tensors)) == [] and _ops.explain(*tensors).copies == []
-    assert saved_mask(*tensors).data_ptr() == tensors[3].data_ptr()
+    assert layout == "bool" or saved_mask(*tensors).data_ptr() == tensors[3].data_ptr()  # That one is saved as bits.
 
 
 @pytest.mark.parametrize("layout", COPIED)

@@ -1,0 +1,71 @@
+#include "ops/saved_mask.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/strides.h>
+#include <torch/library.h>
+
+#include "ops/backend.h"
+#include "ops/masks.h"
+#include "ops/staging.h"
+
+namespace sdpa_memeff::ops {
+namespace {
+
+bool is_packable(const at::Tensor& mask) {
+  return mask.scalar_type() == at::kBool && mask.dim() >= 1 && mask.dim() <= 4 && mask.numel() > 0 &&
+         std::ranges::max(mask.sizes()) <= kMaxLength && find_backend(mask.device());
+}
+
+at::Tensor pack_mask(const at::Tensor& mask) {
+  TORCH_CHECK(is_packable(mask), "sdpa_memeff: expected a bool mask of 1 to 4 dimensions, none of them empty");
+  check_storage("mask", mask);
+  const Backend& backend = backend_for(mask.device());
+  at::DimVector shape(mask.sizes());
+  shape.back() = bit_words(shape.back());
+  at::Tensor bits = backend.empty(shape, c10::contiguous_strides(shape), kBitsDtype);
+  const auto size = [&](int dim) { return -dim <= mask.dim() ? static_cast<int>(mask.size(dim)) : 1; };
+  backend.pack_mask(score_view(mask), static_cast<uint32_t*>(bits.mutable_data_ptr()), size(-4), size(-3), size(-2),
+                    size(-1));
+  return bits;
+}
+
+// A mode gets bits too, because a checkpoint must save the same tensors whether or not one watches its recomputation.
+at::Tensor pack_visibly(const at::Tensor& mask) {
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_memeff::pack_mask", "").typed<decltype(pack_mask)>();
+  return under_mode() ? op.call(mask) : pack_mask(mask);
+}
+
+at::Tensor own_copy(const at::Tensor& mask, Arguments operands, bool may_pack) {
+  if (is_tracing()) return pad_and_slice(with_rank(mask, 1));  // A compiler would drop a clone.
+  const at::Tensor& key = operands[1].toTensor();
+  // Bits do not tell how many keys they stand for, so a mask of another width stays bool, for the op to judge.
+  const bool packs = may_pack && is_concrete(mask) && !any_tensor(operands, std::not_fn(is_plain)) &&
+                     is_packable(mask) && key.dim() == 4 && mask.size(-1) == key.size(2);
+  return packs ? pack_visibly(mask) : mask.clone();
+}
+
+}  // namespace
+
+void take_over_mask(c10::IValue& argument, Arguments operands, bool may_pack) {
+  if (!argument.isTensor() || argument.toTensor().scalar_type() != at::kBool) return;
+  const at::Tensor mask = argument.toTensor();
+  check_storage_if_plain("mask", mask);
+  const at::Tensor small = unexpanded(mask), copy = own_copy(small, operands, may_pack);
+  if (small.is_same(mask)) {
+    argument = copy;
+    return;
+  }
+  at::SymDimVector shape(mask.sym_sizes());
+  if (copy.scalar_type() == kBitsDtype) shape.back() = copy.size(-1);
+  argument = copy.expand_symint(shape);
+}
+
+TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
+  library.def("pack_mask(Tensor mask) -> Tensor");
+  for (const c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+    library.impl("pack_mask", torch::dispatch(key, TORCH_FN(pack_mask)));
+  }
+}
+
+}  // namespace sdpa_memeff::ops
