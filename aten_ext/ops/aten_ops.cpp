@@ -9,9 +9,11 @@
 #include <ATen/ops/_scaled_dot_product_efficient_attention_backward_cuda_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention_cuda_dispatch.h>
 #include <ATen/ops/empty_like.h>
-#include <torch/headeronly/version.h>
 
+#include "ops/handoff.h"
 #include "ops/launch.h"
+#include "ops/recomputation.h"
+#include "ops/stock.h"
 #include "ops/switch.h"
 
 namespace sdpa_memeff::ops {
@@ -27,18 +29,26 @@ using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 [[maybe_unused]] bool needs_our_kernel(const Tensor& query, const Tensor& key, const Tensor& value,
                                        const Tensor& bias) {
   if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return false;
-  constexpr bool kStockGroupsHeads = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
   const auto has_odd_rows = [](const Tensor& t) {
     return t.stride(3) != 1 || t.size(3) * t.element_size() % cuda::kRowAlignment != 0;
   };
   if (has_odd_rows(query) || has_odd_rows(key) || has_odd_rows(value)) return true;
-  if (key.size(1) != query.size(1) && !kStockGroupsHeads) return true;
+  if (key.size(1) != query.size(1) && !kStockEfficientGroupsHeads) return true;
   return bias.defined() && (bias.scalar_type() != query.scalar_type() ||
                             !bias.sizes().equals({query.size(0), query.size(1), query.size(2), key.size(2)}));
 }
 
-[[maybe_unused]] bool is_stock_forward(const Tensor& query) {
-  return query.is_cuda() && (StockKernelScope::is_on() || !(is_enabled() && has_kernels_for(query)));
+// A call with dropout that has not come through the shim, as from a compiled graph, may be a recomputation too.
+[[maybe_unused]] bool is_stock_forward(const Tensor& query, const Tensor& key, double dropout_p) {
+  if (!query.is_cuda()) return false;
+  if (!has_kernels_for(query)) return true;
+  if (HandoffScope::kernel() != Kernel::undecided) return HandoffScope::kernel() == Kernel::stock;
+  if (dropout_p == 0) return !is_enabled();
+  const DropoutCall call(query, key);
+  const Precedent precedent = call.precedent();
+  const bool ours = precedent.ours.value_or(precedent.enabled);
+  call.note(ours, /*has_node=*/at::GradMode::is_enabled());
+  return !ours;
 }
 
 // The dropout streams differ, so a backward pass goes to whoever ran its forward pass, whatever the switch says now.
@@ -60,14 +70,16 @@ using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 FourTensors top_level_forward(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
                               bool keep_logsumexp, double dropout_p, bool is_causal, std::optional<double> scale) {
   if constexpr (kWithCuda) {
-    if (is_stock_forward(query) &&
+    if (is_stock_forward(query, key, dropout_p) &&
         !(has_kernels_for(query) && needs_our_kernel(query, key, value, or_undefined(bias)))) {
+      const HandoffScope stock({.kernel = Kernel::stock});  // PyTorch's kernel calls the low-level op.
       return at::cuda::_scaled_dot_product_efficient_attention(query, key, value, bias, keep_logsumexp, dropout_p,
                                                                is_causal, scale);
     }
   }
-  Attended result =
-      run_forward(efficient_call(query, key, value, or_undefined(bias), dropout_p, is_causal, scale), keep_logsumexp);
+  Call call = efficient_call(query, key, value, or_undefined(bias), dropout_p, is_causal, scale);
+  call.out_strides = HandoffScope::out_strides(query);
+  Attended result = run_forward(call, keep_logsumexp);
   return {std::move(result.out), std::move(result.logsumexp), std::move(result.random.seed),
           std::move(result.random.offset)};
 }
@@ -134,7 +146,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt> low_level_f
     std::optional<int64_t> max_keys, double dropout_p, int64_t mask_type, bool keep_logsumexp,
     std::optional<double> scale, const OptionalTensor& key_counts, std::optional<int64_t> window_size) {
   if constexpr (kWithCuda) {
-    if (is_stock_forward(query)) {
+    if (is_stock_forward(query, key, dropout_p)) {
       auto results = at::cuda::_efficient_attention_forward(query, key, value, bias, query_starts, key_starts,
                                                             max_queries, max_keys, dropout_p, mask_type, keep_logsumexp,
                                                             scale, key_counts, window_size);
@@ -197,7 +209,7 @@ FourTensors low_level_backward(const Tensor& grad_out, const Tensor& query, cons
 // A score is kept where its number exceeds the probability of dropout.
 Tensor& fill_dropout_mask(Tensor& self, [[maybe_unused]] double dropout_p, int64_t seed, int64_t offset) {
   if constexpr (kWithCuda) {
-    if (is_stock_forward(self) && !(offset & kOffsetMark)) {
+    if (self.is_cuda() && !(is_enabled() && has_kernels_for(self)) && !(offset & kOffsetMark)) {
       return at::cuda::_fill_mem_eff_dropout_mask_(self, dropout_p, seed, offset);
     }
   }

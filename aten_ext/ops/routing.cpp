@@ -1,6 +1,6 @@
 #include "ops/routing.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
+#include <torch/library.h>
 
 #include <algorithm>
 #include <string>
@@ -8,7 +8,6 @@
 
 #include "ops/backend.h"
 #include "ops/stock.h"
-#include "ops/switch.h"
 
 namespace sdpa_memeff::ops {
 namespace {
@@ -27,8 +26,7 @@ plan::MaskKind mask_kind(std::optional<at::ScalarType> dtype) {
 
 plan::RouteFacts<c10::SymInt> facts_of(const UserCall& call) {
   const at::Tensor &query = call.query, &key = call.key, &value = call.value;
-  const bool is_eager = std::ranges::none_of(std::array{&query, &key, &value},
-                                             [](const at::Tensor* t) { return at::isTensorSubclassLike(*t); });
+  const bool is_eager = !under_mode() && is_plain(query) && is_plain(key) && is_plain(value);
   return {.compute_capability = backend_for(query.device()).compute_capability(),
           .fp32 = query.scalar_type() == at::kFloat,
           .head_dim = query.sym_size(-1),
@@ -75,21 +73,22 @@ bool is_dense(const at::Tensor& tensor) {
   return !tensor.defined() || (!tensor.is_nested() && tensor.layout() == at::kStrided);
 }
 
+bool is_dense(const UserCall& call) {
+  return is_dense(call.query) && is_dense(call.key) && is_dense(call.value) && is_dense(call.mask);
+}
+
 }  // namespace
 
-std::optional<Route> rule_out(const UserCall& call) {
+bool is_within_reach(const UserCall& call) { return is_dense(call) && has_kernels_for(call.query); }
+
+std::optional<Route> rule_out(const UserCall& call, bool enabled) {
   const auto stock = [](const char* reason) { return Route{.ours = false, .reason = reason}; };
-  if (!is_enabled()) return stock("sdpa_memeff is disabled");
+  if (!enabled) return stock("sdpa_memeff is disabled");
   if (!is_switched_on(StockBackend::efficient)) return stock("the efficient backend is switched off");
-  if (!is_dense(call.query) || !is_dense(call.key) || !is_dense(call.value) || !is_dense(call.mask)) {
-    return stock("PyTorch chooses the backend for nested and sparse tensors");
-  }
+  if (!is_dense(call)) return stock("PyTorch chooses the backend for nested and sparse tensors");
   if (!is_supported_dtype(call.query.scalar_type())) return stock("the dtype is not float32, float16 or bfloat16");
   if (find_backend(call.query.device())) return std::nullopt;
   if (!call.query.is_cuda()) return stock("the device is neither the CPU nor a CUDA GPU");
-  if constexpr (!kWithCuda) {
-    TORCH_WARN_ONCE("sdpa_memeff: this build has no CUDA kernels, so PyTorch handles CUDA tensors. ", kHowToGetCuda);
-  }
   return stock("this build has no kernels for the GPU");
 }
 

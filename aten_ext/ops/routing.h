@@ -10,8 +10,11 @@ namespace sdpa_memeff::ops {
 
 using plan::Route;
 
+// Whether our kernels could run the call if it is well formed, whatever the switch and the flags say.
+bool is_within_reach(const UserCall& call);
+
 // The route of a call that we may not take, however well formed it is.
-std::optional<Route> rule_out(const UserCall& call);
+std::optional<Route> rule_out(const UserCall& call, bool enabled);
 
 // The route of any other call, once it has been checked.
 Route choose(const UserCall& call);

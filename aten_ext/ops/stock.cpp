@@ -49,19 +49,52 @@ void settle_priority_order(const UserCall& call) {
 }
 
 // A tensor with no data, for a predicate to look at. No mode or tracer sees it being made.
-at::Tensor stand_in(const at::Tensor& like, bool requires_grad) {
+at::Tensor stand_in(const at::Tensor& like, int64_t rank, bool requires_grad) {
   if (!like.defined()) return like;
+  at::SymDimVector sizes(like.sym_sizes()), strides(like.sym_strides());
+  while (std::ssize(sizes) < rank) {
+    strides.insert(strides.begin(), sizes.empty() ? 1 : sizes[0] * strides[0]);
+    sizes.insert(sizes.begin(), 1);
+  }
   const c10::DispatchKeySet keys(like.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(keys, like.dtype(), like.device());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sym_sizes(), like.sym_strides(), like.sym_storage_offset());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, like.sym_storage_offset());
   if (requires_grad && like.is_floating_point()) tensor.set_requires_grad(true);
   return tensor;
 }
 
-// PyTorch's predicates throw on a mask that lacks a dimension which they look at.
-bool ask(const UserCall& call, StockBackend backend) {
-  if (call.mask.defined() && call.mask.dim() < (backend == StockBackend::efficient ? 1 : 2)) return false;
-  return backend_for(call.query.device()).stock_accepts(backend, call);
+bool has_rank(const UserCall& call, int64_t rank) {
+  return call.query.dim() == rank && call.key.dim() == rank && call.value.dim() == rank;
+}
+
+bool is_given_a_batch(const UserCall& call) { return kStockFusesThreeDimensions && has_rank(call, 3); }
+
+bool surely_refuses(const UserCall& call, StockBackend backend) {
+  if (!has_rank(call, 4) && !is_given_a_batch(call)) return true;
+  // PyTorch's predicates would throw on a mask that lacks a dimension which they look at.
+  const int64_t fewest_mask_dims = is_given_a_batch(call) ? 0 : backend == StockBackend::efficient ? 1 : 2;
+  if (call.mask.defined() && call.mask.dim() < fewest_mask_dims) return true;
+  if (call.query.is_cpu()) return backend != StockBackend::flash || call.dropout_p > 0;
+  if (backend == StockBackend::efficient) return false;
+  return call.query.scalar_type() == at::kFloat || (backend == StockBackend::flash && call.mask.defined());
+}
+
+// The commonest calls, which every version of a backend accepts on every GPU that we have kernels for.
+bool surely_accepts(const UserCall& call, StockBackend backend) {
+  const at::Tensor &query = call.query, &key = call.key, &value = call.value;
+  const auto is_regular = [&](const at::Tensor& t) {
+    return is_plain(t) && t.numel() > 0 && t.size(0) == query.size(0) && t.size(3) % 8 == 0 && t.stride(3) == 1 &&
+           t.storage_offset() % 8 == 0;
+  };
+  if (!query.is_cuda() || !has_rank(call, 4) || !is_regular(query) || !is_regular(key) || !is_regular(value))
+    return false;
+  if (key.size(1) != value.size(1)) return false;
+  const bool grouped = key.size(1) != query.size(1);
+  if (backend == StockBackend::efficient) {
+    return !grouped && (!call.mask.defined() || surely_same(call.mask.sym_stride(-1), 1));
+  }
+  return backend == StockBackend::flash && (!grouped || call.enable_gqa) && query.size(3) == value.size(3) &&
+         query.size(3) <= 192 && (!call.is_causal || query.size(2) == key.size(2));
 }
 
 }  // namespace
@@ -96,13 +129,25 @@ bool is_switched_on(StockBackend backend) {
   return false;
 }
 
+Verdict foresee(const UserCall& call, StockBackend backend) {
+  if (!is_switched_on(backend)) return Verdict::refuses;
+  if (backend == StockBackend::math) return Verdict::accepts;
+  if (surely_refuses(call, backend)) return Verdict::refuses;
+  return surely_accepts(call, backend) ? Verdict::accepts : Verdict::unknown;
+}
+
 bool stock_accepts(const UserCall& call, StockBackend backend, bool trains) {
-  if (!is_switched_on(backend)) return false;
-  if (backend == StockBackend::math) return true;
-  if (call.dropout_p == 0) return ask(call, backend);
+  if (const Verdict verdict = foresee(call, backend); verdict != Verdict::unknown) return verdict == Verdict::accepts;
+  const Backend& device = backend_for(call.query.device());
+  const bool adds_batch = is_given_a_batch(call);
+  if (call.dropout_p == 0 && !adds_batch) return device.stock_accepts(backend, call);
+
   const at::AutoGradMode grad_mode(trains);
-  const at::Tensor query = stand_in(call.query, trains), mask = stand_in(call.mask, trains);
-  return ask({query, call.key, call.value, mask, call.dropout_p, call.is_causal, call.scale, call.enable_gqa}, backend);
+  const bool mask_trains = call.mask.defined() && (call.dropout_p > 0 ? trains : call.mask.requires_grad());
+  const at::Tensor query = stand_in(call.query, 4, trains), key = stand_in(call.key, 4, false),
+                   value = stand_in(call.value, 4, false), mask = stand_in(call.mask, adds_batch ? 4 : 0, mask_trains);
+  return device.stock_accepts(backend,
+                              {query, key, value, mask, call.dropout_p, call.is_causal, call.scale, call.enable_gqa});
 }
 
 }  // namespace sdpa_memeff::ops

@@ -1,6 +1,8 @@
 // What PyTorch's own backends would do with a call.
 #pragma once
 
+#include <torch/headeronly/version.h>
+
 #include <string>
 
 #include "ops/call.h"
@@ -10,6 +12,9 @@ namespace sdpa_memeff::ops {
 
 using plan::StockBackend;
 
+inline constexpr bool kStockEfficientGroupsHeads = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
+inline constexpr bool kStockFusesThreeDimensions = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14;
+
 const char* name_of(StockBackend backend);
 StockBackend backend_named(const std::string& name);
 
@@ -17,6 +22,10 @@ StockBackend backend_named(const std::string& name);
 plan::PriorityOrder priority_order(const UserCall& call);
 
 bool is_switched_on(StockBackend backend);
+
+// What can be said of a backend's answer without asking, and without a guard.
+enum class Verdict { refuses, unknown, accepts };
+Verdict foresee(const UserCall& call, StockBackend backend);
 
 // Whether the backend is switched on and would accept the call, if gradients were needed or if they were not. For a
 // call without dropout, `trains` must be what the call itself says.

@@ -5,6 +5,7 @@
 
 #include "ops/backend.h"
 #include "ops/quiet.h"
+#include "ops/recomputation.h"
 
 namespace sdpa_memeff::ops {
 namespace {
@@ -38,12 +39,18 @@ bool flip(std::atomic<bool>& state, bool on) {
   return state.exchange(on);
 }
 
+bool set_enabled(bool on) {
+  const bool before = flip(switches.enabled, on);
+  if (before != on) note_switch(on);
+  return before;
+}
+
 }  // namespace
 
 // Each setter returns the previous value.
 TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
   library.def("is_enabled() -> bool", [] { return is_enabled(); });
-  library.def("set_enabled(bool on) -> bool", [](bool on) { return flip(switches.enabled, on); });
+  library.def("set_enabled(bool on) -> bool", &set_enabled);
   library.def("set_observed(bool on) -> bool", [](bool on) { return flip(switches.observed, on); });
   library.def("set_force_portable(bool on) -> bool", [](bool on) { return switches.force_portable.exchange(on); });
   library.def("set_force_tiles(bool on) -> bool", [](bool on) { return switches.force_tiles.exchange(on); });

@@ -7,7 +7,6 @@
 #include <torch/library.h>
 
 #include <atomic>
-#include <utility>
 
 namespace sdpa_memeff::ops {
 
@@ -20,19 +19,6 @@ struct Switches {
 inline Switches switches;
 
 inline bool is_enabled() { return switches.enabled.load(std::memory_order_relaxed); }
-
-// While one that is `on` lives, this thread's forward passes go to PyTorch's kernels, as if we were off.
-class StockKernelScope {
- public:
-  explicit StockKernelScope(bool on) : before_(std::exchange(on_, on)) {}
-  ~StockKernelScope() { on_ = before_; }
-
-  static bool is_on() { return on_; }
-
- private:
-  static inline thread_local bool on_ = false;
-  bool before_;
-};
 
 // Each adds its kernels to a library of aten implementations for one dispatch key.
 void override_composite(torch::Library& library);
