@@ -24,17 +24,20 @@ target_compile_options(emulator PUBLIC -fno-strict-aliasing -Wall -Wno-unknown-p
 target_link_libraries(emulator PUBLIC ${CMAKE_DL_LIBS})
 
 set(sanitizers -fsanitize=address,alignment,bounds)
+# Calls runtime/access.cpp at each load and store. ThreadSanitizer itself is not linked.
+set(access_hooks -fsanitize=thread -fno-threadsafe-statics --param=tsan-instrument-func-entry-exit=0)
 
 # An object library of CUDA sources, compiled as C++.
 function(emulated_objects name sanitize)
   add_library(${name} OBJECT ${ARGN})
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE emulator)
-  target_compile_definitions(${name} PRIVATE "SDPA_MEMEFF_ARCHITECTURES=80,86,90,120")
   target_compile_options(${name} PRIVATE -Og -Wno-maybe-uninitialized)
   target_precompile_headers(${name} PRIVATE <cuda_runtime.h> <algorithm> <atomic> <cmath> <functional> <stdexcept> <string>)
   if(sanitize)
     target_compile_options(${name} PRIVATE -g1 ${sanitizers} -fno-sanitize-recover=all)
+  else()
+    target_compile_options(${name} PRIVATE ${access_hooks})
   endif()
 endfunction()
 
@@ -52,8 +55,9 @@ function(emulated_program name sanitize)
 endfunction()
 
 file(GLOB instructions CONFIGURE_DEPENDS "${root}/test/kernels/instructions/*.cu")
-emulated_objects(instructions OFF ${instructions} "${root}/aten_ext/cuda/launch.cpp")
+emulated_objects(instructions OFF ${instructions})
 emulated_program(instruction_check OFF instructions)
+target_sources(instruction_check PRIVATE "${root}/aten_ext/cuda/launch.cpp")
 
 file(GLOB driver CONFIGURE_DEPENDS "${root}/test/kernels/driver/*.cpp")
 list(FILTER driver EXCLUDE REGEX "measure\\.cpp$")
@@ -75,6 +79,14 @@ if(EMULATOR_SKIP)
   list(FILTER kernels EXCLUDE REGEX "${EMULATOR_SKIP}")
 endif()
 
+set(host ${kernels})
+list(FILTER host INCLUDE REGEX "\\.cpp$")
+list(REMOVE_ITEM kernels ${host})
+add_library(host OBJECT ${host})
+target_link_libraries(host PRIVATE emulator)
+target_compile_definitions(host PRIVATE "SDPA_MEMEFF_ARCHITECTURES=80,86,90,120")
+target_compile_options(host PRIVATE -Og -Wno-maybe-uninitialized)
+
 # Sanitizing triples the time to compile, so by default it covers the first and last row of each table of variants, and
 # the sources that are in no table.
 set(sampled "")
@@ -85,14 +97,12 @@ foreach(source IN LISTS kernels)
       continue()
     endif()
   endif()
-  if(source MATCHES "\\.cu$")
-    list(APPEND sampled "${source}")
-  endif()
+  list(APPEND sampled "${source}")
 endforeach()
 list(REMOVE_ITEM kernels ${sampled})
 
 emulated_objects(sample OFF ${sampled})
 emulated_objects(sanitized_sample ON ${sampled})
 emulated_objects(rest OFF ${kernels})
-emulated_program(kernel_check OFF sample rest driver)
-emulated_program(sanitized_kernel_check ON sanitized_sample rest driver)
+emulated_program(kernel_check OFF sample rest host driver)
+emulated_program(sanitized_kernel_check ON sanitized_sample rest host driver)

@@ -65,7 +65,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
 
 namespace sdpa_memeff::emulator {
 
-// Chooses the GPU to imitate: 80, 86, 89, 90, 100 or 120. `schedule` seeds the order in which warps take turns.
+// Chooses the GPU to imitate: 80, 86, 89, 90, 100 or 120. `schedule` seeds the order of blocks and warps.
 void configure(int compute_capability, int multiprocessors, unsigned schedule = 0);
 
 // Prints the address of each kernel launched so far, as `nm` shows it.

@@ -9,17 +9,19 @@ using namespace emulator;
 
 void copy_async(uint32_t to, const void* from, bool exists) {
   if (exists && reinterpret_cast<uintptr_t>(from) % 16) fail("copy_async's source is not aligned to 16 bytes");
-  if (this_block().awaits_previous_kernel) fail("copy_async before wait_for_previous_kernel()");
+  require_previous_kernel("copy_async");
   unsigned char* destination = this_block().shared.at(to, 16, 16, "copy_async");
   std::memset(destination, kPoison, 16);
-  this_thread().copies.push_back({destination, exists ? from : nullptr});
+  this_thread().copies.push_back({destination, exists ? from : nullptr, __builtin_return_address(0)});
 }
 
 static void land_copies(int least_age) {
   constexpr Chunk kZeros{};
   std::erase_if(this_thread().copies, [&](const AsyncCopy& copy) {
-    if (copy.age >= least_age) copy_global(copy.to, copy.from ? copy.from : &kZeros, 16);
-    return copy.age >= least_age;
+    if (copy.age < least_age) return false;
+    copy_global(copy.to, copy.from ? copy.from : &kZeros, 16);
+    note_shared_access(Access::store, copy.to, 16, copy.site);
+    return true;
   });
 }
 

@@ -2,6 +2,7 @@
 #include "cuda/ptx/barrier.cuh"
 
 #include <algorithm>
+#include <bit>
 
 #include "runtime/machine.h"
 
@@ -12,11 +13,16 @@ namespace {
 constexpr uint64_t kMBarrierMark = 0xffba7ffe'ffba7ffe;
 constexpr int kMBarrierLimit = (1 << 20) - 1;  // Of arrivals, and of bytes.
 
-bool try_complete(NamedBarrier& barrier) {
+// `last` is the thread whose arrival this is, if it waits too.
+bool try_complete(NamedBarrier& barrier, const Thread* last) {
   if (barrier.arrived < (barrier.expected ? barrier.expected : this_block().alive)) return false;
   barrier.arrived = 0;
   barrier.last_any = barrier.any;
   barrier.any = false;
+  uint32_t warps = last ? 1u << last->index / 32 : 0;
+  for (const Thread* waiter : barrier.waiters) warps |= 1u << waiter->index / 32;
+  for (; warps; warps &= warps - 1) this_block().order.acquire(std::countr_zero(warps), barrier.clock);
+  barrier.clock = {};
   wake_all(barrier.waiters);
   return true;
 }
@@ -33,7 +39,9 @@ bool arrive(int id, int expected, bool wait, bool predicate = false) {
   barrier.expected = expected;
   barrier.any |= predicate;
   ++barrier.arrived;
-  if (!try_complete(barrier) && wait) suspend(barrier.waiters, Wait::named_barrier, id);
+  this_block().order.arrive(this_warp(), barrier.clock);
+  if (!try_complete(barrier, wait ? &this_thread() : nullptr) && wait)
+    suspend(barrier.waiters, Wait::named_barrier, id);
   return barrier.last_any;
 }
 
@@ -48,6 +56,7 @@ MBarrierState& state_of(const ptx::MBarrier& barrier) {
 void try_complete(MBarrierState& barrier) {
   if (barrier.missing_arrivals || barrier.missing_bytes) return;
   ++barrier.phase;
+  barrier.completed = barrier.arrived;
   barrier.missing_arrivals = barrier.arrivals;
   wake_all(barrier.waiters);
 }
@@ -56,7 +65,7 @@ void try_complete(MBarrierState& barrier) {
 
 void finish_syncthreads() {
   NamedBarrier& barrier = this_block().named_barriers[0];
-  if (barrier.arrived) try_complete(barrier);
+  if (barrier.arrived) try_complete(barrier, nullptr);
 }
 
 bool land_awaited_loads() {
@@ -106,6 +115,7 @@ void mbarrier_arrive(MBarrier& barrier) {
          state.phase, shared_address(&barrier) - SharedMemory::kBase, state.missing_bytes);
   }
   --state.missing_arrivals;
+  this_block().order.arrive(this_warp(), state.arrived);
   try_complete(state);
 }
 
@@ -120,6 +130,7 @@ void mbarrier_wait(MBarrier& barrier, uint32_t parity) {
   if (parity > 1) fail("a parity is 0 or 1, not %u", parity);
   MBarrierState& state = state_of(barrier);
   while (state.phase % 2 == parity) suspend(state.waiters, Wait::mbarrier, shared_address(&barrier), parity);
+  this_block().order.acquire(this_warp(), state.completed);
 }
 
 void set_registers(int registers) {

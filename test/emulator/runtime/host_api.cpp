@@ -1,7 +1,5 @@
 // The CUDA runtime's host functions.
 #include <cuda.h>
-#include <cxxabi.h>
-#include <dlfcn.h>
 
 #include <cstdio>
 #include <stdexcept>
@@ -17,22 +15,21 @@ constexpr int kDefaultSharedMemory = 48 * 1024;
 cudaError_t last_error = cudaSuccess;
 std::string last_report;
 std::map<const void*, int> reserved_shared_memory;
+std::map<const char*, size_t> allocations;
 
 cudaError_t report(cudaError_t error, std::string text) {
   last_report = std::move(text);
   return last_error = error;
 }
 
-std::string name_of(const void* kernel) {
-  Dl_info symbol;
-  if (!dladdr(kernel, &symbol) || symbol.dli_saddr != kernel) return "a kernel with internal linkage";
-  char* readable = abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr);
-  const std::string name = readable ? readable : symbol.dli_sname;
-  std::free(readable);
-  return name;
-}
-
 }  // namespace
+
+const void* allocation_at(const void* address) {
+  auto next = allocations.upper_bound(static_cast<const char*>(address));
+  if (next == allocations.begin()) return nullptr;
+  const auto [start, bytes] = *--next;
+  return address < start + bytes ? start : nullptr;
+}
 
 void configure(int compute_capability, int multiprocessors, unsigned schedule) {
   static const std::map<int, int> kKilobytes = {{80, 163}, {86, 99}, {89, 99}, {90, 227}, {100, 227}, {120, 99}};
@@ -66,7 +63,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const Kernel& kernel) {
   }
   const bool starts_early = config.numAttrs && config.attrs->val.programmaticStreamSerializationAllowed;
   const std::string failure = run_grid(kernel, blocks, threads, shared_bytes, starts_early);
-  return failure.empty() ? cudaSuccess : report(cudaErrorLaunchFailure, failure + "\n  in " + name_of(kernel.address));
+  return failure.empty() ? cudaSuccess
+                         : report(cudaErrorLaunchFailure, failure + "\n  in " + function_at(kernel.address));
 }
 
 }  // namespace sdpa_memeff::emulator
@@ -90,10 +88,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 }
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
-  return posix_memalign(pointer, 256, bytes) ? report(cudaErrorMemoryAllocation, "out of memory") : cudaSuccess;
+  if (posix_memalign(pointer, 256, bytes)) return report(cudaErrorMemoryAllocation, "out of memory");
+  allocations[static_cast<char*>(*pointer)] = bytes;
+  return cudaSuccess;
 }
 
 cudaError_t cudaFree(void* pointer) {
+  allocations.erase(static_cast<char*>(pointer));
   std::free(pointer);
   return cudaSuccess;
 }

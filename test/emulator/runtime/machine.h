@@ -13,6 +13,7 @@
 #include "cuda/context.h"
 #include "cuda/ptx/wgmma.cuh"
 #include "runtime/fiber.h"
+#include "runtime/proxy_order.h"
 #include "runtime/shared_memory.h"
 
 namespace sdpa_memeff::emulator {
@@ -40,7 +41,8 @@ struct Groups {
 struct AsyncCopy {
   unsigned char* to;
   const void* from;  // Null for zeros.
-  int age = 0;       // How many groups have ended since it was issued.
+  const void* site;
+  int age = 0;  // How many groups have ended since it was issued.
 };
 
 struct BulkStore {
@@ -79,6 +81,7 @@ struct Thread {
   Fiber fiber;
   Wait wait;
 
+  bool awaits_previous_kernel;
   const int* flag;
   std::vector<AsyncCopy> copies;
   Groups<Snapshot> unread_stores;
@@ -95,6 +98,7 @@ struct NamedBarrier {
   int arrived = 0;
   bool any = false;  // Whether a predicate was true, in this phase and in the last one.
   bool last_any = false;
+  Clock clock;  // Of this phase's arrivals.
   Waiters waiters;
 };
 
@@ -103,6 +107,7 @@ struct MBarrierState {
   int missing_arrivals;
   int64_t missing_bytes = 0;
   uint32_t phase = 0;
+  Clock arrived, completed;  // Of all arrivals, and of those in completed phases.
   Waiters waiters;
 };
 
@@ -128,11 +133,12 @@ struct Warpgroup {
 };
 
 struct Block {
-  Block(unsigned index, int threads, uint32_t shared_bytes);
+  Block(unsigned index, int threads, uint32_t shared_bytes, bool starts_early);
 
   unsigned index;
   int alive;
   SharedMemory shared;
+  ProxyOrder order;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
@@ -141,7 +147,8 @@ struct Block {
   std::vector<BulkLoad> loads;  // In flight, oldest first.
   int spare_registers = 0;
   Waiters register_waiters;
-  bool awaits_previous_kernel = false;
+  bool stalled = false;  // Until another block makes progress.
+  bool held = false;     // Until no other block can run.
 };
 
 struct Machine {
@@ -154,6 +161,7 @@ struct Machine {
 extern Machine machine;
 inline Block& this_block() { return *machine.block; }
 inline Thread& this_thread() { return *machine.thread; }
+inline int this_warp() { return machine.thread->index / 32; }
 
 // The runtime is not instrumented, but AddressSanitizer checks a memcpy that stays a call.
 inline void* (*volatile const copy_global)(void*, const void*, size_t) = std::memcpy;
@@ -168,7 +176,17 @@ void suspend(Waiters& waiters, Wait::Kind kind, int which = 0, int value = 0);
 void wake(Thread& thread);
 void wake_all(Waiters& waiters);
 
+// access.cpp
+enum class Access { load, store };
+void watch_accesses();  // Whenever the running thread changes, or has waited for the previous kernel.
+void note_shared_access(Access kind, const void* address, uint32_t bytes, const void* site);
+void require_previous_kernel(const char* access);
+
+// host_api.cpp
+const void* allocation_at(const void* address);  // The start of the device allocation that holds it, or null.
+
 // report.cpp
+std::string function_at(const void* code);
 [[gnu::format(printf, 1, 2)]] std::string format(const char* format, ...);
 std::string describe_waits(const Block& block);
 

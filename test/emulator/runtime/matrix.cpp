@@ -11,19 +11,19 @@ namespace {
 
 struct MatrixLane {
   uint32_t address;
+  const void* site;
   uint16_t halves[4][2];
 };
 
-enum class Direction { load, store };
-
-template <Direction kDirection, bool kTransposed>
+template <Access kAccess, bool kTransposed>
 void move_matrices(void* const (&operands)[32]) {
-  const char* name = kDirection == Direction::load ? "ldmatrix" : "stmatrix";
+  const char* name = kAccess == Access::load ? "ldmatrix" : "stmatrix";
   uint16_t* rows[32];
   for (int lane = 0; lane < 32; ++lane) {
     if (!operands[lane]) fail("%s needs the whole warp", name);
-    const uint32_t address = static_cast<MatrixLane*>(operands[lane])->address;
-    rows[lane] = reinterpret_cast<uint16_t*>(this_block().shared.at(address, 16, 16, name));
+    const MatrixLane& operand = *static_cast<MatrixLane*>(operands[lane]);
+    rows[lane] = reinterpret_cast<uint16_t*>(this_block().shared.at(operand.address, 16, 16, name));
+    note_shared_access(kAccess, rows[lane], 16, operand.site);
   }
   for (int lane = 0; lane < 32; ++lane) {
     for (int matrix = 0; matrix < 4; ++matrix) {
@@ -31,25 +31,25 @@ void move_matrices(void* const (&operands)[32]) {
         const int row = lane / 4, column = lane % 4 * 2 + half;
         uint16_t& in_memory = kTransposed ? rows[8 * matrix + column][row] : rows[8 * matrix + row][column];
         uint16_t& in_register = static_cast<MatrixLane*>(operands[lane])->halves[matrix][half];
-        kDirection == Direction::load ? in_register = in_memory : in_memory = in_register;
+        kAccess == Access::load ? in_register = in_memory : in_memory = in_register;
       }
     }
   }
 }
 
 template <bool kTransposed>
-void load(uint32_t (&to)[4], uint32_t address) {
-  MatrixLane lane{.address = address};
-  run_collective(~0u, move_matrices<Direction::load, kTransposed>, &lane);
+[[gnu::always_inline]] inline void load(uint32_t (&to)[4], uint32_t address) {
+  MatrixLane lane{.address = address, .site = __builtin_return_address(0)};
+  run_collective(~0u, move_matrices<Access::load, kTransposed>, &lane);
   std::memcpy(to, lane.halves, sizeof to);
 }
 
 template <bool kTransposed>
-void store(uint32_t address, const uint32_t (&from)[4]) {
+[[gnu::always_inline]] inline void store(uint32_t address, const uint32_t (&from)[4]) {
   require_capability(90, "stmatrix");
-  MatrixLane lane{.address = address};
+  MatrixLane lane{.address = address, .site = __builtin_return_address(0)};
   std::memcpy(lane.halves, from, sizeof from);
-  run_collective(~0u, move_matrices<Direction::store, kTransposed>, &lane);
+  run_collective(~0u, move_matrices<Access::store, kTransposed>, &lane);
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
-// Says what each warp of a deadlocked block is waiting for.
+// The words of a report: which function, and what each warp of a deadlocked block is waiting for.
+#include <cxxabi.h>
+#include <dlfcn.h>
+
 #include <cstdarg>
 #include <cstdio>
 
@@ -44,6 +47,15 @@ std::string format(const char* format_string, ...) {
   vsnprintf(text, sizeof text, format_string, arguments);
   va_end(arguments);
   return text;
+}
+
+std::string function_at(const void* code) {
+  Dl_info symbol;
+  if (!dladdr(code, &symbol) || !symbol.dli_sname) return format("the function at %p (see addr2line -Cf)", code);
+  char* readable = abi::__cxa_demangle(symbol.dli_sname, nullptr, nullptr, nullptr);
+  const std::string name = readable ? readable : symbol.dli_sname;
+  std::free(readable);
+  return name;
 }
 
 std::string describe_waits(const Block& block) {

@@ -1,7 +1,9 @@
 // Runs a grid, in the order most likely to show a missing wait.
 //
 // A warp runs until none of its lanes can, and the next one is drawn at random. Bulk loads land only when no warp can
-// run. Blocks start in index order, and one makes way for the next only while it waits for a flag in global memory.
+// run. Blocks start in index order, and the resident ones take turns at random too, in bursts of very uneven length, so
+// that any of them can overtake another. A burst also ends wherever a block signals to the others, and the block is
+// then sometimes held back until none of them can go on.
 #include <algorithm>
 #include <bit>
 #include <cstdarg>
@@ -20,6 +22,11 @@ Machine machine;
 
 namespace {
 
+// More blocks are started, up to one for each multiprocessor, only while all of these wait. Each costs its stacks.
+constexpr int kUsualResidents = 4;
+constexpr int kBurstLengths = 12;  // Powers of two, in turns of a warp. A tile of scores takes about a hundred.
+constexpr int kSignalsPerHold = 4;
+
 struct Failure {
   std::string report;
 };
@@ -28,16 +35,19 @@ Fiber scheduler;
 const Kernel* running_kernel;
 std::string thread_failure;
 std::minstd_rand turns;
+int burst_left;
 
 void enter(Fiber& from, Thread& thread) {
   machine.thread = &thread;
   threadIdx.x = thread.index;
+  watch_accesses();
   from.switch_to(thread.fiber);
 }
 
 void return_to_scheduler() {
   Thread& thread = this_thread();
   machine.thread = nullptr;
+  watch_accesses();
   thread.fiber.switch_to(scheduler);
 }
 
@@ -73,12 +83,16 @@ bool wake_flag_waiters(Block& block) {
   return woken;
 }
 
-// Returns whether anything happened.
+// Runs one burst. Returns whether anything happened.
 bool advance(Block& block) {
   machine.block = &block;
   blockIdx.x = block.index;
+  block.held = false;
   bool progress = false;
-  while (block.alive && (run_some_warp(block) || land_awaited_loads() || wake_flag_waiters(block))) progress = true;
+  for (burst_left = 1 << turns() % kBurstLengths; burst_left > 0 && block.alive; --burst_left) {
+    if (!run_some_warp(block) && !land_awaited_loads() && !wake_flag_waiters(block)) break;
+    progress = true;
+  }
   return progress;
 }
 
@@ -91,29 +105,41 @@ void retire(Block& block, std::vector<BulkStore>& unwritten) {
   for (Thread& thread : block.threads) finish_bulk_stores(thread, unwritten);
 }
 
+// Draws one of the blocks that may be able to run, or none, which stands for the next block to start.
+Block* draw_block(std::list<Block>& resident, bool more_to_start) {
+  const bool can_start = more_to_start && std::ssize(resident) < machine.device.multiprocessors;
+  std::vector<Block*> choices, held;
+  for (Block& block : resident) {
+    if (!block.stalled) (block.held ? held : choices).push_back(&block);
+  }
+  if (can_start && resident.size() < kUsualResidents) choices.push_back(nullptr);
+  if (choices.empty()) choices = held;
+  if (!choices.empty()) return choices[turns() % choices.size()];
+  if (can_start) return nullptr;
+  std::string report = "deadlock";
+  for (const Block& block : resident) report += describe_waits(block);
+  throw Failure{report};
+}
+
 void run_blocks(int blocks, int threads, int shared_bytes, bool starts_early) {
   std::list<Block> resident;
   std::vector<BulkStore> unwritten;
-  bool order_kept = false;
+  bool order_kept = false;  // Or the kernel after this one could overtake the one before.
   for (int next = 0; next < blocks || !resident.empty();) {
-    bool progress = false;
-    for (auto block = resident.begin(); block != resident.end();) {
-      progress |= advance(*block);
-      if (block->alive) {
-        ++block;
-        continue;
-      }
-      retire(*block, unwritten);
-      order_kept |= !block->awaits_previous_kernel;
-      block = resident.erase(block);
+    Block* block = draw_block(resident, next < blocks);
+    if (!block) {
+      resident.emplace_back(next++, threads, shared_bytes, starts_early);
+      continue;
     }
-    if (progress) continue;
-    if (next == blocks || std::ssize(resident) == machine.device.multiprocessors) {
-      std::string report = "deadlock";
-      for (const Block& block : resident) report += describe_waits(block);
-      throw Failure{report};
+    if (!advance(*block)) {
+      block->stalled = true;
+      continue;
     }
-    resident.emplace_back(next++, threads, shared_bytes).awaits_previous_kernel = starts_early;
+    for (Block& other : resident) other.stalled = false;
+    if (block->alive) continue;
+    retire(*block, unwritten);
+    order_kept |= !std::ranges::all_of(block->threads, &Thread::awaits_previous_kernel);
+    resident.remove_if([&](const Block& other) { return &other == block; });
   }
   if (!order_kept) throw Failure{"a kernel that starts early never called wait_for_previous_kernel()"};
   for (const BulkStore& store : unwritten) store.write(store.source.chunks);
@@ -121,10 +147,11 @@ void run_blocks(int blocks, int threads, int shared_bytes, bool starts_early) {
 
 }  // namespace
 
-Block::Block(unsigned index, int thread_count, uint32_t shared_bytes)
+Block::Block(unsigned index, int thread_count, uint32_t shared_bytes, bool starts_early)
     : index(index),
       alive(thread_count),
       shared(shared_bytes, index),
+      order(ceil_div(thread_count, 32), shared_bytes),
       threads(thread_count),
       warps(ceil_div(thread_count, 32)),
       warpgroups(thread_count / 128) {
@@ -133,6 +160,7 @@ Block::Block(unsigned index, int thread_count, uint32_t shared_bytes)
     threads[i].index = i;
     threads[i].lane = i % 32;
     threads[i].warp = &warp;
+    threads[i].awaits_previous_kernel = starts_early;
     threads[i].fiber.start(thread_main);
     warp.ready = warp.alive |= 1u << i % 32;
     warp.registers = std::min(65536 / thread_count / 8 * 8, 256);  // The most that ptxas can give it.
@@ -154,7 +182,7 @@ std::string run_grid(const Kernel& kernel, int blocks, int threads, int shared_b
 }
 
 void fail(const char* format_string, ...) {
-  char message[512];
+  char message[900];
   va_list arguments;
   va_start(arguments, format_string);
   vsnprintf(message, sizeof message, format_string, arguments);
@@ -182,6 +210,13 @@ void suspend(Wait::Kind kind, int which, int value) {
 void suspend(Waiters& waiters, Wait::Kind kind, int which, int value) {
   waiters.push_back(&this_thread());
   suspend(kind, which, value);
+}
+
+void yield_to_other_blocks() {
+  if (gridDim.x == 1) return;
+  burst_left = 0;
+  this_block().held = turns() % kSignalsPerHold == 0;
+  return_to_scheduler();
 }
 
 void wake(Thread& thread) {

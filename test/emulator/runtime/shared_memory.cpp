@@ -16,13 +16,17 @@ uint32_t margin() { return __asan_init ? 0 : 4096; }
 
 }  // namespace
 
-SharedMemory::SharedMemory(uint32_t bytes, unsigned block_index)
-    : bytes_(bytes), async_view_(bytes, block_index % 2 ? 0x3c : kPoison) {
+SharedMemory::SharedMemory(uint32_t bytes, unsigned block_index) : bytes_(bytes) {
   void* memory = nullptr;
   if (posix_memalign(&memory, 1024, bytes + margin())) throw std::bad_alloc();
   memory_.reset(static_cast<unsigned char*>(memory));
-  std::memset(memory, kPoison, bytes + margin());
-  std::copy(async_view_.begin(), async_view_.end(), memory_.get());
+  std::memset(data(), block_index % 2 ? 0x3c : kPoison, bytes);
+  std::memset(data() + bytes, kPoison, margin());
+}
+
+bool SharedMemory::contains(const void* pointer, size_t bytes) const {
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(memory_.get());
+  return offset < bytes_ && bytes <= bytes_ - offset;
 }
 
 uint32_t SharedMemory::address_of(const void* pointer) const {
@@ -45,21 +49,11 @@ bool SharedMemory::overrun() const {
   return std::count(end, end + margin(), kPoison) != margin();
 }
 
-void SharedMemory::write_async(uint32_t address, const Chunk& chunk, const char* user) {
-  std::memcpy(at(address, 16, 16, user), &chunk, 16);
-  std::memcpy(&async_view_[address - kBase], &chunk, 16);
-}
-
 Snapshot SharedMemory::read_async(std::vector<uint32_t> addresses, const char* user) {
-  if (fenced_) std::memcpy(async_view_.data(), data(), bytes_);
-  fenced_ = false;
   std::vector<Chunk> chunks(addresses.size());
   for (size_t i = 0; i < addresses.size(); ++i) {
-    const uint32_t offset = addresses[i] - kBase;
     std::memcpy(&chunks[i], at(addresses[i], 16, 16, user), 16);
-    if (std::memcmp(&chunks[i], &async_view_[offset], 16)) {
-      fail("%s reads shared offset %u, which was stored to with no fence_async_shared() since", user, offset);
-    }
+    this_block().order.check_async_read(this_warp(), addresses[i] - kBase, user);
   }
   return {std::move(addresses), std::move(chunks)};
 }
@@ -84,7 +78,7 @@ uint32_t shared_address(const void* pointer) { return this_block().shared.addres
 
 void fence_async_shared() {
   require_capability(90, "fence.proxy.async");
-  this_block().shared.fence();
+  this_block().order.fence(this_warp());
 }
 
 }  // namespace sdpa_memeff::ptx

@@ -32,13 +32,13 @@ class SharedMemory {
   SharedMemory(uint32_t bytes, unsigned block_index);
 
   unsigned char* data() { return memory_.get(); }
+  uint32_t size() const { return bytes_; }
+  bool contains(const void* pointer, size_t bytes) const;
   uint32_t address_of(const void* pointer) const;
   unsigned char* at(uint32_t address, uint32_t bytes, uint32_t alignment, const char* user);
   bool overrun() const;  // Whether something was stored just past the end.
 
-  // TMA and wgmma see ordinary stores only after a proxy fence.
-  void fence() { fenced_ = true; }
-  void write_async(uint32_t address, const Chunk& chunk, const char* user);
+  // For the running thread's wgmma or bulk store.
   Snapshot read_async(std::vector<uint32_t> addresses, const char* user);
   void check_unchanged(const Snapshot& snapshot, const char* user) const;
 
@@ -49,8 +49,6 @@ class SharedMemory {
 
   uint32_t bytes_;
   std::unique_ptr<unsigned char, Free> memory_;
-  std::vector<unsigned char> async_view_;
-  bool fenced_ = false;
 };
 
 }  // namespace sdpa_memeff::emulator

@@ -11,6 +11,7 @@ namespace sdpa_memeff::emulator {
 namespace {
 
 constexpr uint32_t kMapMark = 0x7e450a11;
+constexpr uint64_t kPoisonedChunk[2] = {~uint64_t{0}, ~uint64_t{0}};
 
 // What the emulator keeps in a CUtensorMap.
 struct TensorMap {
@@ -48,7 +49,19 @@ using Pieces = std::vector<Piece>;
 
 void check_issue(const char* instruction) {
   require_capability(90, instruction);
-  if (this_block().awaits_previous_kernel) fail("%s before wait_for_previous_kernel()", instruction);
+  require_previous_kernel(instruction);
+}
+
+// For a box with no element inside the tensor, an H200 touches the map's base, and faults if nothing is mapped there.
+// What lies before a tensor is a matter of luck, so the base must be in the allocation that holds the last element.
+void check_empty_box(const TensorMap& map, const std::array<int64_t, 4>& corner, const char* instruction) {
+  uintptr_t last = map.base + (map.sizes[0] - 1) * map.element_bytes;
+  for (int axis = 1; axis < 4; ++axis) last += (map.sizes[axis] - 1) * map.strides[axis];
+  if (allocation_at(reinterpret_cast<void*>(map.base)) == allocation_at(reinterpret_cast<void*>(last))) return;
+  fail(
+      "%s's box at {%ld, %ld, %ld, %ld} lies wholly outside a tensor of {%ld, %ld, %ld, %ld}, so the hardware touches "
+      "the map's base, which is not in the tensor's allocation",
+      instruction, corner[0], corner[1], corner[2], corner[3], map.sizes[0], map.sizes[1], map.sizes[2], map.sizes[3]);
 }
 
 Pieces cut_box(const CUtensorMap& encoded, std::array<int64_t, 4> corner, uint32_t shared, const char* instruction) {
@@ -77,6 +90,7 @@ Pieces cut_box(const CUtensorMap& encoded, std::array<int64_t, 4> corner, uint32
                         reinterpret_cast<unsigned char*>(global + first)});
     }
   }
+  if (std::ranges::none_of(pieces, &Piece::bytes)) check_empty_box(map, corner, instruction);
   return pieces;
 }
 
@@ -90,24 +104,24 @@ Pieces cut_range(const void* global, uint32_t shared, uint32_t bytes, const char
   return pieces;
 }
 
+void land(const Piece& piece) {
+  unsigned char* to = this_block().shared.at(piece.shared, 16, 16, "a bulk load");
+  if (std::memcmp(to, &kPoisonedChunk, 16)) {
+    fail("shared offset %u was written while a bulk load to it was in flight", piece.shared - SharedMemory::kBase);
+  }
+  std::memset(to, 0, 16);
+  if (piece.bytes) copy_global(to, piece.global, piece.bytes);
+}
+
 void start_load(Pieces pieces, const ptx::MBarrier& done) {
   Block& block = this_block();
   const uint32_t barrier = ptx::shared_address(&done), bytes = 16 * pieces.size();
   if (!block.mbarriers.contains(barrier)) fail("a bulk load counts on an uninitialised mbarrier");
-  Chunk poison;
-  std::memset(&poison, kPoison, sizeof poison);
-  for (const Piece& piece : pieces) block.shared.write_async(piece.shared, poison, "a bulk load");
-  block.loads.push_back({barrier, bytes, [&block, poison, pieces = std::move(pieces)] {
-                           for (const Piece& piece : pieces) {
-                             if (std::memcmp(block.shared.at(piece.shared, 16, 16, "a bulk load"), &poison, 16)) {
-                               fail("shared offset %u was written while a bulk load to it was in flight",
-                                    piece.shared - SharedMemory::kBase);
-                             }
-                             Chunk chunk{};
-                             if (piece.bytes) copy_global(&chunk, piece.global, piece.bytes);
-                             block.shared.write_async(piece.shared, chunk, "a bulk load");
-                           }
-                         }});
+  for (const Piece& piece : pieces) {
+    std::memset(block.shared.at(piece.shared, 16, 16, "a bulk load"), kPoison, 16);
+    block.order.check_async_write(this_warp(), piece.shared - SharedMemory::kBase, "a bulk load");
+  }
+  block.loads.push_back({barrier, bytes, [pieces = std::move(pieces)] { std::ranges::for_each(pieces, land); }});
 }
 
 void start_store(Pieces pieces, void (*write)(const Piece&, const Chunk&)) {

@@ -1,6 +1,8 @@
 // Broken kernels that a GPU may well forgive, and that the emulator must report.
 #ifdef SDPA_EMULATED
 
+#include <set>
+
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/global.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -13,10 +15,14 @@ using Body = void (*)();
 
 __global__ void run_body(const Body body) { body(); }
 
-void expect_report(const std::string& words, cuda::Launch shape, Body body) {
+void run(cuda::Launch shape, Body body) {
   shape.shared_bytes = 16384;
+  cuda::launch<run_body>(shape, body, nullptr);
+}
+
+void expect_report(const std::string& words, cuda::Launch shape, Body body) {
   try {
-    cuda::launch<run_body>(shape, body, nullptr);
+    run(shape, body);
   } catch (const std::runtime_error& error) {
     if (std::string(error.what()).find(words) != std::string::npos) return;
     throw;
@@ -104,6 +110,108 @@ TEST(fault_missing_proxy_fence) {
     __syncthreads();
     start_product(d);
   });
+}
+
+TEST(fault_proxy_fence_that_no_barrier_orders) {
+  expect_report("between it and warp 1's store", 64, [] {
+    if (threadIdx.x == 32) *shared<float>() = 1;
+    if (threadIdx.x == 0) ptx::fence_async_shared();
+    __syncthreads();
+    if (threadIdx.x == 0) ptx::bulk_reduce_add(global_memory, tile(), 16);
+  });
+}
+
+enum class Fence { none, before_load, after_load, in_refiller };
+
+// Warp 1 reads a buffer, and warp 0 then has TMA refill it.
+template <Fence kFence>
+void read_and_refill() {
+  ptx::MBarrier& done = make_barrier(64);
+  if (threadIdx.x >= 32) {
+    if (kFence == Fence::before_load) ptx::fence_async_shared();
+    global_memory[0] = *shared<float>();
+    if (kFence == Fence::after_load) ptx::fence_async_shared();
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  if (kFence == Fence::in_refiller) ptx::fence_async_shared();
+  ptx::mbarrier_arrive_expecting(done, 16);
+  ptx::bulk_load(tile(), global_memory, 16, done);
+  ptx::mbarrier_wait(done, 0);
+}
+
+TEST(fault_refill_overtakes_a_load) {
+  const std::string words = "which warp 1 released with no fence_async_shared() after its load";
+  expect_report(words, 64, read_and_refill<Fence::none>);
+  expect_report(words, 64, read_and_refill<Fence::before_load>);
+  expect_report(words, 64, read_and_refill<Fence::in_refiller>);
+  run({1, 64}, read_and_refill<Fence::after_load>);
+}
+
+CUtensorMap box_map;
+
+template <int kColumn, int kRow>
+void load_box() {
+  ptx::MBarrier& done = make_barrier(8192);
+  ptx::mbarrier_arrive_expecting(done, 1024);
+  ptx::tma_load(tile(), box_map, kColumn, kRow, 0, 0, done);
+  ptx::mbarrier_wait(done, 0);
+}
+
+TEST(fault_empty_box_touches_the_base) {
+  const DeviceVector<uint16_t> tensor(1010 * 64);
+  const MapShape shape = {{64, 1010, 1, 1}, {128, 128, 128}, {64, 8, 1, 1}, 128};
+  const CUtensorMap packed = make_map(tensor.data() - 1000 * 64, shape), dense = make_map(tensor.data(), shape);
+  box_map = packed;
+  expect_report("box at {64, 1000, 0, 0} lies wholly outside", 1, load_box<64, 1000>);
+  expect_report("box at {0, 1010, 0, 0} lies wholly outside", 1, load_box<0, 1010>);
+  run({1, 1}, load_box<56, 1009>);
+  box_map = dense;
+  run({1, 1}, load_box<64, 1010>);
+}
+
+// Every thread that touches global memory must have waited, whatever other blocks and warps have done.
+TEST(fault_access_before_the_previous_kernel_ends) {
+  const DeviceVector<float> vector(2);
+  static float* values;
+  values = vector.data();
+  const cuda::Launch shape = {.blocks = 2, .threads = 64, .starts_early = true};
+  const std::string words = "wait_for_previous_kernel() must come before an access to global memory";
+  expect_report(words, shape, [] {
+    *shared<float>() = values[0];
+    ptx::wait_for_previous_kernel();
+  });
+  expect_report(words, shape, [] {
+    if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
+    values[blockIdx.x] = 1;
+  });
+  expect_report(words, shape, [] {
+    if (threadIdx.x < 32) ptx::wait_for_previous_kernel();
+    values[blockIdx.x] = 1;
+  });
+  run(shape, [] {
+    ptx::wait_for_previous_kernel();
+    values[blockIdx.x] = 1;
+  });
+}
+
+// Two blocks draw two tickets each. A missing wait between blocks shows only if they can do so in any order.
+TEST(blocks_interleave_in_every_order) {
+  static int next, owners;
+  std::set<int> orders;
+  for (int schedule = 199; schedule >= 0; --schedule) {  // Ends with the default.
+    emulator::configure(90, 3, schedule);
+    next = owners = 0;
+    run({2, 1}, [] {
+      for (int draw = 0; draw < 2; ++draw) {
+        const int ticket = atomicAdd(&next, 1);
+        owners |= blockIdx.x << ticket;
+      }
+    });
+    orders.insert(owners);
+  }
+  expect_equal<int>("block 1's tickets", {orders.begin(), orders.end()},
+                    {0b0011, 0b0101, 0b0110, 0b1001, 0b1010, 0b1100});
 }
 
 TEST(fault_block_ends_early) {

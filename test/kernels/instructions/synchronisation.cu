@@ -94,7 +94,7 @@ TEST(acquire_and_release_order_blocks) {
 // Each block leaves a number and counts itself in state[0]. The last block adds up those of the others.
 __global__ void gather(int* const state) {
   const int others = gridDim.x - 1;
-  if (blockIdx.x < others) {
+  if (static_cast<int>(blockIdx.x) < others) {
     state[1 + blockIdx.x] = 10 << blockIdx.x;
     return ptx::release_adding(state, 2);
   }

@@ -26,6 +26,17 @@ enum class Reduction { bit_or, bit_and, add, max, min };
 int64_t reduce(unsigned mask, Reduction reduction, int64_t value);
 uint64_t shuffle_bits(unsigned mask, uint64_t bits, int source_lane);
 
+// After an atomic on an integer, which is how blocks draw items and tickets.
+void yield_to_other_blocks();
+
+template <class T>
+T exchange(T* to, T value) {
+  const T old = *to;
+  *to = value;
+  if constexpr (std::is_integral_v<T>) yield_to_other_blocks();
+  return old;
+}
+
 inline int lane() { return threadIdx.x % 32; }
 
 template <class T>
@@ -95,7 +106,7 @@ template <class T> T __ldcs(const T* from) { return *from; }
 template <class T> void __stcg(T* to, std::type_identity_t<T> value) { *to = value; }
 template <class T> void __stcs(T* to, std::type_identity_t<T> value) { *to = value; }
 
-template <class T> T atomicExch(T* to, std::type_identity_t<T> value) { const T old = *to; *to = value; return old; }
+template <class T> T atomicExch(T* to, std::type_identity_t<T> value) { return sdpa_memeff::emulator::exchange(to, value); }
 template <class T> T atomicAdd(T* to, std::type_identity_t<T> value) { return atomicExch(to, *to + value); }
 template <class T> T atomicOr(T* to, std::type_identity_t<T> value) { return atomicExch(to, *to | value); }
 template <class T> T atomicAnd(T* to, std::type_identity_t<T> value) { return atomicExch(to, *to & value); }
