@@ -3,7 +3,7 @@
 import sys
 from random import Random
 
-PATTERNS = ["causal", "window", "padding", "left_padding", "documents", "random", "tiles", "rows"]
+PATTERNS = ["causal", "window", "padding", "left_padding", "prefix", "documents", "random", "tiles", "rows"]
 ORDERS = ["aligned", "aligned", "dense", "transposed", "heads"]
 
 
@@ -40,8 +40,12 @@ def random_case(seed):
         case |= {"packed": "+".join(map(str, queries)), "packed_k": "+".join(map(str, keys)), "spare": pick([0, 5])}
         if sometimes(0.3):
             case["key_counts"] = "+".join(str(random.randint(0, count)) for count in keys)
+        if sometimes(0.5):
+            case |= {"max_q": pick([max(queries), max(queries), length()]), "max_k": pick([1, max(keys), length()])}
     else:
         case |= {"b": pick([1, 1, 2, 3]), "q": length(), "k": length()}
+        if sometimes(0.15):  # A step of decoding, with a cache that is partly filled.
+            case |= {"q": random.randint(1, 9), "k": random.randint(600, 1200), "unwritten": 256}
         if sometimes(0.1):
             case["shared_kv"] = pick(["b", "h", "bh"])
     if sometimes(0.4):
@@ -50,12 +54,17 @@ def random_case(seed):
         case["before"] = length()
     if sometimes(0.35):
         case |= {"mask": pick(PATTERNS), "mask_shape": shape(), "mask_order": pick(ORDERS), "mask_offset": pick([0, 1])}
+        case["bits"] = pick([0, 1])
     gradients = pick(["qkv", "qkv", "qkvl", "q", "kv", "v"])
     if sometimes(0.4):
         case |= {"bias": pick(["normal", "normal", "zero"]), "bias_shape": shape(), "bias_order": pick(ORDERS)}
         gradients += pick(["", "b"])
         if sometimes(0.5):
             case |= {"bias_hides": pick(PATTERNS), "bias_fill": pick(["-inf", "min"])}
+    if "unwritten" in case:
+        case |= {"mask": pick(["prefix", "padding"]), "mask_shape": pick(["bk", "bqk", "k"])}
+    if sometimes(0.3):
+        case["empty_lse"] = 0
     if sometimes(0.25):
         case["dropout"] = 0.2
     if sometimes(0.2):

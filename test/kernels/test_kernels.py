@@ -16,6 +16,14 @@ def family_of(line):
     return line.split("|")[1].split()[0]
 
 
+def unreached_kernels(checker, lines):
+    """Those that the output of --launched does not list."""
+    launched = {line.split()[1] for line in lines if line.startswith("launched")}
+    kernels = dict(KERNEL_SYMBOL.findall(run("nm", "--demangle", checker).stdout))
+    assert launched <= kernels.keys()
+    return sorted(kernels[address].replace("sdpa_memeff::", "") for address in kernels.keys() - launched)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
@@ -26,6 +34,41 @@ def test_cases(cases, family, target):
     if target == "emulator":
         families = [family_of(line) for line in lines[:-1]]
         assert families.count(family) > len(families) / 2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("cases", ["bits", "empty_rows", "unverified", "unwritten_keys"])
+def test_cases_in_every_form_of_kernel(cases, settings, target):
+    passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", settings)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_strips_ignore_unwritten_keys_behind_a_bias(target):
+    lines = passing_lines(program("kernel_check", target), CASES / "unwritten_keys_in_strips.cases")
+    assert all("| portable 16x16" in line for line in lines[:-1])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_packed_sequences_with_wide_or_unequal_heads(target):
+    passing_lines(program("kernel_check", target), CASES / "empty_boxes.cases", FAMILIES["hopper"], "exact=1")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_large_calls_use_tf32(family, target):
+    lines = passing_lines(program("kernel_check", target), CASES / "tf32.cases", FAMILIES[family])
+    assert float(re.search(r" out (\S+)", lines[0])[1]) > 1e-5
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_hopper_variant_refills_its_buffers(target):
+    checker = program("kernel_check", target)
+    lines = passing_lines(checker, "--launched", CASES / "refills.cases", FAMILIES["hopper"])
+    if target == "emulator":
+        # A variant's bf16 kernel, of DType 1, moves its data as the fp16 one does.
+        unreached = unreached_kernels(checker, lines)
+        assert [name for name in unreached if name.startswith("hopper::") and "(DType)1" not in name] == []
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -62,10 +105,7 @@ def test_every_kernel_runs(target):
     lines += passing_lines(checker, "--launched", CASES / "strip_variants.cases")
     lines += passing_lines(checker, "--launched", CASES / "utilities.cases")
     if target == "emulator":
-        launched = {line.split()[1] for line in lines if line.startswith("launched")}
-        kernels = dict(KERNEL_SYMBOL.findall(run("nm", "--demangle", checker).stdout))
-        assert launched <= kernels.keys()
-        unreached = sorted(kernels[address].replace("sdpa_memeff::", "") for address in kernels.keys() - launched)
+        unreached = unreached_kernels(checker, lines)
         assert not unreached, "no list of variants reaches:\n" + "\n".join(unreached)
 
 

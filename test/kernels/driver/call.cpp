@@ -54,6 +54,8 @@ std::vector<Sample> samples_of(const Case& c) {
   for (int b = 0; b < c.batch; ++b) {
     samples.push_back(c.packed() ? Sample{0, query_starts[b], key_starts[b], c.packed_queries[b], key_counts[b]}
                                  : Sample{b, 0, 0, c.queries, c.keys});
+    const bool scores_end = !c.mask.empty() || !c.bias.empty();
+    samples[b].overlong = samples[b].queries > c.queries || (samples[b].keys > c.keys && scores_end);
   }
   return samples;
 }
@@ -76,6 +78,7 @@ bool pattern_allows(const Case& c, const std::string& pattern, const ScoreLayout
   if (name == "random") return draw(index) % 2;
   if (name == "padding") return key < length();
   if (name == "left_padding") return key >= c.keys - length() && key <= query + c.keys - c.queries;
+  if (name == "prefix") return key < c.span + 37 * b;
   if (name == "documents") return (query + b + h) / c.span == (key + b + h) / c.span;
   if (name == "rows") return draw({b, h, query, 0}) % 4 && draw(index) % 8;
   if (name == "tiles") {
@@ -96,7 +99,7 @@ Dropout dropout_of(const Case& c) {
   return dropout;
 }
 
-Call::Call(const Case& c) : case_(c) {
+Call::Call(const Case& c) : case_(c), samples_(samples_of(c)) {
   context_.device = choose_device(c, 0);
   context_.settings = {c.deterministic, c.tf32, c.portable || c.compute_capability != 90, c.tiles};
   context_.stream = nullptr;
@@ -128,9 +131,41 @@ Dropout Call::capture(const Dropout& dropout) {
 
 void Call::make_packing() {
   const std::vector<int32_t> query_starts = starts_of(case_.packed_queries), key_starts = starts_of(case_.packed_keys);
-  params_.problem.packing = {upload(query_starts), upload(key_starts),
+  params_.problem.packing = {upload(query_starts),
+                             upload(key_starts),
                              case_.key_counts.empty() ? nullptr : upload(case_.key_counts),
-                             query_starts.back() + case_.spare_rows, key_starts.back() + case_.spare_rows};
+                             query_starts.back() + case_.spare_rows,
+                             key_starts.back() + case_.spare_rows,
+                             case_.unverified};
+}
+
+// 1 for the rows of K and V that hold numbers.
+Array Call::find_written_keys(Index sizes) const {
+  const Case& c = case_;
+  const auto is_seen = [&](int b, int h, int key) {
+    for (int query = 0; query < samples_[b].queries; ++query) {
+      const Index i = {b, h, query, key};
+      const bool masked = !c.mask.empty() && !pattern_allows(c, c.mask, c.mask_layout, i);
+      const bool hidden =
+          !c.bias_hides.empty() && c.bias_fill == -INFINITY && !pattern_allows(c, c.bias_hides, c.bias_layout, i);
+      if (band_allows(c, samples_[b], query, key) && !masked && !hidden) return true;
+    }
+    return false;
+  };
+  Array written(sizes);
+  for (int b = 0; b < c.batch; ++b) {
+    const Sample& sample = samples_[b];
+    for (int h = 0; h < c.heads; ++h) {
+      int end = sample.keys;
+      if (c.unwritten_after >= 0) {
+        while (end > 0 && !is_seen(b, h, end - 1)) --end;
+        end = smaller(end + c.unwritten_after, sample.keys);
+      }
+      const int key_head = h / (c.heads / c.key_heads);
+      for (int key = 0; key < end; ++key) written[{sample.batch, key_head, sample.key_start + key, 0}] = 1;
+    }
+  }
+  return written;
 }
 
 void Call::make_rows() {
@@ -144,19 +179,19 @@ void Call::make_rows() {
   const Layout layout{.order = c.layout == "bshd" ? Index{0, 2, 1, 3} : Index{0, 1, 2, 3},
                       .gaps = c.layout == "padded"};
 
-  std::vector<bool> used_queries(queries), used_keys(keys);
-  for (const Sample& sample : samples_of(c)) {
-    std::fill_n(used_queries.begin() + sample.query_start, sample.queries, true);
-    std::fill_n(used_keys.begin() + sample.key_start, sample.keys, true);
+  const Array written_keys = find_written_keys({key_batch, key_heads, keys, 1});
+  Array written_queries({1, 1, queries, 1});
+  for (const Sample& sample : samples_) {
+    std::fill_n(written_queries.values.begin() + sample.query_start, sample.queries, 1);
   }
   const auto input = [&](const char* name, Index sizes, Stream stream,
                          const std::function<double(double, int)>& shape) {
     Tensor& tensor = inputs.try_emplace(name, c.dtype, sizes, layout, c.exact).first->second;
-    const std::vector<bool>& used = stream == kKey || stream == kValue ? used_keys : used_queries;
+    const Array& written = stream == kKey || stream == kValue ? written_keys : written_queries;
     if (c.timed) {
       tensor.fill_quickly(seed_of(c, stream));
     } else {
-      tensor.fill([&](Index i) { return used[i[2]] ? shape(random_normal(seed_of(c, stream), i), i[3]) : NAN; });
+      tensor.fill([&](Index i) { return written[i] ? shape(random_normal(seed_of(c, stream), i), i[3]) : NAN; });
     }
     return tensor.rows();
   };
@@ -187,13 +222,30 @@ void Call::make_rows() {
   if (c.wants('k')) params_.grad_key = result("dk", {batch, c.key_heads, keys, c.head_dim});
   if (c.wants('v')) params_.grad_value = result("dv", {batch, c.key_heads, keys, c.value_dim});
   if (c.wants('l')) {
-    const std::vector<Sample> samples = samples_of(c);
     Tensor& tensor = inputs.try_emplace("dlse", DType::f32, stats, Layout{}, c.exact).first->second;
     tensor.fill([&](Index i) {
-      return i[3] < samples[i[0]].queries ? random_normal(seed_of(c, kGradLogsumexp), i) * c.grad_scale : NAN;
+      return i[3] < samples_[i[0]].queries ? random_normal(seed_of(c, kGradLogsumexp), i) * c.grad_scale : NAN;
     });
     params_.grad_logsumexp = tensor.stats();
   }
+}
+
+size_t Call::packed_mask_bytes() const {
+  const Index sizes = inputs.at("mask").sizes();
+  return sizeof(uint32_t) * sizes[0] * sizes[1] * sizes[2] * bit_words(case_.keys);
+}
+
+ScoreView Call::pack_mask(Buffer& to) const {
+  const Tensor& mask = inputs.at("mask");
+  const int batch = mask.sizes()[0], heads = mask.sizes()[1], queries = mask.sizes()[2];
+  cuda::pack_mask(mask.scores(), reinterpret_cast<uint32_t*>(to.data()), batch, heads, queries, case_.keys, context_);
+  const int64_t row = bit_words(case_.keys);
+  return {.data = to.data(),
+          .dtype = DType::bits,
+          .batch_stride = batch > 1 ? row * queries * heads : 0,
+          .head_stride = heads > 1 ? row * queries : 0,
+          .query_stride = queries > 1 ? row : 0,
+          .key_stride = 1};
 }
 
 void Call::make_scores() {
@@ -201,7 +253,8 @@ void Call::make_scores() {
   if (!c.mask.empty()) {
     Tensor& mask = inputs.emplace("mask", score_tensor(c, DType::boolean, c.mask_layout)).first->second;
     mask.fill([&](Index i) { return pattern_allows(c, c.mask, c.mask_layout, i); });
-    params_.problem.mask = mask.scores();
+    params_.problem.mask =
+        c.mask_in_bits ? pack_mask(tables_.emplace_back(packed_mask_bytes(), c.exact)) : mask.scores();
   }
   if (c.bias.empty()) return;
   Tensor& bias = inputs.emplace("bias", score_tensor(c, c.bias_dtype, c.bias_layout)).first->second;
@@ -248,7 +301,9 @@ class ReusedScratch final : public cuda::Allocator {
 }  // namespace
 
 void Call::forward() {
-  cuda::forward({problem(), params_.out, params_.logsumexp},
+  // The NaN of an overlong sequence must be the kernels' own.
+  if (std::ranges::any_of(samples_, &Sample::overlong)) results.at("out").fill([](Index) { return 0.f; });
+  cuda::forward({problem(), params_.out, params_.logsumexp, case_.empty_logsumexp},
                 ReusedScratch(forward_scratch_, case_.exact).lend_to(context_));
 }
 

@@ -15,6 +15,7 @@ namespace sdpa_memeff::check {
 struct Sample {
   int batch;  // The index in the first dimension of Q, K and V.
   int query_start, key_start, queries, keys;
+  bool overlong = false;  // Longer than the call allows for. Its output must be NaN, and its other results are void.
 };
 std::vector<Sample> samples_of(const Case& c);
 
@@ -39,6 +40,8 @@ class Call {
     return cuda::describe(problem(), case_.saves_logsumexp, context_.device, context_.settings);
   }
   bool scratch_margins_intact() const;
+  ScoreView pack_mask(Buffer& to) const;
+  size_t packed_mask_bytes() const;
 
   std::map<std::string, Tensor> inputs;   // q, k, v, mask, bias, do, dlse
   std::map<std::string, Tensor> results;  // out, lse, dq, dk, dv, dbias
@@ -47,10 +50,12 @@ class Call {
   void make_rows();
   void make_scores();
   void make_packing();
+  Array find_written_keys(Index sizes) const;
   Dropout capture(const Dropout& dropout);
   const int32_t* upload(const std::vector<int32_t>& values);
 
   const Case& case_;
+  const std::vector<Sample> samples_;
   cuda::Context context_;
   BackwardParams params_{};
   unsigned runs_ = 0;

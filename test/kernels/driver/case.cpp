@@ -14,24 +14,28 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   shared_kv=|b|h|bh              the dimensions of K and V with stride 0
   causal=0|1  before=N  after=N  bottom_right=0|1
   packed=N+N..  packed_k=packed  key_counts=N+N..  spare=0 (rows after the last sequence)
+  max_q=N  max_k=N               unverified longest lengths of packed sequences, which may be wrong
   mask=PATTERN  mask_shape=bqk  mask_order=dense|aligned|transposed|heads  mask_offset=0
+  bits=0|1                       both passes get the mask as pack_mask leaves it
   bias=normal|zero  bias_shape=hqk  bias_order=aligned  bias_offset=0  bias_dtype=dtype
   bias_hides=PATTERN  bias_fill=-inf|min|NUMBER
-    PATTERN is causal, window, padding, left_padding, documents, random, tiles, rows, all or nothing
-  span=k/4                       the size of a window, a document or a tile in a PATTERN
+    PATTERN is causal, window, padding, left_padding, prefix, documents, random, tiles, rows, all or nothing
+  span=k/4                       the size of a window, a prefix, a document or a tile in a PATTERN
+  unwritten=N                    K and V are NaN from N keys after the last one that any query sees
   dropout=0  captured=0|1        captured keeps the seed and offset on the device, as in a CUDA graph
   grads=qkv                      any of q, k, v, b (the bias) and l (through the logsumexp), or none
   lse=1|0  lse_multiple=32       whether the logsumexp is saved, and its padding
+  empty_lse=-inf|0               the logsumexp of a row that sees no key
   seed=0  magnitude=1 (of the scores)  shift=0 (of the scores)  v_scale=1  grad_scale=1
   skew=0                         scales the channels of Q by up to 2^+-N, and K's inversely
   family=auto|portable  deterministic=0|1  tf32=0|1
   tiles=0|1                      small calls run on the kernels meant for large ones
   sm=90|80|86|120                the emulated GPU; on a real one, the portable family within its shared memory
   multiprocessors=N              3 in the emulator
-  schedule=0                     seeds the order of warps in the emulator
+  schedule=0                     seeds the order of blocks and warps in the emulator
   repeat=1                       runs; results that are promised to repeat are compared (2 when deterministic)
   exact=0|1                      no margins around allocations, for a sanitizer
-  op=attention|uniforms|copy     fill_dropout_uniforms, or copy_scores on the mask or the bias
+  op=attention|uniforms|copy|pack    fill_dropout_uniforms, copy_scores on the mask or the bias, or pack_mask
   time=0|1                       on a GPU: measure instead of checking
 )";
 
@@ -51,6 +55,8 @@ std::vector<std::string> split(const std::string& text, char separator) {
 // Hands out each value once, so that what is left over is a misspelt key.
 struct Reader {
   Pairs pairs;
+
+  bool has(const std::string& key) const { return std::ranges::count(pairs, key, &Pairs::value_type::first); }
 
   std::string text(const std::string& key, const std::string& fallback = "") {
     const auto found = std::find_if(pairs.begin(), pairs.end(), [&](const auto& pair) { return pair.first == key; });
@@ -92,7 +98,7 @@ struct Reader {
   }
 
   std::string pattern(const std::string& key) {
-    return choice(key, "", "causal window padding left_padding documents random tiles rows all nothing");
+    return choice(key, "", "causal window padding left_padding prefix documents random tiles rows all nothing");
   }
 
   ScoreLayout layout(const std::string& name, const std::string& shape, const std::string& order) {
@@ -113,8 +119,9 @@ void read_sizes(Reader& read, Case& c) {
     if (std::ssize(c.packed_keys) != c.batch || (!c.key_counts.empty() && std::ssize(c.key_counts) != c.batch)) {
       throw std::invalid_argument("packed, packed_k and key_counts must be equally long");
     }
-    c.queries = *std::max_element(c.packed_queries.begin(), c.packed_queries.end());
-    c.keys = *std::max_element(c.packed_keys.begin(), c.packed_keys.end());
+    c.unverified = read.has("max_q") || read.has("max_k");
+    c.queries = read.number("max_q", std::ranges::max(c.packed_queries));
+    c.keys = read.number("max_k", std::ranges::max(c.packed_keys));
   } else {
     c.batch = read.number("b", 1);
     c.queries = read.number("q", 128);
@@ -139,6 +146,7 @@ void read_scores(Reader& read, Case& c) {
   c.band.bottom_right = read.number("bottom_right");
   c.mask = read.pattern("mask");
   c.mask_layout = read.layout("mask", "bqk", "dense");
+  c.mask_in_bits = read.number("bits");
   c.bias_hides = read.pattern("bias_hides");
   c.bias = read.choice("bias", c.bias_hides.empty() ? "" : "normal", "normal zero");
   c.bias_layout = read.layout("bias", "hqk", "aligned");
@@ -147,14 +155,16 @@ void read_scores(Reader& read, Case& c) {
   const float lowest = c.bias_dtype == DType::f16 ? -65504.f : c.bias_dtype == DType::bf16 ? -0x1.fep127f : -FLT_MAX;
   c.bias_fill = fill == "min" ? lowest : Reader::to_number("bias_fill", fill);
   c.span = read.number("span", ceil_div(c.keys, 4));
+  c.unwritten_after = read.number("unwritten", -1);
   c.dropout = read.number("dropout");
   c.captured = read.number("captured");
 }
 
 void read_run(Reader& read, Case& c) {
-  c.operation = read.choice("op", "attention", "attention uniforms copy");
+  c.operation = read.choice("op", "attention", "attention uniforms copy pack");
   c.saves_logsumexp = read.number("lse", 1);
   c.logsumexp_multiple = read.number("lse_multiple", 32);
+  c.empty_logsumexp = read.number("empty_lse", -INFINITY);
   c.gradients = read.text("grads", c.saves_logsumexp ? "qkv" : "none");
   if (c.gradients == "none") c.gradients.clear();
   if (c.gradients.find_first_not_of(c.bias.empty() ? "qkvl" : "qkvbl") != std::string::npos ||

@@ -22,24 +22,29 @@ struct Case {
   std::string operation;
 
   DType dtype;
-  int batch, heads, key_heads, queries, keys, head_dim, value_dim;
+  int batch, heads, key_heads, head_dim, value_dim;
+  int queries, keys;  // When packed, what the call claims to be the longest.
   float scale;
   std::string layout, shared_keys;
   Band band;
   std::vector<int> packed_queries, packed_keys, key_counts;
   int spare_rows;
+  bool unverified;
 
   std::string mask, bias, bias_hides;
   ScoreLayout mask_layout, bias_layout;
+  bool mask_in_bits;
   DType bias_dtype;
   float bias_fill;
   int span;
+  int unwritten_after;  // Negative if every key is written.
   double dropout;
   bool captured;
 
   std::string gradients;
   bool saves_logsumexp;
   int logsumexp_multiple;
+  float empty_logsumexp;
 
   unsigned seed;
   double magnitude, shift, value_scale, grad_scale;

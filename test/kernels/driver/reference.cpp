@@ -9,6 +9,11 @@ namespace {
 
 using Arrays = std::map<std::string, Array>;
 
+// Small calls must keep their accuracy even where TF32 is allowed.
+bool may_use_tf32(const Case& c) {
+  return c.tf32 && smaller(c.queries, c.keys) >= 256 && smaller(c.head_dim, c.value_dim) >= 32;
+}
+
 template <class Real>
 struct Matrix {
   int rows, columns;
@@ -66,7 +71,8 @@ class Head {
     for (int i = 0; i < sample_.queries; ++i) {
       Real highest = -INFINITY, &sum = sums[i];
       for (int j = 0; j < sample_.keys; ++j) highest = std::max(highest, scores(i, j));
-      if (highest == -INFINITY) highest = 0;
+      const bool empty = highest == -INFINITY;
+      if (empty) highest = 0;
       for (int j = 0; j < sample_.keys; ++j) sum += weights(i, j) = std::exp(scores(i, j) - highest);
       if (sum == 0) sum = 1;
       const Real logsumexp = highest + std::log(sum);
@@ -74,7 +80,7 @@ class Head {
       for (int j = 0; j < sample_.keys; ++j) {
         p_(i, j) = replayed ? std::exp(scores(i, j) - logsumexp) : weights(i, j) / sum;
       }
-      if (c_.saves_logsumexp) results["lse"][{b_, h_, 0, i}] = logsumexp;
+      if (c_.saves_logsumexp) results["lse"][{b_, h_, 0, i}] = empty ? c_.empty_logsumexp : logsumexp;
     }
     weights.each([&](int i, int j, Real& weight) { weight = operand(weight * keep_(i, j)); });
     out_ = weights * v_;
@@ -107,7 +113,7 @@ class Head {
   Real stored(Real value) const { return kExact ? value : round_to(c_.dtype, value); }
 
   Real operand(Real value) const {
-    if (kExact || c_.dtype != DType::f32 || !c_.tf32) return stored(value);
+    if (kExact || c_.dtype != DType::f32 || !may_use_tf32(c_)) return stored(value);
     return std::bit_cast<float>(std::bit_cast<uint32_t>(static_cast<float>(value)) & 0xffffe000);
   }
 
@@ -171,7 +177,7 @@ Arrays attend(const Case& c, const Call& call, const Arrays& inputs, std::map<st
   }
   const std::vector<Sample> samples = samples_of(c);
   for (int b = 0; b < c.batch; ++b) {
-    for (int h = 0; h < c.heads; ++h) {
+    for (int h = 0; h < c.heads && !samples[b].overlong; ++h) {
       Head<Real> head(c, dropout_of(c), inputs, samples[b], b, h);
       head.forward(results);
       if (!c.gradients.empty()) head.backward(results, cancelled);
@@ -185,6 +191,9 @@ Arrays attend(const Case& c, const Call& call, const Arrays& inputs, std::map<st
 Reference compute_reference(const Case& c, const Call& call) {
   Arrays inputs;
   for (const auto& [name, tensor] : call.inputs) inputs[name] = tensor.read();
+  for (const char* name : {"k", "v"}) {  // Unwritten keys must have no effect, so any number will do.
+    std::ranges::replace_if(inputs[name].values, [](double value) { return std::isnan(value); }, 0.);
+  }
   // The skew is in powers of two, so taking it out here and of the gradients changes no bit but the exponents.
   Array &q = inputs["q"], &k = inputs["k"];
   for_each_index(q.sizes, [&](Index i) { q[i] /= skew_of(c, i[3]); });

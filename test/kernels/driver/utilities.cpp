@@ -15,9 +15,28 @@ Verdict expect_values(const Tensor& actual, const std::function<double(Index)>& 
   return verdict;
 }
 
+Verdict verify_packed_mask(const Case& c, const Call& call) {
+  if (c.mask.empty()) throw std::runtime_error("op=pack needs a mask");
+  Buffer packed(call.packed_mask_bytes(), c.exact);
+  call.pack_mask(packed);
+  const Bytes bytes = packed.read();
+  const Array mask = call.inputs.at("mask").read();
+  Verdict verdict;
+  size_t bit = 0;
+  for_each_index({mask.sizes[0], mask.sizes[1], mask.sizes[2], round_up(c.keys, 128)}, [&](Index i) {
+    const bool actual = bytes.at(bit / 8) >> bit % 8 & 1, expected = i[3] < c.keys && mask[i];
+    ++bit;
+    if (actual == expected || !verdict.faults.empty()) return;
+    verdict.faults = format("\n  bit [%d, %d, %d, %d] is %d", i[0], i[1], i[2], i[3], actual);
+  });
+  if (!packed.margins_intact()) verdict.faults += "\n  memory beside the result was written";
+  return verdict;
+}
+
 }  // namespace
 
 Verdict verify_utility(const Case& c, Call& call) {
+  if (c.operation == "pack") return verify_packed_mask(c, call);
   if (c.operation == "uniforms") {
     const Range rows = {c.span, c.span + c.queries};
     const Tensor uniforms(DType::f32, {c.batch, c.heads, c.queries, c.keys}, {}, c.exact);

@@ -75,6 +75,26 @@ void compare(const Case& c, const std::string& name, const Array& actual, Refere
                            max_limit, low[0], high[0], low[1], high[1], low[2], high[2], low[3], high[3]);
 }
 
+// Checks that the output of each overlong sequence is NaN, and replaces its other results with those expected.
+void settle_overlong(const Case& c, const std::string& name, Array& actual, const Array& exact, Verdict& verdict) {
+  const std::vector<Sample> samples = samples_of(c);
+  for (int b = 0; b < c.batch; ++b) {
+    const Sample& sample = samples[b];
+    if (!sample.overlong) continue;
+    Index first = {b, 0, 0, 0}, sizes = {1, exact.sizes[1], exact.sizes[2], exact.sizes[3]};
+    if (name == "out" || name == "dq") first = {0, 0, sample.query_start, 0}, sizes[2] = sample.queries;
+    if (name == "dk" || name == "dv") first = {0, 0, sample.key_start, 0}, sizes[2] = sample.keys;
+    int64_t numbers = 0;
+    for_each_index(sizes, [&](Index i) {
+      i[0] += first[0], i[2] += first[2];
+      numbers += !std::isnan(actual[i]);
+      actual[i] = exact[i];
+    });
+    if (name == "out" && numbers)
+      verdict.faults += format("\n  %ld outputs of overlong sequence %d are not NaN", numbers, b);
+  }
+}
+
 void run(const Case& c, Call& call) {
   call.forward();
   if (!c.gradients.empty()) call.backward();
@@ -103,7 +123,9 @@ Verdict verify(const Case& c, Call& call) {
   for (const char* name : {"out", "lse", "dq", "dk", "dv", "dbias"}) {
     const auto result = call.results.find(name);
     if (result == call.results.end()) continue;
-    compare(c, name, result->second.read(), reference, verdict);
+    Array actual = result->second.read();
+    settle_overlong(c, name, actual, reference.exact.at(name), verdict);
+    compare(c, name, actual, reference, verdict);
     if (!result->second.surroundings_intact()) verdict.faults += format("\n  memory beside %s was written", name);
   }
   if (!call.scratch_margins_intact()) verdict.faults += "\n  memory beside a scratch buffer was written";
