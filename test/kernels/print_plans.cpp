@@ -1,5 +1,6 @@
 // For each case on standard input, prints both families' plans as a line of JSON. Nothing is allocated or launched.
 #include <iostream>
+#include <numeric>
 #include <sstream>
 
 #include "driver/case.h"
@@ -46,6 +47,16 @@ ScoreView aligned_view(const Case& c, DType dtype, const ScoreLayout& layout) {
   return {memory + layout.offset * size_of(dtype), dtype, strides[0], strides[1], strides[2], strides[3]};
 }
 
+// The planners may not read the offsets, which are on the GPU.
+Packing packing_of(const Case& c) {
+  static const int32_t offsets = 0;
+  const auto rows = [&](const std::vector<int>& lengths) {
+    return std::reduce(lengths.begin(), lengths.end(), c.spare_rows);
+  };
+  return {&offsets,    &offsets, c.key_counts.empty() ? nullptr : &offsets, rows(c.packed_queries), rows(c.packed_keys),
+          c.unverified};
+}
+
 void print_hopper_forward(const char* name, const Problem& problem, bool trains, const cuda::Device& device) {
   if (const auto plan = plan::plan_hopper_forward(problem, trains, device)) {
     const plan::ForwardVariant& variant = plan::kForwardVariants[plan->variant];
@@ -83,7 +94,8 @@ void print_hopper(const BackwardParams& params, const cuda::Device& device, bool
            {"head_splits", plan->head_splits},
            {"query_splits", plan->query_splits},
            {"splits", plan->splits()},
-           {"tiles_per_draw", plan->owns_streams ? plan->most_key_tiles : 1},
+           {"most_key_tiles", plan->most_key_tiles},
+           {"owns_streams", plan->owns_streams},
            {"direct_dq", plan->direct_dq},
            {"ordered_dq", plan->ordered_dq},
            {"relays_dq", plan->relays_dq},
@@ -137,6 +149,7 @@ void print_plans(const Case& c) {
   Problem& problem = params.problem;
   problem.query.head_stride = c.heads > 1 ? c.head_dim : 0;
   problem.band = c.band;
+  if (c.packed()) problem.packing = packing_of(c);
   problem.dropout = Dropout::with_probability(c.dropout);
   if (!c.mask.empty()) problem.mask = aligned_view(c, DType::boolean, c.mask_layout);
   if (!c.bias.empty()) problem.bias = aligned_view(c, c.bias_dtype, c.bias_layout);

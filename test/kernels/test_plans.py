@@ -15,6 +15,26 @@ SHAPES = st.sampled_from(["bhqk", "hqk", "bqk", "qk", "bk", "hk", "q"])
 
 
 @st.composite
+def packings(draw, queries, keys):
+    """Sequences of up to so many queries and keys. If those bounds are unverified, the last may have more keys."""
+    rooms = [min(queries, (2**29 - queries) // 40), min(keys, (2**29 - keys) // 40)]
+    others = draw(st.lists(st.tuples(*(st.integers(0, room) for room in rooms)), max_size=40))
+    packing = {"b": len(others) + 1}
+    if draw(st.booleans()):
+        packing |= {"max_q": queries, "max_k": keys}
+        keys = min(draw(LENGTHS), 2**29 - sum(count for _, count in others))
+    lengths = zip(*others, (queries, keys))
+    return packing | {name: "+".join(map(str, counts)) for name, counts in zip(["packed", "packed_k"], lengths)}
+
+
+def most_keys(call):
+    """What any sequence may turn out to have."""
+    if not hasattr(call, "max_k") or hasattr(call, "mask") or hasattr(call, "bias"):
+        return call.k
+    return max(call.k, sum(map(int, call.packed_k.split("+"))))
+
+
+@st.composite
 def calls(draw):
     dtype = draw(st.sampled_from(["f16", "bf16", "f32"]))
     dims = st.one_of(st.sampled_from([64, 128]), st.integers(1, 70).map(lambda n: 8 * n))
@@ -35,6 +55,8 @@ def calls(draw):
     }
     if not call["causal"] and draw(st.booleans()):
         call |= {"before": draw(LENGTHS), "after": draw(LENGTHS)}
+    if draw(st.integers(0, 3)) == 0:
+        call |= draw(packings(call["q"], call["k"]))
     if call["b"] * call["h"] * call["q"] * call["k"] < 2**50:
         if draw(st.booleans()):
             call |= {"mask": "random", "mask_shape": draw(SHAPES)}
@@ -51,7 +73,9 @@ def plan():
     ) as printer:
 
         def ask(call):
-            print(*(f"{key}={value}" for key, value in vars(call).items()), file=printer.stdin, flush=True)
+            implied = ("b", "q", "k") if hasattr(call, "packed") else ()
+            words = [f"{key}={value}" for key, value in vars(call).items() if key not in implied]
+            print(*words, file=printer.stdin, flush=True)
             return json.loads(printer.stdout.readline(), object_hook=lambda fields: SimpleNamespace(**fields))
 
         yield ask
@@ -103,21 +127,23 @@ def test_hopper_plans_cover_the_call_once(plan, call):
         check_schedule(backward, call)
         assert backward.slices == max(tiles(call.d, backward.head_dim), tiles(call.dv, backward.value_dim))
         assert backward.streamed or backward.slices == 1
-        assert backward.tiles * backward.tiles_per_draw == tiles(call.k, backward.key_tile)
+        assert backward.tiles == (1 if backward.owns_streams else tiles(call.k, backward.key_tile))
+        assert backward.most_key_tiles == tiles(most_keys(call), backward.key_tile)
         assert call.h // call.kh % backward.head_splits == 0
         assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
         assert backward.streams == call.b * call.kh * backward.splits * backward.slices
-        assert backward.direct_dq == (backward.tiles == 1)
-        assert backward.tiles_per_draw == 1 or (backward.direct_dq and backward.splits == 1)
+        assert backward.direct_dq == (backward.owns_streams or backward.most_key_tiles == 1)
+        assert backward.splits == 1 or (not backward.owns_streams and most_keys(call) == call.k)
         # The splits of a head may wait for each other, so they must be drawn rank by rank.
         together = backward.splits * backward.slices
         assert backward.section % together == backward.last_section % together == 0
         # A tally counts a tile's visitors in 16 bits.
-        reach = getattr(call, "before", call.k) + getattr(call, "after", call.k) + backward.query_tile
-        assert not backward.relays_dq or 1 < min(backward.tiles, reach // backward.key_tile + 2) < 2**16
+        reach = getattr(call, "before", 2**29) + getattr(call, "after", 2**29) + backward.query_tile
+        assert not backward.relays_dq or 1 < min(backward.most_key_tiles, reach // backward.key_tile + 2) < 2**16
         if call.deterministic:
             assert backward.stagger == 0
-            assert backward.tiles == 1 or (backward.ordered_dq and backward.dynamic)
+            assert backward.direct_dq or backward.ordered_dq
+            assert backward.tiles == 1 or backward.dynamic
             assert not backward.adds_to_bias
 
 
@@ -139,6 +165,7 @@ def test_portable_plans_fit_every_gpu_and_cover_the_call(plan, call):
         assert chosen.heads * chosen.heads_per_block >= heads
         assert chosen.heads_per_block == 1 or chosen.heads_per_block * rows <= chosen.rows
         assert chosen.splits == 1 or chosen.blocks <= 4 * call.multiprocessors * chosen.resident
+    assert plans.portable_dkv.splits == 1 or most_keys(call) == call.k
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
@@ -172,7 +199,7 @@ def test_strip_plans_fit_the_gpu_and_cover_the_call(plan, call, sm):
         assert strips.heads_per_block == 1 or strips.heads_per_block * call.q <= 16
         assert strips.splits == 1 or strips.blocks <= 5 * call.multiprocessors
     if short := getattr(plans, "short_backward", None):
-        assert max(call.q, call.k) <= 16 * short.warps <= 64
+        assert max(call.q, most_keys(call)) <= 16 * short.warps <= 64
         assert 1 <= short.parts <= call.b
         assert short.shared_bytes <= limit
         # The families round fp32 scores differently.
@@ -218,7 +245,8 @@ def test_a_block_takes_a_whole_stream_only_where_short_streams_divide_evenly(pla
         ({}, True),
         ({"deterministic": 1}, True),
         ({"q": 4096, "d": 64, "causal": 1}, True),
-        ({"q": 2**24, "before": 500, "after": 0}, True),
+        ({"q": 2**22, "before": 500, "after": 0}, True),
+        ({"q": 2**23, "before": 500, "after": 0}, False),  # More tiles of keys than a tally can count.
         ({"q": 4096, "d": 64}, False),
         ({"q": 4096}, True),
         ({"q": 16384}, False),
@@ -251,7 +279,7 @@ def test_the_tall_tile_cases_get_several_warpgroups(plan):
 
 
 def test_the_whole_stream_cases_take_whole_streams(plan):
-    assert [call for call in calls_in("whole_streams.cases") if plan(call).hopper_backward.tiles_per_draw == 1] == []
+    assert [call for call in calls_in("whole_streams.cases") if not plan(call).hopper_backward.owns_streams] == []
 
 
 def test_the_summary_cases_are_summarized(plan):
