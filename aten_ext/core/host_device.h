@@ -1,6 +1,7 @@
 // Marks the functions of core/ that both the CPU kernels and the CUDA kernels call.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -10,6 +11,8 @@
 #endif
 
 namespace sdpa_memeff {
+
+inline constexpr float kLog2e = 1.4426950408889634f;
 
 template <class T>
 SDPA_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {
@@ -34,6 +37,23 @@ SDPA_HOST_DEVICE constexpr T larger(T a, T b) {
 template <class T>
 SDPA_HOST_DEVICE constexpr T clamp(T value, T lowest, T highest) {
   return smaller(larger(value, lowest), highest);
+}
+
+// Rounded once, unless the processor could do that only in software.
+SDPA_HOST_DEVICE float multiply_add(float a, float b, float c) {
+#if defined(__CUDA_ARCH__) || defined(FP_FAST_FMAF)
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+SDPA_HOST_DEVICE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.f, x);  // The exact division is a subroutine.
+#else
+  return 1.f / x;
+#endif
 }
 
 // The upper half of the 64-bit product.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "core/score_mod.h"
 #include "core/views.h"
 #include "core/visibility.h"
 
@@ -20,7 +21,7 @@ struct Problem {
   int keys;
   int head_dim;   // Of Q and K.
   int value_dim;  // Of V and the output.
-  float scale;
+  ScoreMod score;
 
   RowView query;  // [batch, heads, queries, head_dim]
   RowView key;    // [batch, key_heads, keys, head_dim]
@@ -30,7 +31,7 @@ struct Problem {
   Packing packing;
   Band band;
   ScoreView mask;  // Bits, or bool at any strides and alignment.
-  ScoreView bias;  // In `dtype` or fp32; any strides and alignment. Added after scaling.
+  ScoreView bias;  // In `dtype` or fp32; any strides and alignment.
   Dropout dropout;
 
   SDPA_HOST_DEVICE int group() const { return heads / key_heads; }
@@ -66,12 +67,5 @@ struct BackwardParams {
   RowView grad_value;
   ScoreView grad_bias;  // In the bias's dtype, summed over each dimension whose stride here is 0.
 };
-
-// What a backward pass subtracts from a row's scores. Those of a row that sees no key are all -inf, and must stay so.
-SDPA_HOST_DEVICE float subtrahend(float logsumexp) { return logsumexp == -INFINITY ? 0.f : logsumexp; }
-
-// Past this magnitude an fp32 logsumexp has lost too much of log(sum) beside a row's largest score, as in a row whose
-// bias is finfo.min throughout. With a bias, a backward pass recomputes such a row's sum.
-inline constexpr float kLargeLogsumexp = 256.f;
 
 }  // namespace sdpa_memeff

@@ -10,7 +10,24 @@ namespace sdpa_memeff {
 enum class DType : int32_t { f16, bf16, f32, boolean, bits };
 
 SDPA_HOST_DEVICE constexpr int size_of(DType dtype) {
-  return dtype == DType::f32 || dtype == DType::bits ? 4 : dtype == DType::boolean ? 1 : 2;
+  switch (dtype) {
+    case DType::boolean: return 1;
+    case DType::f16: case DType::bf16: return 2;
+    case DType::f32: case DType::bits: return 4;
+  }
+  return 0;
+}
+
+// Calls function.template operator()<dtype>(), which turns a run-time floating-point dtype into a template argument.
+template <class Function>
+void with_dtype(DType dtype, Function function) {
+  switch (dtype) {
+    case DType::f16: return function.template operator()<DType::f16>();
+    case DType::bf16: return function.template operator()<DType::bf16>();
+    case DType::f32: return function.template operator()<DType::f32>();
+    case DType::boolean: case DType::bits: break;
+  }
+  __builtin_trap();  // The caller has checked the dtypes.
 }
 
 // The words in a row of a mask of bits.

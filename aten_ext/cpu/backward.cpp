@@ -79,16 +79,16 @@ class Sweeper {
     }
     for (int64_t tile = block.begin; grad_query_ && tile < block.end; ++tile) {
       store_rows(grad_query_, problem_.dtype, block.group.queries(tile), query_sums_[slot(tile)], problem_.head_dim,
-                 problem_.scale);
+                 problem_.score.scale);
     }
   }
 
  private:
   void accumulate(const Rows& queries, const Rows& keys, int64_t slot) {
     grad_value_.add(tile_.kept_weights(), tile_.grad_out(), queries, keys);
-    grad_key_.add(tile_.grad_scores(), tile_.scaled_query(), queries, keys);
+    grad_key_.add(tile_.grad_products(), tile_.scaled_query(), queries, keys);
     if (!grad_query_) return;
-    multiply(tile_.grad_scores(), tile_.key(), query_sums_,
+    multiply(tile_.grad_products(), tile_.key(), query_sums_,
              {.rows = queries.padded,
               .columns = problem_.head_dim,
               .depth = keys.padded,

@@ -67,16 +67,13 @@ class ForwardWorker {
 
   void store(const Rows& queries, int slot) {
     for (int row = 0; row < queries.count; ++row) {
-      const RunningSoftmax& softmax = softmax_[slot + row];
+      const RowTotal& total = softmax_[slot + row].total;
+      const RowResult result = finish_row(total, problem_, params_.empty_logsumexp);
       float* out = out_[slot + row];
-      const bool sees_no_key = softmax.sum == 0.f;
-      if (sees_no_key) std::fill_n(out, problem_.value_dim, 0.f);
+      if (total.is_empty()) std::fill_n(out, problem_.value_dim, 0.f);  // Hidden values may be NaN.
       simd_.narrow(problem_.dtype, out, row_address(params_.out, problem_.dtype, queries, row), 1, problem_.value_dim,
-                   sees_no_key ? 1.f : problem_.dropout.keep_scale / softmax.sum);
-      if (params_.logsumexp) {
-        params_.logsumexp.row(batch_head(problem_, queries))[queries.first + row] =
-            sees_no_key ? params_.empty_logsumexp : softmax.logsumexp();
-      }
+                   result.factor);
+      if (params_.logsumexp) params_.logsumexp.row(batch_head(problem_, queries))[queries.first + row] = result.logsumexp;
     }
   }
 

@@ -1,7 +1,6 @@
 #include "cpu/gradient_tile.h"
 
 #include <array>
-#include <cfloat>
 #include <numeric>
 
 namespace sdpa_memeff::cpu {
@@ -57,12 +56,7 @@ class SummaryWorker {
     }
     for (int row = 0; row < queries.count; ++row) {
       RowSummary& summary = summaries[row];
-      // Context parallelism passes the logsumexp over more keys than this call has. That one has to stand.
-      const bool is_ours = std::abs(softmax[row].logsumexp() / summary.shift - 1) <= 2 * FLT_EPSILON;
-      if (lost_its_sum(summary) && is_ours) {
-        summary.shift = softmax[row].shift();
-        summary.factor = 1 / softmax[row].sum;
-      }
+      if (lost_its_sum(summary)) summary.factor = std::exp2(-low_part(summary.shift, softmax[row].total));
     }
   }
 
@@ -125,6 +119,7 @@ bool GradientTile::compute(const Sequence& sequence, const Rows& queries, const 
     }
     tile_.drop(weights, row, keys.padded);
   }
+  if (needs_grad_scores) grad_products_ = &tile_.chain(grad_scores_, queries, keys);
   return true;
 }
 

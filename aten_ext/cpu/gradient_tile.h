@@ -26,7 +26,9 @@ class GradientTile {
   const Matrix<float>& key() const { return tile_.key(); }
   const Matrix<float>& grad_out() const { return grad_out_; }
   const Matrix<float>& kept_weights() const { return tile_.scores(); }  // After dropout, but without its keep_scale.
-  const Matrix<float>& grad_scores() const { return grad_scores_; }     // Not computed if only V needs a gradient.
+  // These two are not computed if only V needs a gradient.
+  const Matrix<float>& grad_scores() const { return grad_scores_; }
+  const Matrix<float>& grad_products() const { return *grad_products_; }
 
  private:
   void multiply_grad_out_by_values(const Rows& queries, const Rows& keys);
@@ -41,6 +43,7 @@ class GradientTile {
   Matrix<float> value_transposed_;  // [value_dim, keys]
   Matrix<float> grad_out_;          // [queries, value_dim]
   Matrix<float> grad_scores_;       // [queries, keys]
+  const Matrix<float>* grad_products_ = &grad_scores_;
 };
 
 }  // namespace sdpa_memeff::cpu

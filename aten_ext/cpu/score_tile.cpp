@@ -39,6 +39,7 @@ ScoreTile::ScoreTile(const Problem& problem)
       key_(kKeyTile, problem.head_dim),
       key_transposed_(problem.head_dim, kKeyPitch),
       scores_(kQueryTile, kKeyPitch),
+      slopes_(problem.score.is_linear() ? 0 : kQueryTile, kKeyPitch),
       bias_row_(1, kKeyPitch),
       draws_(problem.dropout ? kQueryTile : 0, kKeyPitch) {}
 
@@ -94,13 +95,14 @@ bool ScoreTile::compute(const Sequence& sequence, const Rows& queries, const Row
     transpose(key_, key_transposed_, keys.padded, problem_.head_dim);
     loaded_keys_ = keys;
   }
-  load_rows(problem_.query, problem_.dtype, queries, scaled_query_, problem_.scale);
+  load_rows(problem_.query, problem_.dtype, queries, scaled_query_, problem_.score.scale);
   multiply(scaled_query_, key_transposed_, scores_,
            {.rows = queries.padded, .columns = keys.padded, .depth = problem_.head_dim});
 
   for (int row = 0; row < queries.count; ++row) {
     float* scores = scores_[row];
-    if (problem_.bias) simd_.add(scores, bias_row(queries, row, keys), keys.count);
+    simd_.to_scores(scores, keys.count, problem_.score, problem_.bias ? bias_row(queries, row, keys) : nullptr,
+                    problem_.score.is_linear() ? nullptr : slopes_[row]);
     if (coverage == Coverage::partial) apply_mask(queries, row, keys);
     const Range band = sequence.keys_seen_by(queries.first + row);
     const int begin = clamp(band.begin - keys.first, 0, keys.count);
@@ -110,6 +112,16 @@ bool ScoreTile::compute(const Sequence& sequence, const Rows& queries, const Row
   }
   std::fill(scores_[queries.count], scores_[queries.padded], 0.f);
   return true;
+}
+
+const Matrix<float>& ScoreTile::chain(const Matrix<float>& grad_scores, const Rows& queries, const Rows& keys) const {
+  if (problem_.score.is_linear()) return grad_scores;
+  for (int row = 0; row < queries.padded; ++row) {
+    const int count = row < queries.count ? keys.count : 0;
+    std::transform(slopes_[row], slopes_[row] + count, grad_scores[row], slopes_[row], std::multiplies());
+    std::fill(slopes_[row] + count, slopes_[row] + keys.padded, 0.f);
+  }
+  return slopes_;
 }
 
 void ScoreTile::draw(const Rows& queries, const Rows& keys) {

@@ -1,6 +1,7 @@
 // One tile of scores and its dropout draws. Both passes compute them here, so they agree to the bit.
 #pragma once
 
+#include "core/row_epilogue.h"
 #include "cpu/tiling.h"
 
 namespace sdpa_memeff::cpu {
@@ -9,9 +10,12 @@ class ScoreTile {
  public:
   explicit ScoreTile(const Problem& problem);
 
-  // Computes scale * Q K^T + bias, with -inf for hidden keys and padding. If the band, the mask or the bias hides the
+  // Computes the scores, with -inf for hidden keys and padding. If the band, the mask or the bias hides the
   // whole tile, returns false without reading Q or K.
   bool compute(const Sequence& sequence, const Rows& queries, const Rows& keys);
+
+  // From the gradient of those scores to what dQ and dK are sums of. Once for each tile.
+  const Matrix<float>& chain(const Matrix<float>& grad_scores, const Rows& queries, const Rows& keys) const;
 
   void draw(const Rows& queries, const Rows& keys);
   // Applies the draws of the tile's row to `values`.
@@ -36,24 +40,21 @@ class ScoreTile {
   Matrix<float> key_;             // [keys, head_dim]
   Matrix<float> key_transposed_;  // [head_dim, keys]
   Matrix<float> scores_;          // [queries, keys]
+  Matrix<float> slopes_;          // [queries, keys]
   Matrix<float> bias_row_;        // [1, keys]
   Matrix<uint16_t> draws_;        // [queries, keys]
 };
 
-// The online softmax of one row, whose weights so far are exp(score - shift()) / sum.
+// The online softmax of one row.
 struct RunningSoftmax {
-  float largest = -INFINITY;
-  float sum = 0.f;  // Stays zero while the row has seen no key.
-
-  float shift() const { return largest == -INFINITY ? 0.f : largest; }
-  float logsumexp() const { return largest + std::log(sum); }
+  RowTotal total{-INFINITY, 0.f};
 
   // Turns a tile's scores into weights, and returns the factor by which the earlier weights have shrunk.
   float absorb(const Simd& simd, float* scores, int width) {
-    const float before = largest;
-    largest = larger(largest, simd.largest(scores, width));
-    const float shrink = largest == before ? 1.f : std::exp(before - largest);
-    sum = sum * shrink + simd.exponentiate(scores, width, shift());
+    const float before = total.max;
+    total.max = larger(before, simd.largest(scores, width));
+    const float shrink = total.max == before ? 1.f : std::exp(before - total.max);
+    total.sum = total.sum * shrink + simd.exponentiate(scores, width, subtrahend(total.max));
     return shrink;
   }
 };

@@ -15,15 +15,12 @@ static_assert(kLanes % Floats::size() == 0, "a row must be a whole number of vec
 // Weights below exp(-80) become zero. They cannot show in a sum that holds a 1, and denormal numbers are slow.
 constexpr float kSmallestExponent = -80.f;
 
-template <class Visitor>
-void visit_type(DType dtype, Visitor visitor) {
-  if (dtype == DType::f16) return visitor(c10::Half{});
-  if (dtype == DType::bf16) return visitor(c10::BFloat16{});
-  return visitor(float{});
-}
+template <DType kType>
+using Element = std::conditional_t<kType == DType::f32, float, std::conditional_t<kType == DType::f16, c10::Half, c10::BFloat16>>;
 
 void widen(DType dtype, const void* from, int64_t stride, float* to, int count, float factor) {
-  visit_type(dtype, [=]<class T>(T) {
+  with_dtype(dtype, [=]<DType kType>() {
+    using T = Element<kType>;
     const T* source = static_cast<const T*>(from);
     int i = 0;
     for (; stride == 1 && i + Floats::size() <= count; i += Floats::size()) {
@@ -40,7 +37,8 @@ void widen(DType dtype, const void* from, int64_t stride, float* to, int count, 
 }
 
 void narrow(DType dtype, const float* from, void* to, int64_t stride, int count, float factor) {
-  visit_type(dtype, [=]<class T>(T) {
+  with_dtype(dtype, [=]<DType kType>() {
+    using T = Element<kType>;
     for (int i = 0; i < count; ++i) static_cast<T*>(to)[i * stride] = static_cast<T>(from[i] * factor);
   });
 }
@@ -59,8 +57,10 @@ void transpose(const float* from, int64_t from_pitch, float* to, int64_t to_pitc
   }
 }
 
-void add(float* row, const float* addend, int count) {
-  for (int i = 0; i < count; ++i) row[i] += addend[i];
+void to_scores(float* row, int count, const ScoreMod& scaled, const float* bias, float* slopes) {
+  const ScoreMod mod = scaled.with_scale(1.f);
+  for (int i = 0; slopes && i < count; ++i) slopes[i] = mod.slope(row[i]);
+  for (int i = 0; i < count; ++i) row[i] = bias ? mod.score(row[i], bias[i]) : mod.score(row[i]);
 }
 
 void multiply(float* row, int count, float factor) {
@@ -132,7 +132,7 @@ void softmax_gradient(float* gradient, const float* weights, int width, float ke
 extern constinit const Simd kSimd{.widen = widen,
                                   .narrow = narrow,
                                   .transpose = transpose,
-                                  .add = add,
+                                  .to_scores = to_scores,
                                   .multiply = multiply,
                                   .hide = hide,
                                   .hide_by_bits = hide_by_bits,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "core/score_mod.h"
 #include "core/views.h"
 
 namespace sdpa_memeff::cpu {
@@ -23,7 +24,8 @@ struct Simd {
   void (*narrow)(DType dtype, const float* from, void* to, int64_t stride, int count, float factor);
   void (*transpose)(const float* from, int64_t from_pitch, float* to, int64_t to_pitch, int rows, int columns);
 
-  void (*add)(float* row, const float* addend, int count);
+  // Turns products that already have their scale into scores. `bias` and `slopes` may be null.
+  void (*to_scores)(float* row, int count, const ScoreMod& mod, const float* bias, float* slopes);
   void (*multiply)(float* row, int count, float factor);
   // Sets scores to -inf where the mask is zero.
   void (*hide)(float* scores, const uint8_t* mask, int64_t stride, int count);

@@ -13,7 +13,7 @@ namespace {
 
 bool can_run(Scores scores, const Problem& problem) {
   if ((scores == Scores::fp32) != (problem.dtype == DType::f32)) return false;
-  if (scores == Scores::plain) return !problem.bias && problem.scale >= 1e-20f;
+  if (scores == Scores::plain) return !problem.bias && problem.score.is_plain();
   return !problem.bias || (problem.bias.dtype == problem.dtype && problem.bias.has_aligned_rows());
 }
 

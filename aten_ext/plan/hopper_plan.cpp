@@ -120,7 +120,8 @@ BiasGrad classify_bias_grad(const BackwardParams& params, bool deterministic) {
   if ((!grad.batch_stride && problem.batch > 1) || (!grad.head_stride && problem.heads > 1)) {
     return deterministic ? BiasGrad::left : BiasGrad::reduced;
   }
-  return problem.dtype == DType::f32 || grad.has_aligned_rows() ? BiasGrad::stored : BiasGrad::left;
+  // In 16 bits, the kernel stores the very tile that it multiplies by K.
+  return problem.dtype == DType::f32 || (grad.has_aligned_rows() && problem.score.is_linear()) ? BiasGrad::stored : BiasGrad::left;
 }
 
 }  // namespace

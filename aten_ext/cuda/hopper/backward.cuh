@@ -67,7 +67,7 @@ class BackwardConsumer {
       }
 
       const Problem& problem = this->problem();
-      store(item, grad_keys, problem.scale, problem.head_dim, args_.params.grad_key, args_.partial.key);
+      store(item, grad_keys, problem.score.scale, problem.head_dim, args_.params.grad_key, args_.partial.key);
       store(item, grad_values, problem.dropout.checked_keep_scale(), problem.value_dim, args_.params.grad_value,
             args_.partial.value);
     }
@@ -103,7 +103,7 @@ class BackwardConsumer {
                                                rows_of(grad_out, strip_.first_query()));
     resume_grad_query(args_, block_, item, visit, flags, warp_);
     const Bits kept = strip_.find_kept(item, visit);
-    strip_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
+    const auto slopes = strip_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
 
     const QueryStats delta(block_.stats[stage].delta + strip_.first_query());
     if constexpr (kType == DType::f32) {  // The pieces of P leave no room for P itself while dV runs.
@@ -126,7 +126,7 @@ class BackwardConsumer {
       strip_.to_score_grads(weights, kept, delta, grads);
     }
     Operand grad_operand;
-    grad_operand.assign(grads);
+    grad_operand.assign(slopes.chain(grads));
     if constexpr (kWide) finish_grad_values(count, grad_values);  // Frees the tile that dS may need.
     strip_.share(ds_count, grad_operand);
     // After the fence in share(), which would wait for these writes.
@@ -176,7 +176,7 @@ class BackwardConsumer {
       products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
                                                  rows_of(grad_out, first));
       const Bits kept = strip.find_kept(item, visit);
-      strip.weigh(item, visit, flags, stage, logsumexp, {}, weights);
+      const auto slopes = strip.weigh(item, visit, flags, stage, logsumexp, {}, weights);
 
       const QueryStats delta(block_.stats[stage].delta + first);
       Operand operand, grad_operand;
@@ -184,7 +184,7 @@ class BackwardConsumer {
       products_.template add<Block::kScoreQueries>(grad_values, operand, columns_of(grad_out, 0, first));
       finish<1>(grads);
       strip.to_score_grads(weights, kept, delta, grads);
-      grad_operand.assign(grads);
+      grad_operand.assign(slopes.chain(grads));
       strip.share(count, grad_operand);
       finish<0>(grad_values);
       if (half == 1) block_.grad_ring.release_unfenced(count);
@@ -220,7 +220,7 @@ class BackwardConsumer {
 
     const auto& stats = block_.stats[stage];
     const Bits kept = strip_.find_kept(item, visit);
-    strip_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + strip_.first_query()), bias, weights);
+    const auto slopes = strip_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + strip_.first_query()), bias, weights);
     strip_.to_score_grads(weights, kept, QueryStats(stats.delta + strip_.first_query()), grads);
     block_.query_ring.release(count);
 
@@ -232,7 +232,7 @@ class BackwardConsumer {
                problem().value_dim);
     block_.score_ring.release_unfenced(ds_count - 1);
 
-    operand.assign(grads);
+    operand.assign(slopes.chain(grads));
     strip_.share(ds_count, operand);
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
     add_chunks(item, grad_keys, columns_of(score_grads), problem().head_dim);

@@ -4,7 +4,7 @@
 #include "cuda/hopper/backward_sums.cuh"
 #include "cuda/hopper/product.cuh"
 #include "cuda/ptx/matrix.cuh"
-#include "cuda/tile/bias.cuh"
+#include "cuda/tile/score.cuh"
 #include "cuda/tile/dropout.cuh"
 #include "cuda/tile/softmax.cuh"
 
@@ -48,6 +48,7 @@ class BackwardStrip {
   using Scores = tile::Accumulator<kQueries>;
   using Operand = tile::Operand<kType, kQueries>;
   using Bits = tile::ScoreBits<kQueries>;
+  using Slopes = tile::Slopes<kQueries>;
   // As much early as the registers allow.
   static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 2 : 4;
   using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
@@ -93,30 +94,32 @@ class BackwardStrip {
     return to;
   }
 
-  // Waits for S and turns it into P.
-  SDPA_DEVICE void weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
+  // Waits for K Q^T and turns it into P.
+  SDPA_DEVICE Slopes weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
                          const Logsumexps& logsumexp, const Scores& bias, Scores& scores) const {
     const bool hides = has_any(flags, Visit::kEdge | Visit::kMasked), biased = has_any(flags, Visit::kBiased);
     Bits visible;
     if (hides) visible = find_visible(item, visit);
     finish<1>(scores);
+    const ScoreMod& mod = problem().score;
+    const Slopes slopes(scores, Block::kScores == plan::Scores::plain ? ScoreMod{mod.scale} : mod);
 
     if constexpr (Block::kScores == plan::Scores::plain) {
-      const float to_log2 = problem().scale * tile::kLog2e;
+      const float to_log2 = mod.scale * kLog2e;
       if (hides) visible.select(scores, -INFINITY);
       logsumexp.for_each(
           [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
     } else {
       if constexpr (Block::kLoadsBias) {
-        tile::add_bias(scores, problem().scale, bias);
+        tile::to_scores(scores, mod, bias);
       } else if (biased) {
-        add_staged_bias(stage, scores);
+        tile::to_scores(scores, mod, [&](auto use) { read_staged_bias(stage, use); });
       } else {
-        scores.scale(problem().scale);
+        tile::to_scores(scores, mod);
       }
       if (hides) visible.select(scores, -INFINITY);
       // Subtracting first keeps finfo.min from overflowing.
-      logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * tile::kLog2e; });
+      logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * kLog2e; });
       if (has_any(flags, Visit::kResiduals)) {
         QueryStats(block_.stats[stage].residual + first_query()).for_each([&](int i, float residual) {
           scores[i] -= residual;
@@ -125,6 +128,7 @@ class BackwardStrip {
 #pragma unroll
       for (int i = 0; i < scores.kCount; ++i) scores[i] = tile::probability(scores[i]);
     }
+    return slopes;
   }
 
   // The scale of the kept weights is applied once, to dV.
@@ -194,13 +198,14 @@ class BackwardStrip {
     return tile.address(one_row ? 0 : query, first_key() + (lane & 8), piece);
   }
 
-  SDPA_DEVICE void add_staged_bias(int stage, Scores& scores) const {
+  template <class Use>
+  SDPA_DEVICE void read_staged_bias(int stage, Use use) const {
 #pragma unroll
     for (int block = 0; block < kQueries / 16; ++block) {
       uint32_t pairs[4];
       ptx::load_matrices_transposed(pairs,
                                     block_address(block_.biases[stage], block, 0, problem().bias.query_stride == 0));
-      tile::add_bias_block<kType>(scores, problem().scale, block, pairs);
+      tile::read_bias_block<kType>(block, pairs, use);
     }
   }
 

@@ -97,7 +97,7 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
   uint32_t lane_row = tile::lane_row();
   ptx::pin(lane_row);  // Or the sum below is worked out before the main loop, and spilled.
   const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + lane_row;
-  strip.scale(args.params.problem.scale);
+  strip.scale(args.params.problem.score.scale);
   tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args.params.problem.head_dim - first_channel);
 }
 

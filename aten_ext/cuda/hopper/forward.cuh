@@ -12,7 +12,7 @@
 #include "cuda/hopper/product.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/matrix.cuh"
-#include "cuda/tile/bias.cuh"
+#include "cuda/tile/score.cuh"
 #include "cuda/tile/dropout.cuh"
 
 namespace sdpa_memeff::hopper {
@@ -59,7 +59,7 @@ class ForwardConsumer {
         attend_overlapped(item, visits, softmax, output);
       }
       if constexpr (Block::kQuick) output.scale(1.f / (kWeightScale * kInputScale));
-      const tile::RowTotal totals[2] = {softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())};
+      const RowTotal totals[2] = {softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())};
       auto* staging =
           stages_output() && visits > 0 ? &block_.queries[block_.query_ring.stage(counts_.queries++)] : nullptr;
       ForwardResults<Block>(args_, place()).store(item, totals, output, staging);
@@ -266,11 +266,11 @@ class ForwardConsumer {
     block_.key_ring.release_unfenced(counts_.keys++);
 
     if constexpr (Block::kStagesBias) {
-      const float scale = problem().scale * (1.f / (kInputScale * kInputScale));
+      const ScoreMod mod = problem().score.with_scale(problem().score.scale * (1.f / (kInputScale * kInputScale)));
       if (biased) {
-        add_staged_bias(scores, scale);
+        tile::to_scores(scores, mod, [&](auto use) { read_staged_bias(use); });
       } else {
-        scores.scale(scale);
+        tile::to_scores(scores, mod);
       }
     }
     if (hides) visible.select(scores, -INFINITY);
@@ -291,7 +291,7 @@ class ForwardConsumer {
                item.query_tile * Block::kQueryTile + 16 * warp_, visit.tile * kKeyTile);
   }
 
-  SDPA_DEVICE float softmax_scale() const { return Block::kScores == plan::Scores::plain ? problem().scale : 1.f; }
+  SDPA_DEVICE float softmax_scale() const { return Block::kScores == plan::Scores::plain ? problem().score.scale : 1.f; }
 
   SDPA_DEVICE RowPlace<Block> place() const { return {args_.plan.rows_per_head, warp_}; }
 
@@ -311,15 +311,17 @@ class ForwardConsumer {
     return visible;
   }
 
-  SDPA_DEVICE void add_staged_bias(Scores& scores, float scale) {
+  template <class Use>
+  SDPA_DEVICE void read_staged_bias(Use use) {
     const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
     const auto staged_row = [&](int row) { return problem().bias.query_stride ? place().query_in_tile(row) : 0; };
     if constexpr (kType == DType::f32) {
       const int rows[2] = {staged_row(place().row(0)), staged_row(place().row(1))};
 #pragma unroll
-      for (int i = 0; i < scores.kCount; i += 2) {
+      for (int i = 0; i < Scores::kCount; i += 2) {
         const float2 bias = staged.floats(rows[tile::half_of(i)], tile::lane_column() + tile::column_of(i));
-        scores[i] = fmaf(scores[i], scale, bias.x), scores[i + 1] = fmaf(scores[i + 1], scale, bias.y);
+        use(i, bias.x);
+        use(i + 1, bias.y);
       }
     } else {
       const int row = staged_row(16 * warp_ + tile::lane_index() % 16);
@@ -327,7 +329,7 @@ class ForwardConsumer {
       for (int block = 0; block < kKeyTile / 16; ++block) {
         uint32_t pairs[4];
         ptx::load_matrices(pairs, staged.address(row, 16 * block + tile::lane_index() / 16 * 8));
-        tile::add_bias_block<kType>(scores, scale, block, pairs);
+        tile::read_bias_block<kType>(block, pairs, use);
       }
     }
     block_.bias_ring.release(counts_.biases++);

@@ -34,7 +34,7 @@ class ForwardResults {
   SDPA_DEVICE ForwardResults(const ForwardArgs& args, RowPlace<Block> place) : args_(args), place_(place) {}
 
   // The output passes through `staging`, if there is one.
-  SDPA_DEVICE void store(const ForwardItem& item, const tile::RowTotal (&totals)[2], Output& output,
+  SDPA_DEVICE void store(const ForwardItem& item, const RowTotal (&totals)[2], Output& output,
                          const Staging* staging) const {
     Row rows[2];
 #pragma unroll
@@ -50,8 +50,7 @@ class ForwardResults {
     } else if (Block::kScores != plan::Scores::plain && args_.replay.residual) {
       store_residuals(rows);
     } else {
-      const float keep_scale = problem().dropout.keep_scale;
-      output.scale_rows({rows[0].total.inverse() * keep_scale, rows[1].total.inverse() * keep_scale});
+      output.scale_rows({finish(rows[0]).factor, finish(rows[1]).factor});
       if (staging) {
         stage_output(item, output, *staging);
       } else {
@@ -68,10 +67,14 @@ class ForwardResults {
     int64_t batch_head;
     bool in_item;      // False for the rows left over when heads share a tile.
     bool in_sequence;  // Implies in_item.
-    tile::RowTotal total;
+    RowTotal total;
   };
 
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+
+  SDPA_DEVICE RowResult finish(const Row& row) const {
+    return finish_row(row.total, problem(), args_.params.empty_logsumexp);
+  }
 
   SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
     const int first_column = item.slice * Block::kValueDim;
@@ -110,7 +113,7 @@ class ForwardResults {
     const Row row = tile::lane_index() % 2 ? rows[1] : rows[0];  // Two lanes of the quad for each.
     if (!row.in_item || row.query >= problem().queries) return;
     float* to = logsumexp.row(row.batch_head);
-    to[row.query] = row.in_sequence ? row.total.logsumexp(args_.params.empty_logsumexp) : INFINITY;
+    to[row.query] = row.in_sequence ? finish(row).logsumexp : INFINITY;
     if (row.query > 0) return;
 #pragma unroll 1
     for (int at = problem().queries + tile::lane_index() % 4 / 2; at < logsumexp.length; at += 2) to[at] = INFINITY;
@@ -125,7 +128,7 @@ class ForwardResults {
       if (!row.in_sequence) continue;
       const int64_t index = (row.batch_head * problem().queries + row.query) * args_.partial.splits + item.split;
       addresses[half] = args_.partial.outputs + index * problem().value_dim + first_column;
-      if (tile::lane_column() == 0) reinterpret_cast<tile::RowTotal*>(args_.partial.totals)[index] = row.total;
+      if (tile::lane_column() == 0) args_.partial.totals[index] = row.total;
     }
     tile::store_rows<DType::f32>(output, addresses, problem().value_dim - first_column);
   }
@@ -137,7 +140,7 @@ class ForwardResults {
       if (!row.in_sequence || tile::lane_column() != 0) continue;
       const float logsumexp = args_.replay.logsumexp.row(row.batch_head)[row.query];
       if (fabsf(logsumexp) > kLargeLogsumexp) {
-        args_.replay.residual.row(row.batch_head)[row.query] = row.total.residual(logsumexp);
+        args_.replay.residual.row(row.batch_head)[row.query] = low_part(logsumexp, row.total);
       }
     }
   }

@@ -41,7 +41,7 @@ Operands Operands::for_forward(const ForwardParams& params, const plan::HopperFo
     prepare::split_exactly(std::span(operands.tensors_).first(variant.splits_queries() ? 2 : 3), context);
   } else {
     operands.piece_count_ =
-        prepare::split_quickly_if_accurate({query, key, value, problem.scale, variant.splits_queries()}, context);
+        prepare::split_quickly_if_accurate({query, key, value, problem.score.scale, variant.splits_queries()}, context);
   }
   return operands;
 }

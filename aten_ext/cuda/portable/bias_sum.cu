@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(prepare::kThreads) bias_sum_kernel(const __gri
 
 void sum_bias_gradient(const float* partial, int parts, const Extents& elements, const ScoreView& gradient,
                        const cuda::Context& context) {
-  tile::with_dtype(gradient.dtype, [&]<DType kType>() {
+  with_dtype(gradient.dtype, [&]<DType kType>() {
     cuda::launch_early<bias_sum_kernel<kType>>(prepare::for_threads(elements.count()),
                                                BiasSumArgs{partial, parts, elements, gradient}, context);
   });

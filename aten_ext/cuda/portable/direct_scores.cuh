@@ -40,7 +40,7 @@ class DirectScores {
 
   // Afterwards each element is its score, which is -inf where the key is hidden.
   SDPA_DEVICE void finish(tile::Accumulator<kKeys>& scores) const {
-    tile::add_bias(scores, problem_.scale, bias_);
+    tile::to_scores(scores, problem_.score, bias_);
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) {
       if (!visible_[i] || bias_[i] == -INFINITY) scores[i] = -INFINITY;  // Even where the product is NaN.

@@ -31,14 +31,14 @@ SDPA_DEVICE bool needs_residual(const ForwardArgs& args, const QueryBlock<C>& bl
 
 template <class C>
 SDPA_DEVICE void store_residuals(const ForwardArgs& args, const QueryBlock<C>& block,
-                                 const tile::RowTotal (&totals)[2]) {
+                                 const RowTotal (&totals)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = row_in_block(half);
     if (tile::lane_column() != 0 || !needs_residual(args, block, row)) continue;
     const int64_t batch_head = batch_head_of(block, args.scoring.problem, row);
     args.stats.residual.row(batch_head)[block.query(row)] =
-        totals[half].residual(args.stats.logsumexp.row(batch_head)[block.query(row)]);
+        low_part(args.stats.logsumexp.row(batch_head)[block.query(row)], totals[half]);
   }
 }
 
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   }
 
   if (!has_rows) return;
-  const tile::RowTotal totals[2] = {softmax.total(0, late_scale<C>(problem)), softmax.total(1, late_scale<C>(problem))};
+  const RowTotal totals[2] = {softmax.total(0, late_scale<C>(problem)), softmax.total(1, late_scale<C>(problem))};
   if (args.stats.residual) {
     store_residuals(args, block, totals);
   } else {

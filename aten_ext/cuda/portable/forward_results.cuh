@@ -30,7 +30,7 @@ SDPA_DEVICE void pad_logsumexp(const ForwardArgs& args, const QueryBlock<C>& blo
 
 template <class C>
 SDPA_DEVICE void store_partial(const ForwardArgs& args, int split, const QueryBlock<C>& block,
-                               const tile::Accumulator<C::kSlice>& out, const tile::RowTotal (&totals)[2]) {
+                               const tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2]) {
   const Problem& problem = args.scoring.problem;
   const int first_channel = block.first_channel();
   float* rows[2] = {};
@@ -41,7 +41,7 @@ SDPA_DEVICE void store_partial(const ForwardArgs& args, int split, const QueryBl
     const int64_t index = part_index(args, split, block, row);
     rows[half] = args.partial.outputs + index * problem.value_dim + first_channel;
     if (block.slice == 0 && tile::lane_column() == 0) {
-      reinterpret_cast<tile::RowTotal*>(args.partial.totals)[index] = totals[half];
+      args.partial.totals[index] = totals[half];
     }
   }
   tile::store_rows<DType::f32>(out, rows, problem.value_dim - first_channel);
@@ -49,24 +49,24 @@ SDPA_DEVICE void store_partial(const ForwardArgs& args, int split, const QueryBl
 
 template <class C>
 SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& block, tile::Accumulator<C::kSlice>& out,
-                              const tile::RowTotal (&totals)[2]) {
+                              const RowTotal (&totals)[2]) {
   const Problem& problem = args.scoring.problem;
-  const float keep_scale = problem.dropout.keep_scale;
-  out.scale_rows({totals[0].inverse() * keep_scale, totals[1].inverse() * keep_scale});
+  const RowResult results[2] = {finish_row(totals[0], problem, args.empty_logsumexp),
+                                finish_row(totals[1], problem, args.empty_logsumexp)};
+  out.scale_rows({results[0].factor, results[1].factor});
   block.store(out, args.out, problem.value_dim);
   if (!args.logsumexp || block.slice != 0 || tile::lane_column() != 0) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = block.own_row(half);
     if (block.has(row))
-      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] =
-          totals[half].logsumexp(args.empty_logsumexp);
+      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] = results[half].logsumexp;
   }
 }
 
 template <class C>
 SDPA_DEVICE void store_results(const ForwardArgs& args, int split, const QueryBlock<C>& block,
-                               tile::Accumulator<C::kSlice>& out, const tile::RowTotal (&totals)[2]) {
+                               tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2]) {
   if (args.grid.splits > 1) return store_partial(args, split, block, out, totals);
   store_output(args, block, out, totals);
 }

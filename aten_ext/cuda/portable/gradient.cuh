@@ -15,7 +15,7 @@ struct QueryStats {
   // The scaled score is rounded, as the row's maximum was, so that a key which dominates its row gets exactly 1. The
   // logsumexp comes off before the change of base, which would overflow a score of finfo.min.
   SDPA_DEVICE float probability(float score, float scale) const {
-    return tile::probability(fmaf(__fmul_rn(score, scale) - logsumexp, tile::kLog2e, -residual));
+    return tile::probability(fmaf(__fmul_rn(score, scale) - logsumexp, kLog2e, -residual));
   }
 
   // `grad_weight` is an element of dO * transpose(V), or zero if it was dropped.

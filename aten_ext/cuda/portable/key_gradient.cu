@@ -166,6 +166,7 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
       pipeline.template fetch_contract<kGradValue>(values(), grads(tile));
       stats.fetch(args.stats, batch_head, first_query);
     });
+    const tile::Slopes slopes(weights, problem.score);
     if (has_rows) score_tile.finish(weights, block.strip(tile.head));
     auto grad_scores = pipeline.template contract<kGradValue>(
         values(), grads(tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced(queries(tile))); });
@@ -181,7 +182,7 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
       if (problem.dropout) kept.select(weights, 0.f);
     }
 
-    const auto for_keys = as_weights<C::kType>(grad_scores), for_values = as_weights<C::kType>(weights);
+    const auto for_keys = as_weights<C::kType>(slopes.chain(grad_scores)), for_values = as_weights<C::kType>(weights);
     pipeline.template accumulate<kQueryKey>(grad_key, for_keys, sliced(queries(tile)), [&] {
       pipeline.template fetch_accumulate<kGradValue>(sliced(grads(tile)));
     });
@@ -191,7 +192,7 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
     });
   }
 
-  grad_key.scale(problem.scale);
+  grad_key.scale(problem.score.scale);
   grad_value.scale(keep_scale);
   block.store(grad_key, args, args.grad_key, args.partial.key, problem.head_dim);
   block.store(grad_value, args, args.grad_value, args.partial.value, problem.value_dim);

@@ -45,9 +45,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
         queries(), keys(key_tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced_keys(key_tile)); });
 
     if (has_rows) {
+      const tile::Slopes slopes(scores, problem.score);
       score_tile.finish(scores, block.strip());
       block.drop(grad_weights, problem, key_tile);
       stats.differentiate(scores, grad_weights, late_scale<C>(problem), keep_scale);
+      scores = slopes.chain(scores);
     }
 
     visit = walk.next();
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     });
   }
 
-  grad_query.scale(problem.scale);
+  grad_query.scale(problem.score.scale);
   block.store(grad_query, args.grad_query, problem.head_dim);
 }
 

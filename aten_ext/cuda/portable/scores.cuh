@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/portable/args.h"
-#include "cuda/tile/bias.cuh"
+#include "cuda/tile/score.cuh"
 #include "cuda/tile/bits.cuh"
 #include "cuda/tile/store.cuh"
 
@@ -21,12 +21,12 @@ struct Strip {
 // only the backward pass rounds the scaled score. In fp32 the passes' weights would then differ enough to show in dQ.
 template <class C>
 SDPA_DEVICE bool scales_early(const Problem& problem) {
-  return C::kType == DType::f32 || problem.bias || !(problem.scale > 0.f);
+  return C::kType == DType::f32 || problem.bias || !problem.score.is_plain();
 }
 
 template <class C>
 SDPA_DEVICE float late_scale(const Problem& problem) {
-  return scales_early<C>(problem) ? 1.f : problem.scale;
+  return scales_early<C>(problem) ? 1.f : problem.score.scale;
 }
 
 template <class C>
@@ -51,9 +51,9 @@ class ScoreTile {
   SDPA_DEVICE void finish(Scores& scores, const Strip& strip) {
     const Problem& problem = scoring_.problem;
     if (problem.bias && (partial_ || problem.mask)) {
-      add_bias(scores, strip);
+      tile::to_scores(scores, problem.score, [&](auto use) { read_bias(strip, use); });
     } else if (scales_early<C>(problem)) {
-      scores.scale(problem.scale);
+      tile::to_scores(scores, problem.score);
     }
 
     const Sequence& sequence = strip.sequence;
@@ -74,15 +74,16 @@ class ScoreTile {
  private:
   SDPA_DEVICE bool is_masked() const { return partial_ && scoring_.problem.mask; }
 
-  SDPA_DEVICE void add_bias(Scores& scores, const Strip& strip) const {
+  template <class Use>
+  SDPA_DEVICE void read_bias(const Strip& strip, Use use) const {
     if constexpr (C::kType != DType::f32) {
-      if (scoring_.problem.bias.dtype != DType::f32) return add_bias_of<C::kType>(scores, strip);
+      if (scoring_.problem.bias.dtype != DType::f32) return read_bias_of<C::kType>(strip, use);
     }
-    add_bias_of<DType::f32>(scores, strip);
+    read_bias_of<DType::f32>(strip, use);
   }
 
-  template <DType kBiasType>
-  SDPA_DEVICE void add_bias_of(Scores& scores, const Strip& strip) const {
+  template <DType kBiasType, class Use>
+  SDPA_DEVICE void read_bias_of(const Strip& strip, Use use) const {
     const ScoreView& bias = scoring_.problem.bias;
     const auto row = [&](int half) {
       const int query = C::kTransposed ? first_column_ : strip.rows[half];
@@ -93,14 +94,19 @@ class ScoreTile {
     const tile::Element<kBiasType>* const rows[2] = {row(0), row(1)};
     const int columns = (C::kTransposed ? strip.sequence.queries : strip.sequence.keys) - first_column_;
     if constexpr (kBiasType != DType::f32 && !C::kTransposed) {
-      if (scoring_.aligned_bias && columns >= C::kColumns) return add_aligned_bias(scores, rows);
+      if (scoring_.aligned_bias && columns >= C::kColumns) return read_aligned_bias(rows, use);
     }
-    tile::add_bias<kBiasType>(scores, scoring_.problem.scale, rows,
-                              C::kTransposed ? bias.query_stride : bias.key_stride, columns);
+    const int64_t column_stride = C::kTransposed ? bias.query_stride : bias.key_stride;
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; ++i) {
+      const int column = tile::lane_column() + tile::column_of(i);
+      use(i, column < columns ? tile::load_element<kBiasType>(rows[tile::half_of(i)] + column * column_stride) : 0.f);
+    }
   }
 
   // Each lane loads 16 bytes of a row, and its quad trades them for pairs.
-  SDPA_DEVICE void add_aligned_bias(Scores& scores, const uint16_t* const (&rows)[2]) const {
+  template <class Use>
+  SDPA_DEVICE void read_aligned_bias(const uint16_t* const (&rows)[2], Use use) const {
 #pragma unroll
     for (int first = 0; first < C::kColumns; first += 32) {
       uint32_t pairs[2][4];
@@ -112,8 +118,8 @@ class ScoreTile {
 #pragma unroll
         for (int w = 0; w < 4; ++w) pairs[w / 2][w % 2 * 2 + half] = words[w];
       }
-      tile::add_bias_block<C::kType>(scores, scoring_.problem.scale, first / 16, pairs[0]);
-      tile::add_bias_block<C::kType>(scores, scoring_.problem.scale, first / 16 + 1, pairs[1]);
+      tile::read_bias_block<C::kType>(first / 16, pairs[0], use);
+      tile::read_bias_block<C::kType>(first / 16 + 1, pairs[1], use);
     }
   }
 

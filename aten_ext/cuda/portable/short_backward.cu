@@ -39,7 +39,7 @@ class ShortWarp {
     __syncthreads();
     if (!has_keys()) return;
     if (params_.grad_value) sum_over_queries(kWeights, params_.grad_value, problem_.value_dim, keep_scale());
-    if (params_.grad_key) sum_over_queries(kGradScores, params_.grad_key, problem_.head_dim, problem_.scale);
+    if (params_.grad_key) sum_over_queries(kGradScores, params_.grad_key, problem_.head_dim, problem_.score.scale);
   }
 
   // Before a block's first sample and after its last. Each thread has its own sums.
@@ -144,14 +144,13 @@ class ShortWarp {
     }
   }
 
-  SDPA_DEVICE Scores scores_of(int step, Direct& direct) const {
+  SDPA_DEVICE Scores products_of(int step, Direct& direct) const {
     direct.load(step * kStrip);
     Scores scores;
     scores.clear();
     multiply([&]<Precision kPrecision>() {
       multiply_over_channels<kPrecision, false>(scores, queries(), 0, keys(step), problem_.head_dim);
     });
-    direct.finish(scores);
     return scores;
   }
 
@@ -164,13 +163,14 @@ class ShortWarp {
     tile::OnlineSoftmax<C::kType> softmax;
 #pragma unroll 1
     for (int step = 0; step < key_steps(); ++step) {
-      Scores scores = scores_of(step, direct);
+      Scores scores = products_of(step, direct);
+      direct.finish(scores);
       softmax.step(scores, 1.f);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const tile::RowTotal total = softmax.total(half, 1.f);
-      if (is_large(half)) stats[half].residual = total.residual(stats[half].logsumexp);
+      const RowTotal total = softmax.total(half, 1.f);
+      if (is_large(half)) stats[half].residual = low_part(stats[half].logsumexp, total);
     }
   }
 
@@ -181,7 +181,9 @@ class ShortWarp {
     grad_query.clear();
 #pragma unroll 1
     for (int step = 0; step < key_steps(); ++step) {
-      Scores weights = scores_of(step, direct), grad_scores;
+      Scores weights = products_of(step, direct), grad_scores;
+      const tile::Slopes slopes(weights, problem_.score);
+      direct.finish(weights);
       grad_scores.clear();
       multiply([&]<Precision kPrecision>() {
         multiply_over_channels<kPrecision, false>(grad_scores, grads(), 0, values(step), problem_.value_dim);
@@ -201,7 +203,7 @@ class ShortWarp {
         grad_scores[i] = stats[tile::half_of(i)].grad_score(weights[i], grad_scores[i], keep);
       }
 
-      const auto operand = as_weights<C::kType>(grad_scores);
+      const auto operand = as_weights<C::kType>(slopes.chain(grad_scores));
       square(kWeights, warp(), step).store(as_weights<C::kType>(kept));
       square(kGradScores, warp(), step).store(operand);
       if (params_.grad_bias) add_to_grad_bias(grad_scores, bias_rows, step);
@@ -209,7 +211,7 @@ class ShortWarp {
         multiply_over_rows<kPrecision>(grad_query, operand, 0, keys(step), problem_.head_dim);
       });
     }
-    grad_query.scale(problem_.scale);
+    grad_query.scale(problem_.score.scale);
     if (params_.grad_query) block_.store(grad_query, params_.grad_query, problem_.head_dim);
   }
 

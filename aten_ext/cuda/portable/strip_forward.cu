@@ -47,8 +47,8 @@ class StripWarp {
   SDPA_DEVICE static typename C::Tile keys() { return C::tile(1 + 2 * warp()); }
   SDPA_DEVICE static typename C::Tile values() { return C::tile(2 + 2 * warp()); }
 
-  SDPA_DEVICE static tile::RowTotal& total_of(int warp, int row) {
-    return reinterpret_cast<tile::RowTotal*>(C::slot(1 + 2 * warps()))[warp * kStrip + row];
+  SDPA_DEVICE static RowTotal& total_of(int warp, int row) {
+    return reinterpret_cast<RowTotal*>(C::slot(1 + 2 * warps()))[warp * kStrip + row];
   }
 
   // A warp's sums take the place of its keys and values. Four successive rows start in different banks.
@@ -145,7 +145,7 @@ class StripWarp {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = block_.own_row(half);
-      const tile::RowTotal total = softmax_.total(half, 1.f);
+      const RowTotal total = softmax_.total(half, 1.f);
       if (tile::lane_column() == 0) total_of(warp(), row) = total;
       if (warps() == 1 || !block_.has(row)) continue;
 #pragma unroll
@@ -179,11 +179,11 @@ class StripWarp {
     for (int index = threadIdx.x; index < kStrip * kChunks; index += blockDim.x) {
       const int row = index / kChunks, channel = index % kChunks * Chunk::kCount;
       if (!block_.has(row) || channel >= problem_.value_dim) continue;
-      tile::RowTotal total{highest_of_row(row), 0.f};
+      RowTotal total{highest_of_row(row), 0.f};
       Chunk sums{};
 #pragma unroll 2
       for (int other = 0; other < warps(); ++other) {
-        const float share = total.share_of(total_of(other, row));
+        const float share = tile::share_of(total_of(other, row), total);
         total.sum = fmaf(total_of(other, row).sum, share, total.sum);
         sums.add(sums_of(other, row, channel), share);
       }
@@ -191,20 +191,21 @@ class StripWarp {
     }
   }
 
-  SDPA_DEVICE void store_chunk(tile::Chunk<C::kType>& sums, const tile::RowTotal& total, int row, int channel) const {
+  SDPA_DEVICE void store_chunk(tile::Chunk<C::kType>& sums, const RowTotal& total, int row, int channel) const {
     if (args_.grid.splits > 1) {
       const int64_t part = part_index(args_, split_, block_, row);
       sums.store_as_floats(args_.partial.outputs + part * problem_.value_dim + channel);
-      if (channel == 0) reinterpret_cast<tile::RowTotal*>(args_.partial.totals)[part] = total;
+      if (channel == 0) args_.partial.totals[part] = total;
       return;
     }
     const int query = block_.query(row);
-    sums.scale(total.inverse() * problem_.dropout.keep_scale);
+    const RowResult result = finish_row(total, problem_, args_.empty_logsumexp);
+    sums.scale(result.factor);
     sums.store(
         args_.out.row<tile::Element<C::kType>>(block_.batch, block_.head(row), block_.sequence.query_start + query) +
         channel);
     if (channel == 0 && args_.logsumexp) {
-      args_.logsumexp.row(batch_head_of(block_, problem_, row))[query] = total.logsumexp(args_.empty_logsumexp);
+      args_.logsumexp.row(batch_head_of(block_, problem_, row))[query] = result.logsumexp;
     }
   }
 

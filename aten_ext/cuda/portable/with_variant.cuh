@@ -11,7 +11,7 @@ void with_variant(int index, DType dtype, Function function) {
   if constexpr (kIndex + 1 < sizeof(kTable) / sizeof(kTable[0])) {
     if (index != kIndex) return with_variant<kTable, kIndex + 1>(index, dtype, function);
   }
-  tile::with_dtype(dtype, [&]<DType kType>() {
+  with_dtype(dtype, [&]<DType kType>() {
     if constexpr (size_of(kType) == kTable[kIndex].bytes) function.template operator()<kIndex, kType>();
   });
 }

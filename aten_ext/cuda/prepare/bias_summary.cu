@@ -195,7 +195,7 @@ tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, 
                       finds_anchors ? context.scratch<LowTiles>(1) : nullptr, counter};
   const int64_t blocks =
       clamp<int64_t>(16 * context.device.multiprocessors, ceil_div<int64_t>(grid.tiles(), 32), grid.tiles());
-  tile::with_dtype(bias.dtype, [&]<DType kType> {
+  with_dtype(bias.dtype, [&]<DType kType>() {
     cuda::launch_early<summarize_bias_kernel<kType>>({blocks, kThreads, sizeof(Shared)}, args, context);
     if (finds_anchors) cuda::launch_early<find_anchors_kernel<kType>>(for_warps(grid.strips()), args, context);
   });

@@ -58,24 +58,24 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
     ptx::prefetch(parts + at);
   }
 
-  const auto* totals = reinterpret_cast<const tile::RowTotal*>(args.partial.totals) + row * splits;
-  tile::RowTotal total{-INFINITY, 0.f};
+  const RowTotal* totals = args.partial.totals + row * splits;
+  RowTotal total{-INFINITY, 0.f};
 #pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.max = fmaxf(total.max, totals[split].max);
   total.max = across_warp(total.max, [](float a, float b) { return fmaxf(a, b); });
-  const auto share = [&](int split) { return total.share_of(totals[split]); };
+  const auto share = [&](int split) { return tile::share_of(totals[split], total); };
 #pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
   total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
-  if (logsumexps && lane == 0) logsumexps[query] = total.logsumexp(args.params.empty_logsumexp);
+  const RowResult result = finish_row(total, problem, args.params.empty_logsumexp);
+  if (logsumexps && lane == 0) logsumexps[query] = result.logsumexp;
 
   constexpr int kCount = tile::Chunk<kType>::kCount;
-  const float factor = total.inverse() * problem.dropout.keep_scale;
   auto* out = args.params.out.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
 #pragma unroll 1
   for (int channel = lane * kCount; channel < problem.value_dim; channel += 32 * kCount) {
     store_sum<kType>(out + channel, parts + channel, splits, problem.value_dim,
-                     [&](int split) { return share(split) * factor; });
+                     [&](int split) { return share(split) * result.factor; });
   }
 }
 
@@ -116,11 +116,11 @@ int64_t key_rows(const Problem& problem) { return int64_t{problem.batch} * probl
 PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const cuda::Context& context) {
   const int64_t parts = query_rows(problem) * splits;
   float* memory = context.scratch<float>(parts * (problem.value_dim + 2));
-  return {splits, memory, memory + parts * problem.value_dim};
+  return {splits, memory, reinterpret_cast<RowTotal*>(memory + parts * problem.value_dim)};
 }
 
 void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, const cuda::Context& context) {
-  tile::with_dtype(params.problem.dtype, [&]<DType kType> {
+  with_dtype(params.problem.dtype, [&]<DType kType>() {
     cuda::launch_early<merge_outputs_kernel<kType>>(for_warps(query_rows(params.problem)),
                                                     MergeOutputsArgs{partial, params}, context);
   });
@@ -135,7 +135,7 @@ PartialGrads allocate_partial_grads(const BackwardParams& params, int splits, co
 void merge_grads(const PartialGrads& partial, const BackwardParams& params, const cuda::Context& context) {
   if (!partial.key && !partial.value) return;
   const Problem& problem = params.problem;
-  tile::with_dtype(problem.dtype, [&]<DType kType> {
+  with_dtype(problem.dtype, [&]<DType kType>() {
     const int chunks = (problem.head_dim + problem.value_dim) / tile::Chunk<kType>::kCount;
     cuda::launch_early<merge_grads_kernel<kType>>(for_threads(key_rows(problem) * chunks),
                                                   MergeGradsArgs{partial, params}, context);

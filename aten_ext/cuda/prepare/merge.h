@@ -1,7 +1,7 @@
 // Joins the partial results of blocks that shared one sum, in a fixed order.
 #pragma once
 
-#include "core/params.h"
+#include "core/row_epilogue.h"
 #include "cuda/context.h"
 
 namespace sdpa_memeff::prepare {
@@ -10,7 +10,7 @@ namespace sdpa_memeff::prepare {
 struct PartialOutputs {
   int splits = 1;
   float* outputs = nullptr;  // [row, split, value_dim]: weighted sums of V, not yet divided by the row's sum.
-  float* totals = nullptr;   // [row, split] of tile::RowTotal.
+  RowTotal* totals = nullptr;  // [row, split]
 };
 
 PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const cuda::Context& context);

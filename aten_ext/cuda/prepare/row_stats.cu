@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   }
   logsumexp = subtrahend(logsumexp);
   stats.delta.row(batch_head)[query] = delta;
-  stats.logsumexp.row(batch_head)[query] = args.request.in_log2 ? logsumexp * tile::kLog2e : logsumexp;
+  stats.logsumexp.row(batch_head)[query] = args.request.in_log2 ? logsumexp * kLog2e : logsumexp;
   if (stats.residual) stats.residual.row(batch_head)[query] = 0.f;
 }
 
@@ -120,7 +120,7 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
   const int64_t blocks =
       larger<int64_t>(larger(rows / kRowsPerBlock, blocks_to_clear), problem.bias ? RowStats::kShares : 0);
   const int64_t chunks_to_clear = round_up<int64_t>(ceil_div(zeroed_floats / 4, blocks), 32);
-  tile::with_dtype(problem.dtype, [&]<DType kType> {
+  with_dtype(problem.dtype, [&]<DType kType>() {
     cuda::launch_early<row_stats_kernel<kType>>({blocks, kThreads},
                                                 RowStatsArgs{params, request, stats, chunks_to_clear}, context);
   });

@@ -1,7 +1,7 @@
 // The numbers that a backward pass needs for each query.
 #pragma once
 
-#include "core/params.h"
+#include "core/row_epilogue.h"
 #include "cuda/context.h"
 #include "cuda/prepare/tally.h"
 #include "cuda/tile/summary.h"
@@ -25,7 +25,7 @@ struct RowStats {
   StatView logsumexp;  // +inf in the padding, which makes its probabilities 0.
   StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
   // With a bias only. `residual` starts as zeros. The caller owes each row whose logsumexp is past `large_logsumexp`
-  // its RowTotal::residual, and `large` tells for each of kShares shares of the rows whether it may hold such a row.
+  // its low_part(), and `large` tells for each of kShares shares of the rows whether it may hold such a row.
   StatView residual;
   bool* large = nullptr;
   float large_logsumexp = kLargeLogsumexp;

@@ -6,7 +6,7 @@ namespace {
 
 struct BoundArgs {
   Rows factors[2];  // Q and K.
-  float scale;
+  ScoreMod score;
   tile::TileState* states;
   int64_t tiles;
   LowTiles* low;
@@ -19,9 +19,9 @@ SDPA_DEVICE void visit_low_tiles(const BoundArgs& args, int64_t first, int64_t s
   }
 }
 
-// Whether scale * |row|^2 may exceed the bound in this warp's share of the rows. A quad takes a row.
+// Whether the product of two such rows could give a score past the bound, in this warp's share of the rows. A quad takes a row.
 template <DType kType>
-SDPA_DEVICE bool has_long_row(const Rows& tensor, float scale) {
+SDPA_DEVICE bool has_long_row(const Rows& tensor, const ScoreMod& score) {
   const int64_t rows = int64_t{tensor.batch} * tensor.heads * tensor.rows;
   bool found = false;
 #pragma unroll 2
@@ -29,7 +29,7 @@ SDPA_DEVICE bool has_long_row(const Rows& tensor, float scale) {
     Digits digits = digits_of(smaller(first + tile::lane_row(), rows - 1));
     const int row = digits.take(tensor.rows), head = digits.take(tensor.heads);
     const auto* start = tensor.view.row<tile::Element<kType>>(digits.rest, head, row);
-    found |= !(tile::quad_sum(quad_share_of_dot<kType>(start, start, tensor.channels)) * scale <= kScoreBound);
+    found |= !(score.bound(tile::quad_sum(quad_share_of_dot<kType>(start, start, tensor.channels))) <= kScoreBound);
   }
   return found;
 }
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) bound_scores_kernel(const __grid_con
   if (low_tiles < args.worthwhile_tiles) return visit_low_tiles(args, thread_in_grid(), int64_t{gridDim.x} * kThreads);
 
   const bool found =
-      has_long_row<kType>(args.factors[0], args.scale) | has_long_row<kType>(args.factors[1], args.scale);
+      has_long_row<kType>(args.factors[0], args.score) | has_long_row<kType>(args.factors[1], args.score);
   if (!__syncthreads_or(found)) return;
   if (__syncthreads_or(threadIdx.x == 0 && atomicExch(&args.low->revoked, 1) == 0))
     visit_low_tiles(args, threadIdx.x, kThreads);
@@ -59,12 +59,12 @@ void visit_low_tiles_unless_bounded(const Problem& problem, const TileGrid& grid
   const double scores_per_tile = query_rows * problem.keys / grid.tiles();
   const BoundArgs args{.factors = {like_queries(problem, problem.query, problem.head_dim),
                                    like_keys(problem, problem.key, problem.head_dim)},
-                       .scale = fabsf(problem.scale),
+                       .score = problem.score,
                        .states = summary.states,
                        .tiles = grid.tiles(),
                        .low = low,
                        .worthwhile_tiles = rows * scores_per_row / scores_per_tile};
-  tile::with_dtype(problem.dtype, [&]<DType kType> {
+  with_dtype(problem.dtype, [&]<DType kType>() {
     cuda::launch_early<bound_scores_kernel<kType>>({8 * context.device.multiprocessors, kThreads}, args, context);
   });
 }

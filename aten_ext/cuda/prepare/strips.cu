@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) grad_query_kernel(const __grid_const
 
   const float* strip = grad_query_strip(args.sum, problem, sequence, batch, head, part.first_row / 16);
   tile::Accumulator<kColumns> grads = load(args.sum, strip, part);
-  grads.scale(problem.scale);
+  grads.scale(problem.score.scale);
   const auto row = [&](int query) {
     auto* start = args.params.grad_query.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
     return query < sequence.queries ? start + part.first_column : nullptr;
@@ -94,14 +94,14 @@ cuda::Launch for_parts(const Strips& sum, int64_t matrices, int rows) {
 
 void store_grad_query(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
   const Problem& problem = params.problem;
-  tile::with_dtype(problem.dtype, [&]<DType kType> {
+  with_dtype(problem.dtype, [&]<DType kType>() {
     cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum, problem.batch * problem.heads, problem.queries),
                                                  StripsArgs{sum, params}, context);
   });
 }
 
 void store_grad_bias(const Strips& sum, const BackwardParams& params, const cuda::Context& context) {
-  tile::with_dtype(params.grad_bias.dtype, [&]<DType kType> {
+  with_dtype(params.grad_bias.dtype, [&]<DType kType>() {
     cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum, sum.matrices, params.problem.keys),
                                                 StripsArgs{sum, params}, context);
   });

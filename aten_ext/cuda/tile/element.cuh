@@ -89,12 +89,4 @@ struct Chunk {
   }
 };
 
-// Calls function.template operator()<dtype>(), which turns a run-time floating-point dtype into a template argument.
-template <class Function>
-void with_dtype(DType dtype, Function function) {
-  if (dtype == DType::f16) return function.template operator()<DType::f16>();
-  if (dtype == DType::bf16) return function.template operator()<DType::bf16>();
-  return function.template operator()<DType::f32>();
-}
-
 }  // namespace sdpa_memeff::tile

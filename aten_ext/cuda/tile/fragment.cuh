@@ -6,7 +6,6 @@
 namespace sdpa_memeff::tile {
 
 inline constexpr uint32_t kAllLanes = 0xffffffff;
-inline constexpr float kLog2e = 1.4426950408889634f;
 
 SDPA_DEVICE int lane_index() { return threadIdx.x % 32; }
 

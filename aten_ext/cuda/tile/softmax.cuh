@@ -1,30 +1,15 @@
 // Softmax over key tiles that arrive one at a time, and its replay in the backward pass.
 #pragma once
 
-#include <cmath>
-
+#include "core/row_epilogue.h"
 #include "cuda/tile/fragment.cuh"
 
 namespace sdpa_memeff::tile {
 
-// What a row's softmax comes to. The two stay apart as long as possible: beside a huge maximum, log(sum) rounds away.
-struct RowTotal {
-  float max;  // Its largest score, in natural-log units; -inf when it saw no key.
-  float sum;  // Of exp(score - max); 0 when the row saw no key.
-
-  SDPA_DEVICE float inverse() const { return sum == 0.f ? 0.f : __fdividef(1.f, sum); }
-  SDPA_DEVICE float logsumexp(float if_empty) const { return sum == 0.f ? if_empty : max + logf(sum); }
-  // What takes the sums over a part of the row's keys to this maximum.
-  SDPA_DEVICE float share_of(const RowTotal& part) const {
-    return ptx::exp2((part.max - (max == -INFINITY ? 0.f : max)) * kLog2e);
-  }
-  // What a rounded logsumexp lacks, in log2 units. A gap that rounding cannot explain means that the logsumexp covers
-  // more keys than this call, as in ring attention, and must stay as it is.
-  SDPA_DEVICE float residual(float logsumexp) const {
-    const float gap = (max - logsumexp) * kLog2e + log2f(sum);
-    return fabsf(gap) <= fabsf(logsumexp) * 0x1p-20f ? gap : 0.f;
-  }
-};
+// What takes the sums over a part of a row's keys to the maximum of the whole.
+SDPA_DEVICE float share_of(const RowTotal& part, const RowTotal& whole) {
+  return ptx::exp2((part.max - (whole.max == -INFINITY ? 0.f : whole.max)) * kLog2e);
+}
 
 // The running state of a thread's two rows. `scale`, which is positive, takes a score to natural-log units. The whole
 // warp must make each call.
