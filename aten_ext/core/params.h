@@ -27,8 +27,8 @@ struct Problem {
   RowView key;    // [batch, key_heads, keys, head_dim]
   RowView value;  // [batch, key_heads, keys, value_dim]
 
-  // A key is visible when the packing, the band and the mask all allow it.
-  Packing packing;
+  // A key is visible when its sequence, the band and the mask all allow it.
+  Varlen varlen;
   Band band;
   ScoreView mask;  // Bits, or bool at any strides and alignment.
   ScoreView bias;  // In `dtype` or fp32; any strides and alignment.
@@ -36,10 +36,10 @@ struct Problem {
 
   SDPA_HOST_DEVICE int group() const { return heads / key_heads; }
   // Whether a sequence may have more than `keys` keys, all of which count. A mask or a bias would end before them.
-  SDPA_HOST_DEVICE bool has_open_end() const { return packing.unverified && keys < packing.key_rows && !mask && !bias; }
-  SDPA_HOST_DEVICE int most_keys() const { return has_open_end() ? packing.key_rows : keys; }
+  SDPA_HOST_DEVICE bool has_open_end() const { return varlen.unverified && keys < varlen.key_rows && !mask && !bias; }
+  SDPA_HOST_DEVICE int most_keys() const { return has_open_end() ? varlen.key_rows : keys; }
   SDPA_HOST_DEVICE Sequence sequence(int index) const {
-    return find_sequence(packing, band, queries, most_keys(), index);
+    return find_sequence(varlen, band, queries, most_keys(), index);
   }
   // How many rows of scores read each row of a mask or a bias.
   int64_t readers_of(const ScoreView& view) const {

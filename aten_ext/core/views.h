@@ -11,9 +11,14 @@ enum class DType : int32_t { f16, bf16, f32, boolean, bits };
 
 SDPA_HOST_DEVICE constexpr int size_of(DType dtype) {
   switch (dtype) {
-    case DType::boolean: return 1;
-    case DType::f16: case DType::bf16: return 2;
-    case DType::f32: case DType::bits: return 4;
+    case DType::boolean:
+      return 1;
+    case DType::f16:
+    case DType::bf16:
+      return 2;
+    case DType::f32:
+    case DType::bits:
+      return 4;
   }
   return 0;
 }
@@ -22,10 +27,15 @@ SDPA_HOST_DEVICE constexpr int size_of(DType dtype) {
 template <class Function>
 void with_dtype(DType dtype, Function function) {
   switch (dtype) {
-    case DType::f16: return function.template operator()<DType::f16>();
-    case DType::bf16: return function.template operator()<DType::bf16>();
-    case DType::f32: return function.template operator()<DType::f32>();
-    case DType::boolean: case DType::bits: break;
+    case DType::f16:
+      return function.template operator()<DType::f16>();
+    case DType::bf16:
+      return function.template operator()<DType::bf16>();
+    case DType::f32:
+      return function.template operator()<DType::f32>();
+    case DType::boolean:
+    case DType::bits:
+      break;
   }
   __builtin_trap();  // The caller has checked the dtypes.
 }
@@ -35,6 +45,9 @@ template <class Int>
 SDPA_HOST_DEVICE constexpr Int bit_words(Int keys) {
   return 4 * ceil_div<Int>(keys, 128);
 }
+
+// What the CUDA kernels need of a RowView's address, strides and channels, in bytes.
+inline constexpr int kRowAlignment = 16;
 
 // [batch, head, row, channel] with dense channels: Q, K, V, the output, and their gradients.
 struct RowView {

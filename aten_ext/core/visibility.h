@@ -32,7 +32,7 @@ struct Band {
 };
 
 // Sequences laid end to end along the rows of Q, and of K and V. The arrays live where the tensors do.
-struct Packing {
+struct Varlen {
   const int32_t* query_starts = nullptr;  // [sequences + 1]
   const int32_t* key_starts = nullptr;    // [sequences + 1]
   const int32_t* key_counts =
@@ -80,16 +80,16 @@ struct Sequence {
 
 // `queries` and `keys` are the dense lengths, or the longest packed ones. Offsets are clamped to the tensors, because
 // nobody can check them on the host without waiting for the GPU.
-SDPA_HOST_DEVICE Sequence find_sequence(const Packing& packing, const Band& band, int queries, int keys, int batch) {
+SDPA_HOST_DEVICE Sequence find_sequence(const Varlen& varlen, const Band& band, int queries, int keys, int batch) {
   int query_start = 0, key_start = 0;
-  if (packing) {
-    query_start = clamp(packing.query_starts[batch], 0, packing.query_rows);
-    key_start = clamp(packing.key_starts[batch], 0, packing.key_rows);
-    const int query_end = clamp(packing.query_starts[batch + 1], query_start, packing.query_rows);
+  if (varlen) {
+    query_start = clamp(varlen.query_starts[batch], 0, varlen.query_rows);
+    key_start = clamp(varlen.key_starts[batch], 0, varlen.key_rows);
+    const int query_end = clamp(varlen.query_starts[batch + 1], query_start, varlen.query_rows);
     const int key_count =
-        packing.key_counts ? packing.key_counts[batch] : larger(packing.key_starts[batch + 1], key_start) - key_start;
+        varlen.key_counts ? varlen.key_counts[batch] : larger(varlen.key_starts[batch + 1], key_start) - key_start;
     queries = smaller(query_end - query_start, queries);
-    keys = clamp(key_count, 0, smaller(keys, packing.key_rows - key_start));
+    keys = clamp(key_count, 0, smaller(keys, varlen.key_rows - key_start));
   }
   const int diagonal = band.bottom_right ? keys - queries : 0;
   return {query_start, key_start, queries, keys, diagonal - band.before, diagonal + band.after};

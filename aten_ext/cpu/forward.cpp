@@ -73,7 +73,8 @@ class ForwardWorker {
       if (total.is_empty()) std::fill_n(out, problem_.value_dim, 0.f);  // Hidden values may be NaN.
       simd_.narrow(problem_.dtype, out, row_address(params_.out, problem_.dtype, queries, row), 1, problem_.value_dim,
                    result.factor);
-      if (params_.logsumexp) params_.logsumexp.row(batch_head(problem_, queries))[queries.first + row] = result.logsumexp;
+      if (params_.logsumexp)
+        params_.logsumexp.row(batch_head(problem_, queries))[queries.first + row] = result.logsumexp;
     }
   }
 

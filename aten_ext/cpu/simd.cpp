@@ -16,7 +16,8 @@ static_assert(kLanes % Floats::size() == 0, "a row must be a whole number of vec
 constexpr float kSmallestExponent = -80.f;
 
 template <DType kType>
-using Element = std::conditional_t<kType == DType::f32, float, std::conditional_t<kType == DType::f16, c10::Half, c10::BFloat16>>;
+using Element =
+    std::conditional_t<kType == DType::f32, float, std::conditional_t<kType == DType::f16, c10::Half, c10::BFloat16>>;
 
 void widen(DType dtype, const void* from, int64_t stride, float* to, int count, float factor) {
   with_dtype(dtype, [=]<DType kType>() {

@@ -24,7 +24,7 @@ endfunction()
 # Sets three lists: the sources for sm90a alone, those of the portable family, and those that both families use.
 function(sdpa_memeff_cuda_sources hopper_out portable_out common_out)
   set(dir "${SDPA_MEMEFF_CUDA_DIR}")
-  file(GLOB common CONFIGURE_DEPENDS "${dir}/*.cpp" "${dir}/prepare/*.cu" "${dir}/../plan/*.cpp")
+  file(GLOB common CONFIGURE_DEPENDS "${dir}/*.cpp" "${dir}/passes/*.cu" "${dir}/../plan/*.cpp")
   file(GLOB hopper CONFIGURE_DEPENDS "${dir}/hopper/*.cpp" "${dir}/hopper/*.cu")
   sdpa_memeff_variants(hopper "${dir}/../plan/hopper_variants.h" kForwardVariants cuda/hopper/forward.cuh)
   sdpa_memeff_variants(hopper "${dir}/../plan/hopper_variants.h" kBackwardVariants cuda/hopper/backward.cuh)

@@ -30,7 +30,7 @@ using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
                                        const Tensor& bias) {
   if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return false;
   const auto has_odd_rows = [](const Tensor& t) {
-    return t.stride(3) != 1 || t.size(3) * t.element_size() % cuda::kRowAlignment != 0;
+    return t.stride(3) != 1 || t.size(3) * t.element_size() % kRowAlignment != 0;
   };
   if (has_odd_rows(query) || has_odd_rows(key) || has_odd_rows(value)) return true;
   if (key.size(1) != query.size(1) && !kStockEfficientGroupsHeads) return true;

@@ -4,7 +4,6 @@
 #include <ATen/core/Tensor.h>
 
 #include "core/params.h"
-#include "cuda/attention.h"
 #include "ops/call.h"
 #include "plan/route.h"
 
@@ -40,7 +39,8 @@ class Backend {
   // Both are 4-D and of one shape, and `to` has dense keys.
   virtual void copy_scores(const at::Tensor& from, const at::Tensor& to) const = 0;
   virtual void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const = 0;
-  virtual cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const = 0;
+  // See plan::describe.
+  virtual std::string describe(const Problem& problem, bool trains, bool needs_grad_bias) const = 0;
 
   // Whether PyTorch's flash, cuDNN or own efficient backend, which is switched on, accepts the call.
   virtual bool stock_accepts(plan::StockBackend backend, const UserCall& call) const = 0;

@@ -37,7 +37,7 @@ struct Call {
   at::Tensor value;  // [batch, key_heads, keys, value_dim]
   at::Tensor mask;   // Bool or bits. It and the bias each broadcast to [batch, heads, queries, keys].
   at::Tensor bias;
-  at::Tensor query_starts;  // See Packing.
+  at::Tensor query_starts;  // See Varlen.
   at::Tensor key_starts;
   at::Tensor key_counts;
   std::optional<int64_t> max_queries;  // Bounds on the packed lengths.

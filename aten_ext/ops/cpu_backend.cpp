@@ -54,7 +54,10 @@ class CpuBackend final : public Backend {
   void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const override {
     cpu::pack_mask(from, to, batch, heads, queries, keys);
   }
-  cuda::Description describe(const Problem&, bool) const override { return {"cpu", cpu::kQueryTile, cpu::kKeyTile, 1}; }
+  std::string describe(const Problem&, bool, bool) const override {
+    return c10::str(R"({"forward": {"kernel": "cpu", "query_tile": )", cpu::kQueryTile, R"(, "key_tile": )",
+                    cpu::kKeyTile, "}}");
+  }
 
   // PyTorch exports only its whole CPU chooser, which warns and throws when nothing is left to choose.
   bool stock_accepts(plan::StockBackend backend, const UserCall& call) const override {

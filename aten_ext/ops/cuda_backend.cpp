@@ -9,10 +9,12 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 #include <vector>
 
-#include "cuda/attention.h"
+#include "cuda/passes/utilities.h"
+#include "cuda/run.h"
 #include "ops/backend.h"
 #include "ops/staging.h"
 #include "ops/switch.h"
@@ -20,7 +22,7 @@
 namespace sdpa_memeff::ops {
 namespace {
 
-cuda::Device read_device(c10::DeviceIndex index) {
+Device read_device(c10::DeviceIndex index) {
   const auto read = [index](cudaDeviceAttr attribute) {
     int value = 0;
     C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, index));
@@ -31,16 +33,19 @@ cuda::Device read_device(c10::DeviceIndex index) {
           .shared_memory = read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-cuda::Settings settings_for(DType dtype) {
+plan::Target target_for(const Device& device, DType dtype) {
   const at::Context& torch = at::globalContext();
   // Unlike allowTF32CuBLAS(), this does not throw when a program has mixed PyTorch's two ways of setting it.
   const bool allow_tf32 =
       dtype == DType::f32 && !at::NoTF32Guard::should_disable_tf32() &&
       torch.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
-  return {.deterministic = torch.deterministicAlgorithms(),
+  return {.device = device,
+          .deterministic = torch.deterministicAlgorithms(),
           .allow_tf32 = allow_tf32,
           .force_portable = switches.force_portable.load(std::memory_order_relaxed),
-          .force_tiles = switches.force_tiles.load(std::memory_order_relaxed)};
+          .force_tiles = switches.force_tiles.load(std::memory_order_relaxed),
+          .forced = switches.forced,
+          .tuning = &switches.tuning};
 }
 
 // Usually it is current already, and then a guard would spend 0.3 microseconds on changing nothing. The runtime is
@@ -143,8 +148,12 @@ class CudaBackend final : public Backend {
     return c10::twang_mix64(c10::twang_mix64(generator.current_seed()) + generator.get_offset());
   }
 
-  void forward(const ForwardParams& params) const override { run(cuda::forward, params); }
-  void backward(const BackwardParams& params) const override { run(cuda::backward, params); }
+  void forward(const ForwardParams& params) const override {
+    run(plan::plan_forward(params.problem, bool{params.logsumexp}, target_for(device_, params.problem.dtype)), params);
+  }
+  void backward(const BackwardParams& params) const override {
+    run(plan::plan_backward(params, target_for(device_, params.problem.dtype)), params);
+  }
 
   void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys,
                      const Dropout& dropout) const override {
@@ -165,8 +174,8 @@ class CudaBackend final : public Backend {
                     {.device = device_, .stream = scope.stream(), .allocator = &scratch});
   }
 
-  cuda::Description describe(const Problem& problem, bool keeps_logsumexp) const override {
-    return cuda::describe(problem, keeps_logsumexp, device_, settings_for(problem.dtype));
+  std::string describe(const Problem& problem, bool trains, bool needs_grad_bias) const override {
+    return plan::describe(problem, trains, needs_grad_bias, target_for(device_, problem.dtype));
   }
 
   bool stock_accepts(plan::StockBackend backend, const UserCall& call) const override {
@@ -184,22 +193,32 @@ class CudaBackend final : public Backend {
     return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(kOffsetStep);
   }
 
-  template <class Params>
-  void run(void (*launch)(const Params&, const cuda::Context&), const Params& params) const {
+  template <class Plan, class Params>
+  void run(const Plan& plan, const Params& params) const {
     const DeviceScope scope(index_);
     Scratch scratch;
-    launch(params, {.device = device_,
-                    .settings = settings_for(params.problem.dtype),
-                    .stream = scope.stream(),
-                    .allocator = &scratch});
+    cuda::run(plan, params, {.device = device_, .stream = scope.stream(), .allocator = &scratch});
   }
 
   c10::DeviceIndex index_;
-  cuda::Device device_;
+  Device device_;
   bool has_kernels_;
 };
 
+// Takes the members of plan::Tuning in their order.
+void set_tuning(at::ArrayRef<double> numbers) {
+  TORCH_CHECK(numbers.size() * sizeof(double) == sizeof(plan::Tuning),
+              "sdpa_memeff: this build has another tuning_h100.h");
+  std::memcpy(static_cast<void*>(&switches.tuning), numbers.data(), sizeof(plan::Tuning));
+}
+
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
+  library.def("set_tuning(float[] numbers) -> ()", &set_tuning);
+  library.def("force_kernel(str name) -> ()",
+              [](std::string_view name) { switches.forced = plan::Forced::parse(name); });
+}
 
 // A fake tensor may name a GPU that does not exist.
 const Backend* cuda_backend(c10::DeviceIndex index) {

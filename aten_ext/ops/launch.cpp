@@ -74,13 +74,13 @@ Problem problem_of(const Call& call, const Sizes& sizes, const Dropout& dropout,
           .query = staging.input(call.query),
           .key = staging.input(call.key),
           .value = staging.input(call.value),
-          .packing = !call.packed() ? Packing{}
-                                    : Packing{.query_starts = staging.integers(call.query_starts),
-                                              .key_starts = staging.integers(call.key_starts),
-                                              .key_counts = staging.integers(call.key_counts),
-                                              .query_rows = narrow(query_rows),
-                                              .key_rows = narrow(key_rows),
-                                              .unverified = call.has_unchecked_bounds()},
+          .varlen = !call.packed() ? Varlen{}
+                                   : Varlen{.query_starts = staging.integers(call.query_starts),
+                                            .key_starts = staging.integers(call.key_starts),
+                                            .key_counts = staging.integers(call.key_counts),
+                                            .query_rows = narrow(query_rows),
+                                            .key_rows = narrow(key_rows),
+                                            .unverified = call.has_unchecked_bounds()},
           .band = call.band,
           .mask = staging.mask(call.mask),
           .bias = score_view(call.bias),
@@ -215,10 +215,10 @@ void fill_dropout_uniforms(const at::Tensor& uniforms, const RandomState& random
                      dropout_of(0.5, random));
 }
 
-cuda::Description describe_forward(const Call& call, bool keep_logsumexp, std::vector<std::string>& copies) {
+std::string describe_plans(const Call& call, bool keep_logsumexp, std::vector<std::string>& copies) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sizes sizes = check_call(call);
-  if (!has_work(call, sizes)) return {"none", 0, 0, 0};
+  if (!has_work(call, sizes)) return "{}";
   const Backend& backend = backend_for(call.query.device());
   Staging staging(backend, call.packed());
   for (const auto& [name, tensor] : {std::pair{"query", &call.query}, {"key", &call.key}, {"value", &call.value}}) {
@@ -230,7 +230,7 @@ cuda::Description describe_forward(const Call& call, bool keep_logsumexp, std::v
   }
   const Dropout dropout = Dropout::with_probability(call.dropout_p);
   return backend.describe(with_shared_heads_merged(problem_of(call, sizes, dropout, staging), keep_logsumexp),
-                          keep_logsumexp);
+                          keep_logsumexp, call.bias.defined() && call.bias.requires_grad());
 }
 
 }  // namespace sdpa_memeff::ops

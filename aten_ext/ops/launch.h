@@ -40,7 +40,7 @@ void run_backward(const Call& call, const Attended& saved, const at::Tensor& gra
 // Fills a contiguous fp32 [batch, heads, queries, keys] tensor, whose first row stands for `first_query`.
 void fill_dropout_uniforms(const at::Tensor& uniforms, const RandomState& random, int64_t first_query);
 
-// What run_forward() would launch. Adds a phrase to `copies` for each input that it would copy first.
-cuda::Description describe_forward(const Call& call, bool keep_logsumexp, std::vector<std::string>& copies);
+// See plan::describe. Adds a phrase to `copies` for each input that run_forward() would copy first.
+std::string describe_plans(const Call& call, bool keep_logsumexp, std::vector<std::string>& copies);
 
 }  // namespace sdpa_memeff::ops

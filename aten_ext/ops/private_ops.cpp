@@ -70,12 +70,11 @@ struct PrivateOps<Call(Parts...)> {
     return {gradients.query, gradients.key, gradients.value, gradients.bias};
   }
 
-  // How forward() would run. Returns the copies, the family, the query tile and the key tile.
-  static std::tuple<std::vector<std::string>, std::string, int64_t, int64_t> describe(Parts... arguments,
-                                                                                      bool wants_logsumexp) {
+  // How the call would run: the copies, and the plans.
+  static std::tuple<std::vector<std::string>, std::string> describe(Parts... arguments, bool wants_logsumexp) {
     std::vector<std::string> copies;
-    const cuda::Description kernel = describe_forward(make_call(arguments...), wants_logsumexp, copies);
-    return {copies, kernel.family, kernel.query_tile, kernel.key_tile};
+    const std::string plans = describe_plans(make_call(arguments...), wants_logsumexp, copies);
+    return {copies, plans};
   }
 };
 
@@ -110,7 +109,7 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
       "Tensor offset, bool[4] needed, ",
       kCallSchema, ") -> (Tensor, Tensor, Tensor, Tensor)");
   const std::string describe_schema =
-      c10::str("describe_attention(", kCallSchema, ", *, bool wants_logsumexp=True) -> (str[], str, int, int)");
+      c10::str("describe_attention(", kCallSchema, ", *, bool wants_logsumexp=True) -> (str[], str)");
   library.def(describe_schema.c_str(), TORCH_FN(Ops::describe));
   library.def(forward_schema.c_str(), {at::Tag::nondeterministic_seeded, at::Tag::pt2_compliant_tag});
   library.def(backward_schema.c_str(), {at::Tag::pt2_compliant_tag});

@@ -78,13 +78,13 @@ at::Tensor shim(const at::Tensor& query, const at::Tensor& key, const at::Tensor
                                                                      scale, enable_gqa);
 }
 
-// Follows attend() up to the launch. Returns ours, reason, copies, family, query tile, key tile and key splits.
-std::tuple<bool, std::string, std::vector<std::string>, std::string, int64_t, int64_t, int64_t> explain(
+// Follows attend() up to the launch. Returns ours, reason, copies and plans.
+std::tuple<bool, std::string, std::vector<std::string>, std::string> explain(
     const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const std::optional<at::Tensor>& attn_mask,
     double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa) {
   const UserCall call{query, key, value, or_undefined(attn_mask), dropout_p, is_causal, scale, enable_gqa};
   const auto [route, leading] = decide(call, is_enabled());
-  if (!route.ours) return {false, route.reason, {}, "", 0, 0, 0};
+  if (!route.ours) return {false, route.reason, {}, "{}"};
 
   const Folding folded(call, leading);
   std::vector<std::string> copies;
@@ -102,10 +102,10 @@ std::tuple<bool, std::string, std::vector<std::string>, std::string, int64_t, in
     mask = empty_aligned_like(unexpanded(mask));
     copies.push_back(c10::str("attn_mask is padded to aligned rows, at shape ", mask.sizes()));
   }
-  const cuda::Description kernel =
-      describe_forward(efficient_call(folded.query, folded.key, folded.value, mask, dropout_p, is_causal, scale),
-                       call.may_need_gradients(), copies);
-  return {true, route.reason, copies, kernel.family, kernel.query_tile, kernel.key_tile, kernel.key_splits};
+  const std::string plans =
+      describe_plans(efficient_call(folded.query, folded.key, folded.value, mask, dropout_p, is_causal, scale),
+                     call.may_need_gradients(), copies);
+  return {true, route.reason, copies, plans};
 }
 
 }  // namespace
@@ -115,7 +115,7 @@ void override_composite(torch::Library& library) { library.impl("scaled_dot_prod
 TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
   library.def(
       "explain(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
-      "float? scale, bool enable_gqa) -> (bool, str, str[], str, int, int, int)",
+      "float? scale, bool enable_gqa) -> (bool, str, str[], str)",
       TORCH_FN(explain));
 }
 

@@ -11,9 +11,20 @@ void* address(const at::Tensor& tensor) { return const_cast<void*>(tensor.const_
 }  // namespace
 
 DType kernel_dtype(at::ScalarType dtype) {
-  if (dtype == at::kBool) return DType::boolean;
-  if (dtype == kBitsDtype) return DType::bits;
-  return dtype == at::kFloat ? DType::f32 : dtype == at::kHalf ? DType::f16 : DType::bf16;
+  switch (dtype) {
+    case at::kHalf:
+      return DType::f16;
+    case at::kBFloat16:
+      return DType::bf16;
+    case at::kFloat:
+      return DType::f32;
+    case at::kBool:
+      return DType::boolean;
+    case kBitsDtype:
+      return DType::bits;
+    default:
+      TORCH_CHECK(false, "sdpa_memeff: no kernel reads ", dtype);
+  }
 }
 
 ScoreView score_view(const at::Tensor& scores) {
@@ -29,7 +40,7 @@ StatView stat_view(const at::Tensor& stats) {
 }
 
 int64_t Staging::width(const at::Tensor& tensor) {
-  return round_up<int64_t>(std::max<int64_t>(tensor.size(3), 1), cuda::kRowAlignment / tensor.element_size());
+  return round_up<int64_t>(std::max<int64_t>(tensor.size(3), 1), kRowAlignment / tensor.element_size());
 }
 
 bool Staging::needs_copy(const at::Tensor& tensor) {
@@ -37,7 +48,7 @@ bool Staging::needs_copy(const at::Tensor& tensor) {
   // The alignment is a power of two, so one test serves the address and every stride that matters.
   uintptr_t bytes = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   for (int dim = 0; dim < 3; ++dim) bytes |= sizes[dim] > 1 ? strides[dim] * tensor.element_size() : 0;
-  return bytes % cuda::kRowAlignment != 0 || sizes[3] != width(tensor) || strides[3] != 1 ||
+  return bytes % kRowAlignment != 0 || sizes[3] != width(tensor) || strides[3] != 1 ||
          (sizes[2] > 1 && strides[2] == 0);
 }
 

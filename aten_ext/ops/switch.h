@@ -8,6 +8,8 @@
 
 #include <atomic>
 
+#include "plan/plan.h"
+
 namespace sdpa_memeff::ops {
 
 struct Switches {
@@ -15,6 +17,9 @@ struct Switches {
   std::atomic<bool> observed = false;  // The shim reports each call to Python.
   std::atomic<bool> force_portable = false;
   std::atomic<bool> force_tiles = false;
+  // For tools/tune and tests, which set them while no call runs.
+  plan::Tuning tuning;
+  std::optional<plan::Forced> forced;
 };
 inline Switches switches;
 

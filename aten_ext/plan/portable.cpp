@@ -1,81 +1,62 @@
-#include "plan/portable.h"
+// Plans the portable family's tiled kernels.
+#include <stdexcept>
 
-#include <span>
+#include "plan/planners.h"
 
-namespace sdpa_memeff::portable {
+namespace sdpa_memeff::plan {
 namespace {
 
 constexpr int kShortRows = 64;
-constexpr int kWidestSlice = 256;        // No variant does a wider head in fewer slices than a streamed one with these.
-constexpr int kFewestTilesPerSplit = 4;  // Below this, a block's start and its partial sums cost more than its tiles.
+constexpr int kWidestSlice = 256;  // No variant does a wider head in fewer slices than a chunked one with these.
 constexpr int kMostSplits = 128;
 
-// Of its element size. That one takes every call that no other does.
-constexpr bool is_last(std::span<const Variant> variants, size_t index) {
-  return index + 1 == variants.size() || variants[index + 1].bytes != variants[index].bytes;
-}
-
-constexpr bool ends_streamed(std::span<const Variant> variants) {
-  for (size_t index = 0; index < variants.size(); ++index) {
-    if (is_last(variants, index) && !variants[index].streamed) return false;
-  }
-  return true;
-}
-
-// `rows` is the most that one block could use.
+// The first row that suits the call, or else the last that can run it. `rows` is the most that one block could use.
 template <Pass kPass>
-Plan choose_variant(const Problem& problem, int64_t rows) {
-  static_assert(ends_streamed(variants_of<kPass>()), "the last variant of each element size must take any head dim");
-  const auto& variants = variants_of<kPass>();
-  for (int index = 0;; ++index) {
-    const Variant& variant = variants[index];
-    const bool wide_enough = larger(problem.head_dim, problem.value_dim) <= variant.slice ||
-                             (variant.streamed && variant.slice == kWidestSlice);
+PortableKernel choose_kernel(Kernel kernel, const Problem& problem, int64_t rows, const Target& target) {
+  const auto& table = variants_of<kPass>();
+  const int width = larger(problem.head_dim, problem.value_dim);
+  const auto index = choose_variant(kernel, table, problem, target, [&](int row) -> std::optional<double> {
+    const PortableVariant& variant = table[row];
+    if (width > variant.width && !variant.chunked) return {};
+    const bool wide_enough = width <= variant.slice || variant.slice == kWidestSlice;
     const bool tall_enough = variant.rows > kShortRows || rows <= variant.rows;
-    if (variant.bytes == size_of(problem.dtype) && (is_last(variants, index) || (wide_enough && tall_enough))) {
-      return {.index = index, .variant = variant, .grid = {}, .packing = HeadPacking::none(variant.rows)};
-    }
-  }
+    return wide_enough && tall_enough ? row : 2 * std::ssize(table) - row;
+  });
+  if (!index) throw std::runtime_error("sdpa_memeff: no CUDA kernel has all the features that this call needs");
+  return {.index = *index, .variant = table[*index], .gqa = PackGqa::none(table[*index].rows)};
 }
 
 // As many as fit the GPU in one wave.
-int choose_splits(int64_t blocks, int64_t tiles_per_block, Pass pass, const Variant& variant,
-                  const cuda::Device& device) {
-  const int per_multiprocessor = clamp(device.shared_memory / variant.shared_bytes(pass), 1, variant.blocks);
-  const int64_t room = int64_t{device.multiprocessors} * per_multiprocessor / blocks;
-  return static_cast<int>(clamp<int64_t>(smaller(room, tiles_per_block / kFewestTilesPerSplit), 1, kMostSplits));
+int count_splits(int64_t blocks, int64_t tiles, Pass pass, const PortableVariant& variant, const Target& target) {
+  const int per_multiprocessor = clamp(target.device.shared_memory / variant.shared_bytes(pass), 1, variant.blocks);
+  const int64_t room = int64_t{target.device.multiprocessors} * per_multiprocessor / blocks;
+  return static_cast<int>(clamp<double>(smaller<double>(room, tiles / target.tuning->tiles_per_split), 1, kMostSplits));
 }
 
-Plan plan_unsplit_forward(const Problem& problem) {
+// It reads the bias once more, which must be little beside the kernels' reads. A mask takes its place.
+BiasSummary plan_bias_summary(const Problem& problem, double scores_per_row, const Tuning& tuning) {
+  const ScoreView& bias = problem.bias;
+  return {bias && !problem.mask && bias.has_aligned_rows() && problem.keys >= tuning.portable_summary_keys &&
+              problem.readers_of(bias) >= tuning.portable_summary_readers,
+          static_cast<float>(scores_per_row)};
+}
+
+PortableKernel plan_unsplit_forward(const Problem& problem, const BiasSummary& bias_summary, const Target& target) {
   // The heads of a block must agree on which tiles to skip, and dropout draws for 16 rows of one head at a time.
-  const ScoreView& summarized = problem.mask                     ? problem.mask
-                                : should_summarize_bias(problem) ? problem.bias
-                                                                 : ScoreView{};
+  const ScoreView& summarized = bias_summary.wanted ? problem.bias : problem.mask;
   const int packable = summarized.head_stride == 0 ? problem.group() : 1;
   const int shift = larger(ceil_log2(problem.queries), problem.dropout ? 4 : 0);
 
-  Plan plan = choose_variant<Pass::forward>(problem, int64_t{packable} << shift);
-  if (shift < plan.packing.shift) plan.packing = {smaller(packable, plan.variant.rows >> shift), shift};
+  auto plan = choose_kernel<Pass::forward>(Kernel::portable_forward, problem, int64_t{packable} << shift, target);
+  if (shift < plan.gqa.shift) plan.gqa = {smaller(packable, plan.variant.rows >> shift), shift};
   plan.grid = {.tiles = ceil_div(problem.queries, plan.variant.rows),
-               .heads = problem.key_heads * ceil_div(problem.group(), plan.packing.heads),
+               .heads = problem.key_heads * ceil_div(problem.group(), plan.gqa.heads),
                .batch = problem.batch};
   return plan;
 }
 
-}  // namespace
-
-Plan plan_forward(const Problem& problem, const cuda::Device& device) {
-  Plan plan = plan_unsplit_forward(problem);
-  plan.grid.slices = ceil_div(problem.value_dim, plan.variant.slice);
-  const int key_tiles = ceil_div(problem.keys, plan.variant.columns);
-  plan.grid.splits = choose_splits(plan.grid.blocks(), key_tiles, Pass::forward, plan.variant, device);
-  return plan;
-}
-
-Plan plan_row_sums(const Problem& problem) { return plan_unsplit_forward(problem); }
-
-Plan plan_query_gradient(const Problem& problem) {
-  Plan plan = choose_variant<Pass::query_gradient>(problem, problem.queries);
+PortableKernel plan_query_gradient(const Problem& problem, const Target& target) {
+  auto plan = choose_kernel<Pass::query_gradient>(Kernel::portable_dq, problem, problem.queries, target);
   plan.grid = {.slices = ceil_div(problem.head_dim, plan.variant.slice),
                .tiles = ceil_div(problem.queries, plan.variant.rows),
                .heads = problem.heads,
@@ -83,21 +64,21 @@ Plan plan_query_gradient(const Problem& problem) {
   return plan;
 }
 
-Plan plan_key_gradient(const Problem& problem, const cuda::Device& device) {
-  Plan plan = choose_variant<Pass::key_gradient>(problem, problem.keys);
+PortableKernel plan_key_gradient(const Problem& problem, const Target& target) {
+  auto plan = choose_kernel<Pass::key_gradient>(Kernel::portable_dkv, problem, problem.keys, target);
   plan.grid = {.slices = ceil_div(larger(problem.head_dim, problem.value_dim), plan.variant.slice),
                .tiles = ceil_div(problem.keys, plan.variant.rows),
                .heads = problem.key_heads,
                .batch = problem.batch};
-  const int64_t query_tiles = int64_t{problem.group()} * ceil_div(problem.queries, plan.variant.columns);
   if (problem.has_open_end()) return plan;  // Partial sums have room for problem.keys alone.
-  plan.grid.splits = choose_splits(plan.grid.blocks(), query_tiles, Pass::key_gradient, plan.variant, device);
+  const int64_t query_tiles = int64_t{problem.group()} * ceil_div(problem.queries, plan.variant.columns);
+  plan.grid.splits = count_splits(plan.grid.blocks(), query_tiles, Pass::key_gradient, plan.variant, target);
   return plan;
 }
 
-BiasGradientPlan plan_bias_gradient(const Problem& problem, const ScoreView& gradient, const cuda::Device& device) {
-  const Plan chosen = choose_variant<Pass::bias_gradient>(problem, problem.queries);
-  const Variant& variant = chosen.variant;
+BiasGradientKernel plan_bias_gradient(const Problem& problem, const ScoreView& gradient, const Target& target) {
+  const auto chosen = choose_kernel<Pass::bias_gradient>(Kernel::portable_dbias, problem, problem.queries, target);
+  const PortableVariant& variant = chosen.variant;
   const auto tiles_of = [&](const Extents& of) {
     return Extents{of.batch, of.heads, ceil_div(of.queries, variant.rows), ceil_div(of.keys, variant.columns)};
   };
@@ -106,16 +87,32 @@ BiasGradientPlan plan_bias_gradient(const Problem& problem, const ScoreView& gra
   const Extents owned = tiles_of(elements);
   const Extents summed = tiles_of({problem.batch / elements.batch, problem.heads / elements.heads,
                                    problem.queries / elements.queries, problem.keys / elements.keys});
-  const int splits = choose_splits(owned.count(), summed.count(), Pass::bias_gradient, variant, device);
+  const int splits = count_splits(owned.count(), summed.count(), Pass::bias_gradient, variant, target);
   const int parts = splits * (elements.queries < problem.queries ? variant.rows / 16 : 1);
   return {chosen.index, variant, elements, owned, summed, splits, parts};
 }
 
-bool should_summarize_bias(const Problem& problem) {
-  const ScoreView& bias = problem.bias;
-  if (!bias || problem.mask || !bias.has_aligned_rows()) return false;
-  // The summary reads the bias once more, which must be little beside the kernels' reads, and costs a launch.
-  return problem.readers_of(bias) >= 8 && problem.keys >= 256;
+}  // namespace
+
+PortableForward plan_portable_forward(const Problem& problem, const Target& target) {
+  const BiasSummary summary = plan_bias_summary(problem, target.tuning->forward_scores_per_row, *target.tuning);
+  PortableKernel kernel = plan_unsplit_forward(problem, summary, target);
+  kernel.grid.slices = ceil_div(problem.value_dim, kernel.variant.slice);
+  const int key_tiles = ceil_div(problem.keys, kernel.variant.columns);
+  kernel.grid.splits = count_splits(kernel.grid.blocks(), key_tiles, Pass::forward, kernel.variant, target);
+  return {portable_arithmetic(problem, target), summary, kernel};
 }
 
-}  // namespace sdpa_memeff::portable
+PortableBackward plan_portable_backward(const BackwardParams& params, float large_logsumexp, const Target& target) {
+  const Problem& problem = params.problem;
+  PortableBackward plan{portable_arithmetic(problem, target),
+                        plan_bias_summary(problem, target.tuning->backward_scores_per_row, *target.tuning),
+                        large_logsumexp};
+  if (problem.bias) plan.refine_lse = plan_unsplit_forward(problem, plan.bias_summary, target);
+  if (params.grad_query) plan.dq = plan_query_gradient(problem, target);
+  if (params.grad_key || params.grad_value) plan.dkv = plan_key_gradient(problem, target);
+  if (params.grad_bias) plan.dbias = plan_bias_gradient(problem, params.grad_bias, target);
+  return plan;
+}
+
+}  // namespace sdpa_memeff::plan

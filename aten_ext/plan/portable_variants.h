@@ -1,12 +1,12 @@
-// The portable kernels that are compiled.
+// The portable kernels that are compiled. A 16-bit row serves fp16 and bf16.
 //
 // A block owns `rows` rows of the score matrix, 16 to a warp, and walks along them in tiles of `columns`. Rows are
 // queries, except in the kernel for dK and dV, whose rows are keys.
 #pragma once
 
-#include "core/host_device.h"
+#include "plan/features.h"
 
-namespace sdpa_memeff::portable {
+namespace sdpa_memeff::plan {
 
 enum class Pass { forward, query_gradient, key_gradient, bias_gradient };
 
@@ -16,21 +16,21 @@ inline constexpr int kSharedMemoryLimit = 99 * 1024;
 // Shared memory in which a block may keep its position.
 inline constexpr int kParkingBytes = 128;
 
-struct Variant {
-  int bytes;  // Of an element. A variant for 2 is compiled for both f16 and bf16.
-  int width;  // Channels in shared memory at a time. Unless `streamed`, the largest head dim.
+struct PortableVariant {
+  Features features;
+  int width;  // Channels in shared memory at a time. Unless `chunked`, the largest head dim.
   int rows;
   int columns;
-  int blocks = 1;         // For one SM, as far as registers go.
-  bool streamed = false;  // The block's own rows pass through shared memory for each tile, so any head dim will do.
-  int slice = width;      // Channels of the result that one block accumulates.
+  int blocks = 1;        // For one SM, as far as registers go.
+  bool chunked = false;  // The block's own rows pass through shared memory for each tile, so any head dim will do.
+  int slice = width;     // Channels of the result that one block accumulates.
 
   constexpr int threads() const { return rows / 16 * 32; }
 
-  // Operands arrive in two slots. Behind them lie the block's own rows, unless streamed, and three statistics a column.
-  constexpr int slot_bytes() const { return (streamed ? rows + columns : columns) * width * bytes; }
+  // Operands arrive in two slots. Behind them lie the block's own rows, unless chunked, and three statistics a column.
+  constexpr int slot_bytes() const { return (chunked ? rows + columns : columns) * width * element_bytes(features); }
   constexpr int operand_bytes(Pass pass) const {
-    return 2 * slot_bytes() + (streamed ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * bytes;
+    return 2 * slot_bytes() + (chunked ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * element_bytes(features);
   }
   constexpr int shared_bytes(Pass pass) const {
     return operand_bytes(pass) + (pass == Pass::key_gradient ? 3 * columns * 4 : 0) + kParkingBytes;
@@ -40,47 +40,47 @@ struct Variant {
 // The plan takes the first row that is wide enough. Tall blocks halve the traffic from L2, so a short one is taken
 // only for a call that it covers, and must come first.
 
-inline constexpr Variant kForwardVariants[] = {
-    {.bytes = 2, .width = 64, .rows = 64, .columns = 64, .blocks = 4},
-    {.bytes = 2, .width = 64, .rows = 128, .columns = 64, .blocks = 2},
-    {.bytes = 2, .width = 128, .rows = 64, .columns = 64, .blocks = 3},
-    {.bytes = 2, .width = 128, .rows = 128, .columns = 64},
-    {.bytes = 2, .width = 256, .rows = 128, .columns = 32},
-    {.bytes = 2, .width = 128, .rows = 128, .columns = 64, .streamed = true, .slice = 256},
-    {.bytes = 4, .width = 64, .rows = 128, .columns = 64},
-    {.bytes = 4, .width = 128, .rows = 64, .columns = 32, .blocks = 2},
-    {.bytes = 4, .width = 128, .rows = 128, .columns = 32},
-    {.bytes = 4, .width = 64, .rows = 64, .columns = 32, .blocks = 2, .streamed = true, .slice = 256},
-    {.bytes = 4, .width = 64, .rows = 128, .columns = 64, .streamed = true, .slice = 256},
+inline constexpr PortableVariant kPortableForwardVariants[] = {
+    {.features = kAnyHalf, .width = 64, .rows = 64, .columns = 64, .blocks = 4},
+    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64, .blocks = 2},
+    {.features = kAnyHalf, .width = 128, .rows = 64, .columns = 64, .blocks = 3},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64},
+    {.features = kAnyHalf, .width = 256, .rows = 128, .columns = 32},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .chunked = true, .slice = 256},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64},
+    {.features = kAnyFp32, .width = 128, .rows = 64, .columns = 32, .blocks = 2},
+    {.features = kAnyFp32, .width = 128, .rows = 128, .columns = 32},
+    {.features = kAnyFp32, .width = 64, .rows = 64, .columns = 32, .blocks = 2, .chunked = true, .slice = 256},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64, .chunked = true, .slice = 256},
 };
 
-inline constexpr Variant kQueryGradientVariants[] = {
-    {.bytes = 2, .width = 64, .rows = 128, .columns = 64},
-    {.bytes = 2, .width = 128, .rows = 128, .columns = 64},
-    {.bytes = 2, .width = 128, .rows = 128, .columns = 64, .streamed = true, .slice = 256},
-    {.bytes = 4, .width = 64, .rows = 128, .columns = 64},
-    {.bytes = 4, .width = 64, .rows = 128, .columns = 64, .streamed = true, .slice = 128},
-    {.bytes = 4, .width = 64, .rows = 128, .columns = 32, .streamed = true, .slice = 256},
+inline constexpr PortableVariant kQueryGradientVariants[] = {
+    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .chunked = true, .slice = 256},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64, .chunked = true, .slice = 128},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32, .chunked = true, .slice = 256},
 };
 
-inline constexpr Variant kKeyGradientVariants[] = {
-    {.bytes = 2, .width = 64, .rows = 128, .columns = 64},
-    {.bytes = 2, .width = 128, .rows = 128, .columns = 64},
-    {.bytes = 2, .width = 128, .rows = 128, .columns = 64, .streamed = true, .slice = 128},
-    {.bytes = 4, .width = 64, .rows = 128, .columns = 64},
-    {.bytes = 4, .width = 64, .rows = 128, .columns = 32, .streamed = true, .slice = 128},
+inline constexpr PortableVariant kKeyGradientVariants[] = {
+    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .chunked = true, .slice = 128},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32, .chunked = true, .slice = 128},
 };
 
 // Here every tile belongs to another head or sample, so nothing could stay in shared memory.
-inline constexpr Variant kBiasGradientVariants[] = {
-    {.bytes = 2, .width = 64, .rows = 64, .columns = 64, .blocks = 2, .streamed = true},
-    {.bytes = 4, .width = 32, .rows = 64, .columns = 64, .blocks = 2, .streamed = true},
+inline constexpr PortableVariant kBiasGradientVariants[] = {
+    {.features = kAnyHalf, .width = 64, .rows = 64, .columns = 64, .blocks = 2, .chunked = true},
+    {.features = kAnyFp32, .width = 32, .rows = 64, .columns = 64, .blocks = 2, .chunked = true},
 };
 
 template <Pass kPass>
 constexpr const auto& variants_of() {
   if constexpr (kPass == Pass::forward) {
-    return kForwardVariants;
+    return kPortableForwardVariants;
   } else if constexpr (kPass == Pass::query_gradient) {
     return kQueryGradientVariants;
   } else if constexpr (kPass == Pass::key_gradient) {
@@ -90,4 +90,46 @@ constexpr const auto& variants_of() {
   }
 }
 
-}  // namespace sdpa_memeff::portable
+// ---- The two kernels whose tile is one strip, for calls that would leave a larger one mostly empty.
+
+inline constexpr int kStrip = 16;  // Rows of a strip, and keys of a step along it.
+
+struct StripVariant {
+  Features features;
+  int width;       // The largest head dim.
+  int warps;       // The most in a block.
+  int blocks = 1;  // Of that size for one SM, as far as registers go.
+
+  constexpr int strip_bytes() const { return kStrip * width * element_bytes(features); }
+  // A decoding block holds its strip of Q, and for each warp a strip of K, one of V, and the totals of its rows.
+  constexpr int decode_bytes(int its_warps) const {
+    return (1 + 2 * its_warps) * strip_bytes() + its_warps * kStrip * 8;
+  }
+};
+
+inline constexpr int kShortLength = 4 * kStrip;
+inline constexpr int kWidestShortBackward = 128;
+
+// clang-format off
+inline constexpr StripVariant kDecodeVariants[] = {
+    {.features = kAnyHalf, .width = 32, .warps = 16},
+    {.features = kAnyHalf, .width = 64, .warps = 16},
+    {.features = kAnyHalf, .width = 128, .warps = 12},
+    {.features = kAnyHalf, .width = 256, .warps = 8},
+    {.features = kAnyFp32, .width = 32, .warps = 16},
+    {.features = kAnyFp32, .width = 64, .warps = 12},
+    {.features = kAnyFp32, .width = 128, .warps = 12},
+    {.features = kAnyFp32, .width = 256, .warps = 6},
+};
+
+inline constexpr StripVariant kShortBackwardVariants[] = {
+    {.features = kAnyHalf & ~feature::open_end, .width = 32, .warps = 4, .blocks = 5},
+    {.features = kAnyHalf & ~feature::open_end, .width = 64, .warps = 4, .blocks = 4},
+    {.features = kAnyHalf & ~feature::open_end, .width = kWidestShortBackward, .warps = 4, .blocks = 3},
+    {.features = kAnyFp32 & ~feature::open_end, .width = 32, .warps = 4, .blocks = 4},
+    {.features = kAnyFp32 & ~feature::open_end, .width = 64, .warps = 4, .blocks = 3},
+    {.features = kAnyFp32 & ~feature::open_end, .width = kWidestShortBackward, .warps = 4, .blocks = 2},
+};
+// clang-format on
+
+}  // namespace sdpa_memeff::plan

@@ -32,6 +32,7 @@ class Explanation:
     family: str | None = None  # "hopper", "portable" or "cpu".
     copies: tuple[str, ...] = ()
     skipped_tiles: float | None = None  # The share of tiles in which no query sees a key.
+    _kernels: tuple[dict[str, Any], ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     @property
     def taken(self) -> bool:
@@ -42,7 +43,13 @@ class Explanation:
         if self.taken:
             lines |= {"kernels": str(self.family), "copies": "; ".join(self.copies) or "none"}
             lines |= {"skipped": f"{self.skipped_tiles:.0%} of the tiles"}
+            lines |= {"plan": "\n         ".join(map(_summarize, self._kernels)) or "nothing to do"}
         return "\n".join(f"{name + ':':9}{text}" for name, text in lines.items())
+
+
+def _summarize(kernel: dict[str, Any]) -> str:
+    shown = ("query_tile", "key_tile", "arithmetic", "epilogue", "dq", "bias_grad")
+    return " ".join([kernel["kernel"], *(f"{name}={kernel[name]}" for name in shown if name in kernel)])
 
 
 def explain(
@@ -75,9 +82,12 @@ def explain(
         if not route.ours:
             backend = stock_backend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
             return Explanation(backend, route.reason)
-    lengths, tile = (query.size(-2), key.size(-2)), (route.query_tile, route.key_tile)
+    if not (kernels := route.kernels):
+        return Explanation(OURS, route.reason, "none", tuple(route.copies), 0.0)
+    lengths, tile = (query.size(-2), key.size(-2)), (kernels[0]["query_tile"], kernels[0]["key_tile"])
     skipped = _empty_share(structure, dense, lengths, tile, query.device)
-    return Explanation(OURS, route.reason, route.family, tuple(route.copies), skipped)
+    family = {"cpu": "cpu", "hopper_forward": "hopper"}.get(kernels[0]["kernel"], "portable")
+    return Explanation(OURS, route.reason, family, tuple(route.copies), skipped, tuple(kernels))
 
 
 def _route_of_mask_object(
@@ -87,18 +97,18 @@ def _route_of_mask_object(
     query, key, value = broadcast_heads(inputs[0], inputs[1], inputs[2], enable_gqa)
     check_arguments(query, key, value, structure, None, None)
     if query.is_meta or not _devices.has_kernels(query.device):
-        return _ops.Explanation(False, "this build has no kernels for the device", [], "", 0, 0, 0)
+        return _ops.Explanation(False, "this build has no kernels for the device", [])
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     routes = []
 
     def describe(*arguments: Any, **_: Any) -> tuple[Tensor, None]:
-        copies, family, query_tile, key_tile = _ops.ops.describe_attention(*arguments, wants_logsumexp=trains)
+        copies, plans = _ops.ops.describe_attention(*arguments, wants_logsumexp=trains)
         reshaped = [
             f"{name} is copied to bring it to shape {list(after.shape)}"
             for name, before, after in zip(_ops.Call._fields, inputs, arguments)
             if before.untyped_storage() is not after.untyped_storage()
         ]
-        routes.append(_ops.Explanation(True, DIRECT, reshaped + copies, family, query_tile, key_tile, 0))
+        routes.append(_ops.Explanation(True, DIRECT, reshaped + copies, plans))
         return query.new_empty(()).expand(*arguments[0].shape[:3], value.size(-1)), None
 
     attend([query, key, value, None, None], structure, (describe, dropout_p, scale), want_lse=False)
@@ -134,7 +144,7 @@ def _empty_share(
 ) -> float:
     """Works through one row of tiles at a time, and at the mask's unexpanded size."""
     (queries, keys), (query_tile, key_tile) = lengths, tile
-    if queries == 0 or keys == 0 or query_tile == 0:
+    if queries == 0 or keys == 0:
         return 0.0
     first, end = structure._key_ranges(queries, keys, device)
     columns = torch.arange(keys, device=device)

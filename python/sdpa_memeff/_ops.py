@@ -1,5 +1,6 @@
 """Typed access to the library's private ops."""
 
+import json
 import os
 import warnings
 from collections.abc import Callable
@@ -63,10 +64,13 @@ class Explanation(NamedTuple):
     ours: bool
     reason: str
     copies: list[str]
-    family: str  # "cpu", "hopper" or "portable"; "none" for an empty call, and "" for one that is not ours.
-    query_tile: int
-    key_tile: int
-    key_splits: int
+    plans: str = "{}"  # JSON, from aten_ext/plan/describe.cpp. Empty for a call that is not ours or has no work.
+
+    @property
+    def kernels(self) -> list[dict[str, Any]]:
+        """The forward kernel's plan, and then those of the backward kernels."""
+        plans = json.loads(self.plans)
+        return [plans["forward"], *plans.get("backward", [])] if plans else []
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -69,7 +69,7 @@ def random_case(seed):
         case["dropout"] = 0.2
     if sometimes(0.2):
         case["deterministic"] = 1
-    if case["dtype"] == "f32" and sometimes(0.4):  # Only then can it use quick pieces.
+    if case["dtype"] == "f32" and sometimes(0.4):  # Only then can it use fp16x2 pieces.
         case["lse"], gradients = 0, "none"
     return " ".join(f"{key}={value}" for key, value in (case | {"grads": gradients}).items())
 

@@ -7,13 +7,13 @@ from programs import CASES, TARGETS, passing_lines, program, run
 from random_cases import random_case
 
 FAMILIES = {"hopper": "family=auto tiles=1", "portable": "sm=86 tiles=1"}
-SETTINGS = [*FAMILIES.values(), "multiprocessors=132"]  # On so large a GPU, most cases run in strips.
+SETTINGS = [*FAMILIES.values(), "multiprocessors=132"]  # On so large a GPU, most cases run on the decoding kernel.
 # The emulator tags every kernel's name. Braces mark the lambdas inside one.
 KERNEL_SYMBOL = re.compile(r"^(\w+) [tTW] (?:void )?((?:[\w:]|\(anonymous namespace\))+\[abi:kernel\][^{\n]*\))$", re.M)
 
 
 def family_of(line):
-    return line.split("|")[1].split()[0]
+    return "hopper" if "| hopper_" in line else "portable"
 
 
 def unreached_kernels(checker, lines):
@@ -27,7 +27,7 @@ def unreached_kernels(checker, lines):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    "cases", ["shapes", "tall_tiles", "whole_streams", "visibility", "bias", "bias_summaries", "numbers"]
+    "cases", ["shapes", "tall_tiles", "block_sums", "visibility", "bias", "bias_summaries", "numbers"]
 )
 def test_cases(cases, family, target):
     lines = passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", FAMILIES[family])
@@ -44,9 +44,9 @@ def test_cases_in_every_form_of_kernel(cases, settings, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_strips_ignore_unwritten_keys_behind_a_bias(target):
-    lines = passing_lines(program("kernel_check", target), CASES / "unwritten_keys_in_strips.cases")
-    assert all("| portable 16x16" in line for line in lines[:-1])
+def test_decoding_ignores_unwritten_keys_behind_a_bias(target):
+    lines = passing_lines(program("kernel_check", target), CASES / "unwritten_keys_in_decode.cases")
+    assert all("| decode:" in line for line in lines[:-1])
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -73,8 +73,8 @@ def test_every_hopper_variant_refills_its_buffers(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("order", ["schedule=1", "schedule=2", "deterministic=1"])
-def test_relays(order, target):
-    passing_lines(program("kernel_check", target), CASES / "relay.cases", FAMILIES["hopper"], order)
+def test_fused_dq(order, target):
+    passing_lines(program("kernel_check", target), CASES / "fused_dq.cases", FAMILIES["hopper"], order)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -87,7 +87,7 @@ def test_a_forward_kernel_that_cuts_its_own_pieces(target):
 def test_strips(gpu, target):
     lines = passing_lines(program("kernel_check", target), CASES / "strips.cases", gpu)
     # The others are here for their backward pass.
-    assert sum("| portable 16x16" in line for line in lines) > len(lines) / 2
+    assert sum("| decode:" in line for line in lines) > len(lines) / 2
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -109,6 +109,16 @@ def test_every_kernel_runs(target):
         assert not unreached, "no list of variants reaches:\n" + "\n".join(unreached)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "kernel", ["decode:3", "hopper_forward:22", "portable_forward:5", "hopper_backward:7", "portable_dkv:2"]
+)
+def test_a_forced_kernel_takes_a_call_that_it_would_not_get(kernel, target):
+    checker, case = program("kernel_check", target), ["q=150", "k=140", "d=32", "causal=1", "multiprocessors=1"]
+    assert f" {kernel} " not in passing_lines(checker, *case)[0]
+    assert f" {kernel} " in passing_lines(checker, *case, f"kernel={kernel}")[0]
+
+
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_no_access_is_out_of_bounds_or_misaligned(settings):
     passing_lines(program("sanitized_kernel_check"), CASES / "bounds.cases", settings, "exact=1")
@@ -122,7 +132,12 @@ def test_other_gpus_get_the_portable_family(sm):
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("casual=1", "casual is not a key"), ("d=5", "multiples of 16 bytes"), ("missing.cases", "cannot read")],
+    [
+        ("casual=1", "casual is not a key"),
+        ("d=5", "multiples of 16 bytes"),
+        ("missing.cases", "cannot read"),
+        ("kernel=fast", "no kernel named fast"),
+    ],
 )
 def test_a_misspelt_case_does_not_pass(argument, message):
     result = run(program("kernel_check"), argument)

@@ -72,11 +72,18 @@ def plan():
         [program("print_plans")], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as printer:
 
-        def ask(call):
-            implied = ("b", "q", "k") if hasattr(call, "packed") else ()
-            words = [f"{key}={value}" for key, value in vars(call).items() if key not in implied]
-            print(*words, file=printer.stdin, flush=True)
-            return json.loads(printer.stdout.readline(), object_hook=lambda fields: SimpleNamespace(**fields))
+        def ask(call, **changes):
+            settings = {"multiprocessors": 132} | vars(call) | changes
+            implied = ("b", "q", "k") if "packed" in settings else ()
+            if settings.get("lse") == 0:
+                settings["grads"] = "none"
+            print(*(f"{key}={value}" for key, value in settings.items() if key not in implied), file=printer.stdin)
+            printer.stdin.flush()
+            plans = json.loads(printer.stdout.readline(), object_hook=lambda fields: SimpleNamespace(**fields))
+            by_name = {kernel.kernel: kernel for kernel in getattr(plans, "backward", [])}
+            if hasattr(plans, "forward"):
+                by_name[plans.forward.kernel] = plans.forward
+            return SimpleNamespace(**vars(plans), **by_name)
 
         yield ask
 
@@ -85,142 +92,153 @@ def tiles(length, tile):
     return -(-length // tile)
 
 
-def check_schedule(plan, call):
-    items, slots = plan.tiles * plan.streams, call.multiprocessors * plan.resident
-    assert 1 <= plan.blocks <= min(items, slots)
+def is_refused(plans, call):
+    if hasattr(plans, "refusal"):
+        assert call.b * call.h * tiles(max(call.q, call.k), 64) * tiles(call.dv, 32) > 2**30
+    return hasattr(plans, "refusal")
+
+
+def check_schedule(schedule, places, splits, resident_blocks):
+    items = schedule.tiles * schedule.slots
+    assert 1 <= schedule.blocks <= min(items, resident_blocks)
     # Distinct places within bounds: where all are shown, each comes up exactly once.
-    assert len({tuple(place) for place in plan.places}) == len(plan.places) == min(items, 2000)
-    assert all(0 <= stream < plan.streams and 0 <= rank < plan.tiles for stream, rank in plan.places)
-    # An ordered sum waits for the ranks before its own, so those must be drawn first.
+    assert len({tuple(place) for place in places}) == len(places) == min(items, 2000)
+    assert all(0 <= slot < schedule.slots and 0 <= rank < schedule.tiles for slot, rank in places)
+    # An ordered sum waits for the ranks before its own, so those must be taken first.
     latest = {}
-    for stream, rank in plan.places:
-        assert latest.get(stream, -1) < rank
-        latest[stream] = rank
+    for slot, rank in places:
+        assert latest.get(slot, -1) < rank
+        latest[slot] = rank
     # Partial results are kept for no more than a few rounds of blocks, so their memory does not grow with the call.
-    assert plan.splits == 1 or items <= 4 * slots
+    assert splits == 1 or items <= 4 * resident_blocks
+
+
+@settings(max_examples=300)
+@given(call=calls(), trains=st.integers(0, 1), row=st.integers(-15, 29))
+def test_hopper_forward_plans_cover_the_call_once(plan, call, trains, row):
+    plans = plan(call, lse=trains, kernel=f"hopper_forward:{row}")
+    if is_refused(plans, call) or plans.forward.kernel != "hopper_forward":
+        return
+    forward, schedule = plans.forward, plans.forward.schedule
+    check_schedule(schedule, plans.forward_places, forward.splits, call.multiprocessors * forward.resident)
+    assert forward.chunked or forward.head_dim >= call.d
+    assert forward.slices == tiles(call.dv, forward.value_dim)
+    assert schedule.tiles == tiles(call.q, forward.query_tile)
+    assert forward.epilogue != "staged" or forward.slices == forward.heads_per_item == 1
+    assert (forward.epilogue == "split_k") == (forward.splits > 1)
+    assert 1 <= forward.splits <= tiles(call.k, forward.key_tile)
+    assert call.h // call.kh % forward.heads_per_item == 0
+    assert forward.heads_per_item == 1 or forward.heads_per_item * call.q <= forward.query_tile
+    assert schedule.slots * forward.heads_per_item == call.b * call.h * forward.splits * forward.slices
+    if forward.cuts_pieces:
+        assert call.dtype == "f32"
+        assert schedule.blocks == schedule.tiles * schedule.slots
+        assert not schedule.dynamic
 
 
 @settings(max_examples=300)
 @given(call=calls())
-def test_hopper_plans_cover_the_call_once(plan, call):
-    plans = plan(call)
-    if plans.refusal:
-        assert call.b * call.h * tiles(max(call.q, call.k), 64) * tiles(call.dv, 32) > 2**30
-
-    if forward := getattr(plans, "hopper_forward", None):
-        check_schedule(forward, call)
-        assert forward.streamed or forward.head_dim >= call.d
-        assert forward.slices == tiles(call.dv, forward.value_dim)
-        assert forward.tiles == tiles(call.q, forward.query_tile)
-        assert not forward.stages_output or forward.splits == forward.slices == forward.heads_per_item == 1
-        assert 1 <= forward.splits <= tiles(call.k, forward.key_tile)
-        assert call.h // call.kh % forward.heads_per_item == 0
-        assert min(call.q, forward.query_tile) <= forward.rows_per_head <= forward.query_tile // forward.heads_per_item
-        assert forward.streams * forward.heads_per_item == call.b * call.h * forward.splits * forward.slices
-
-    if (forward := getattr(plans, "hopper_training_forward", None)) and forward.cuts_pieces:
-        assert call.dtype == "f32"
-        assert forward.blocks == forward.tiles * forward.streams
-        assert not forward.dynamic
-
-    if backward := getattr(plans, "hopper_backward", None):
-        check_schedule(backward, call)
-        assert backward.slices == max(tiles(call.d, backward.head_dim), tiles(call.dv, backward.value_dim))
-        assert backward.streamed or backward.slices == 1
-        assert backward.tiles == (1 if backward.owns_streams else tiles(call.k, backward.key_tile))
-        assert backward.most_key_tiles == tiles(most_keys(call), backward.key_tile)
-        assert call.h // call.kh % backward.head_splits == 0
-        assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
-        assert backward.streams == call.b * call.kh * backward.splits * backward.slices
-        assert backward.direct_dq == (backward.owns_streams or backward.most_key_tiles == 1)
-        assert backward.splits == 1 or (not backward.owns_streams and most_keys(call) == call.k)
-        # The splits of a head may wait for each other, so they must be drawn rank by rank.
-        together = backward.splits * backward.slices
-        assert backward.section % together == backward.last_section % together == 0
-        # A tally counts a tile's visitors in 16 bits.
-        reach = getattr(call, "before", 2**29) + getattr(call, "after", 2**29) + backward.query_tile
-        assert not backward.relays_dq or 1 < min(backward.most_key_tiles, reach // backward.key_tile + 2) < 2**16
-        if call.deterministic:
-            assert backward.stagger == 0
-            assert backward.direct_dq or backward.ordered_dq
-            assert backward.tiles == 1 or backward.dynamic
-            assert not backward.adds_to_bias
+def test_hopper_backward_plans_cover_the_call_once(plan, call):
+    plans = plan(call, kernel="hopper_backward")
+    if is_refused(plans, call) or not hasattr(plans, "hopper_backward"):
+        return
+    backward, schedule = plans.hopper_backward, plans.hopper_backward.schedule
+    splits, most_key_tiles = backward.head_splits * backward.query_splits, tiles(most_keys(call), backward.key_tile)
+    check_schedule(schedule, plans.backward_places, splits, call.multiprocessors)
+    assert backward.slices == max(tiles(call.d, backward.head_dim), tiles(call.dv, backward.value_dim))
+    assert backward.chunked or backward.slices == 1
+    assert schedule.tiles == (1 if backward.dq == "block_sum" else tiles(call.k, backward.key_tile))
+    assert call.h // call.kh % backward.head_splits == 0
+    assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
+    assert schedule.slots == call.b * call.kh * splits * backward.slices
+    assert (backward.dq == "direct") == (most_key_tiles == 1)
+    assert splits == 1 or (backward.dq != "block_sum" and most_keys(call) == call.k)
+    # The splits of a head may wait for each other, so they must be taken rank by rank.
+    together = splits * backward.slices
+    assert schedule.section % together == schedule.last_section % together == 0
+    assert backward.dq != "fused" or most_key_tiles < 2**16  # A semaphore counts a tile's visitors in 16 bits.
+    assert hasattr(plans, "portable_dbias") == (backward.bias_grad == "delegated")
+    if call.deterministic:
+        assert backward.stagger == 0
+        assert backward.dq not in ("reduce", "fused")
+        assert schedule.tiles == 1 or schedule.dynamic
+        assert backward.bias_grad != "reduced"
 
 
 @settings(max_examples=200)
 @given(call=calls())
-def test_portable_plans_fit_every_gpu_and_cover_the_call(plan, call):
-    plans = plan(call)
+def test_portable_plans_cover_the_call(plan, call):
+    plans = plan(call, family="portable", tiles=1)
     passes = [
-        (plans.portable_forward, call.q, call.h, call.dv),
-        (plans.portable_dq, call.q, call.h, call.d),
-        (plans.portable_dkv, call.k, call.kh, max(call.d, call.dv)),
+        (plans.forward, call.q, plans.forward.query_tile, call.h, call.dv),
+        (plans.portable_dq, call.q, plans.portable_dq.query_tile, call.h, call.d),
+        (plans.portable_dkv, call.k, plans.portable_dkv.key_tile, call.kh, max(call.d, call.dv)),
     ]
-    for chosen, rows, heads, channels in passes:
-        assert chosen.shared_bytes <= 99 * 1024
-        assert chosen.bytes == (4 if call.dtype == "f32" else 2)
-        assert chosen.streamed or chosen.width >= max(call.d, call.dv)
-        assert chosen.tiles == tiles(rows, chosen.rows)
-        assert chosen.slices == tiles(channels, chosen.slice)
-        assert chosen.heads * chosen.heads_per_block >= heads
-        assert chosen.heads_per_block == 1 or chosen.heads_per_block * rows <= chosen.rows
-        assert chosen.splits == 1 or chosen.blocks <= 4 * call.multiprocessors * chosen.resident
-    assert plans.portable_dkv.splits == 1 or most_keys(call) == call.k
-
-
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
-@pytest.mark.parametrize("head_dim", [8, 64, 80, 128])
-def test_ordinary_calls_get_hopper_kernels_in_both_passes(plan, dtype, head_dim):
-    plans = plan(SimpleNamespace(dtype=dtype, b=4, h=8, q=1024, d=head_dim, causal=1, multiprocessors=132))
-    assert plans.hopper_forward.blocks >= 132
-    assert plans.hopper_forward.stages_output == (dtype != "f32")
-    assert plans.hopper_backward.blocks >= 132
-
-
-@pytest.mark.parametrize(("heads", "queries", "keys"), [(40, 2048, 192), (21, 3072, 448)])
-def test_no_section_parts_the_splits_of_an_ordered_sum(plan, heads, queries, keys):
-    call = SimpleNamespace(h=heads, q=queries, k=keys, d=128, causal=1, deterministic=1, multiprocessors=132)
-    backward = plan(call).hopper_backward
-    assert backward.splits > 1
-    assert backward.section % backward.splits == backward.last_section % backward.splits == 0
+    for chosen, rows, tile, heads, channels in passes:
+        assert chosen.arithmetic == ("tf32x3" if call.dtype == "f32" else "native")
+        assert chosen.chunked or chosen.head_dim >= max(call.d, call.dv)
+        assert chosen.grid.tiles == tiles(rows, tile)
+        assert chosen.grid.slices == tiles(channels, chosen.head_dim)
+        assert chosen.grid.heads * chosen.heads_per_block >= heads
+        assert chosen.heads_per_block == 1 or chosen.heads_per_block * rows <= tile
+        assert chosen.grid.splits == 1 or chosen.grid.blocks <= 4 * call.multiprocessors * chosen.resident
+    assert plans.portable_dkv.grid.splits == 1 or most_keys(call) == call.k
 
 
 @settings(max_examples=300)
 @given(call=calls(), sm=st.sampled_from([86, 90]))
 def test_strip_plans_fit_the_gpu_and_cover_the_call(plan, call, sm):
-    plans = plan(SimpleNamespace(**vars(call), sm=sm))
+    plans = plan(call, sm=sm, kernel="decode")
     limit = (227 if sm == 90 else 99) * 1024
-    if strips := getattr(plans, "strips", None):
-        assert strips.width >= max(call.d, call.dv)
-        assert 1 <= strips.warps <= strips.most_warps
-        assert strips.shared_bytes <= limit
-        assert strips.tiles == tiles(call.q, 16)
-        assert strips.heads * strips.heads_per_block >= call.h
-        assert strips.heads_per_block == 1 or strips.heads_per_block * call.q <= 16
-        assert strips.splits == 1 or strips.blocks <= 5 * call.multiprocessors
+    if decode := getattr(plans, "decode", None):
+        assert decode.head_dim >= max(call.d, call.dv)
+        assert decode.warps >= 1
+        assert decode.shared_bytes <= limit
+        assert decode.grid.tiles == tiles(call.q, 16)
+        assert decode.grid.heads * decode.heads_per_block >= call.h
+        assert decode.heads_per_block == 1 or decode.heads_per_block * call.q <= 16
+        assert decode.grid.splits == 1 or decode.grid.blocks <= 5 * call.multiprocessors
     if short := getattr(plans, "short_backward", None):
         assert max(call.q, most_keys(call)) <= 16 * short.warps <= 64
         assert 1 <= short.parts <= call.b
         assert short.shared_bytes <= limit
-        # The families round fp32 scores differently.
-        assert call.dtype != "f32" or strips
 
 
-@settings(max_examples=200)
-@given(call=calls())
-def test_the_batch_has_no_say_in_the_family_that_trains_float32(plan, call):
+@settings(max_examples=300)
+@given(call=calls(), tf32=st.integers(0, 1))
+def test_both_passes_of_a_float32_call_round_alike_whatever_their_batches(plan, call, tf32):
     """vmap may give the backward pass another batch than the forward pass had."""
-    alone, together = (plan(SimpleNamespace(**vars(call) | {"dtype": "f32", "b": b})) for b in (1, call.b))
-    assert hasattr(alone, "strips") == hasattr(together, "strips")
+    alone, together = (plan(call, dtype="f32", b=b, tf32=tf32) for b in (1, call.b))
+    if is_refused(together, call):
+        return
+    kernels = [kernel for plans in (alone, together) for kernel in (plans.forward, plans.backward[0])]
+    assert len({kernel.arithmetic for kernel in kernels}) == 1
+    if hopper := getattr(together, "hopper_backward", None):
+        assert alone.forward.chunked == together.forward.chunked == hopper.chunked
 
 
-@settings(max_examples=200)
-@given(call=calls())
-def test_float32_trains_streamed_in_both_passes_or_in_neither(plan, call):
-    """Streaming rounds the scores differently."""
-    plans = plan(SimpleNamespace(**vars(call) | {"dtype": "f32"}))
-    forward, backward = (getattr(plans, name, None) for name in ("hopper_training_forward", "hopper_backward"))
-    assert plans.refusal or getattr(forward, "streamed", None) == getattr(backward, "streamed", None)
+@pytest.mark.parametrize("lacking", [{"bias": "normal", "bias_offset": 1}, {"bias": "normal", "bias_dtype": "f32"}])
+def test_a_kernel_that_lacks_a_feature_declines_the_call_even_if_forced(plan, lacking):
+    call = SimpleNamespace(b=4, h=8, q=1024, kernel="hopper_forward")
+    assert plan(call).forward.kernel == "hopper_forward"
+    assert plan(call, **lacking).forward.kernel == "portable_forward"
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@pytest.mark.parametrize("head_dim", [8, 64, 80, 128])
+def test_ordinary_calls_fill_the_gpu_with_hopper_kernels(plan, dtype, head_dim):
+    plans = plan(SimpleNamespace(dtype=dtype, b=4, h=8, q=1024, d=head_dim, causal=1))
+    for kernel in (plans.hopper_forward, plans.hopper_backward):
+        assert kernel.schedule.blocks >= 132
+        assert not kernel.chunked
+
+
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(40, 2048, 192), (21, 3072, 448)])
+def test_no_section_parts_the_splits_of_an_ordered_sum(plan, heads, queries, keys):
+    backward = plan(SimpleNamespace(h=heads, q=queries, k=keys, d=128, causal=1, deterministic=1)).hopper_backward
+    splits = backward.head_splits * backward.query_splits
+    assert splits > 1
+    assert backward.schedule.section % splits == backward.schedule.last_section % splits == 0
 
 
 @pytest.mark.parametrize(
@@ -228,38 +246,18 @@ def test_float32_trains_streamed_in_both_passes_or_in_neither(plan, call):
     [(4096, 8, 1, True), (4096, 64, 16, True), (4, 64, 1, True), (4096, 64, 1, False)],
 )
 def test_short_grouped_heads_leave_no_parts_that_dwarf_the_inputs(plan, batch, heads, queries, taken):
-    plans = plan(SimpleNamespace(dtype="f32", b=batch, h=heads, kh=1, q=queries, k=64, d=32, multiprocessors=132))
+    plans = plan(SimpleNamespace(dtype="f32", b=batch, h=heads, kh=1, q=queries, k=64, d=32))
     assert hasattr(plans, "short_backward") == taken
 
 
-@pytest.mark.parametrize(
-    ("batch", "queries", "whole"), [(128, 200, True), (128, 512, False), (16, 200, False), (2, 200, False)]
-)
-def test_a_block_takes_a_whole_stream_only_where_short_streams_divide_evenly(plan, batch, queries, whole):
-    assert plan(SimpleNamespace(b=batch, h=12, q=queries, multiprocessors=132)).hopper_backward.direct_dq == whole
-
-
-@pytest.mark.parametrize(
-    ("changes", "relayed"),
-    [
-        ({}, True),
-        ({"deterministic": 1}, True),
-        ({"q": 4096, "d": 64, "causal": 1}, True),
-        ({"q": 2**22, "before": 500, "after": 0}, True),
-        ({"q": 2**23, "before": 500, "after": 0}, False),  # More tiles of keys than a tally can count.
-        ({"q": 4096, "d": 64}, False),
-        ({"q": 4096}, True),
-        ({"q": 16384}, False),
-        ({"q": 64, "k": 1024}, False),
-        ({"q": 128, "k": 1024}, True),
-        ({"q": 128, "k": 1024, "d": 64}, False),
-        ({"d": 32}, False),
-        ({"d": 256}, False),
-    ],
-)
-def test_dq_is_relayed_where_a_tile_has_few_visitors(plan, changes, relayed):
-    call = SimpleNamespace(**{"b": 4, "h": 16, "q": 1024, "d": 128, "multiprocessors": 132} | changes)
-    assert plan(call).hopper_backward.relays_dq == relayed
+def test_decoding_fills_the_gpu_and_reads_shared_keys_once(plan):
+    call = SimpleNamespace(b=1, h=32, kh=8, q=1, k=32768, d=128, lse=0)
+    decode, hopper, portable = (
+        plan(call, kernel=name).forward for name in ("decode", "hopper_forward", "portable_forward")
+    )
+    assert plan(call).forward == decode
+    assert min(decode.grid.blocks, hopper.schedule.blocks, portable.grid.blocks) >= 0.9 * 132
+    assert decode.heads_per_block == hopper.heads_per_item == portable.heads_per_block == 4
 
 
 def calls_in(name):
@@ -270,62 +268,15 @@ def calls_in(name):
                 yield SimpleNamespace(**dict(zip(keys, choice)))
 
 
-def test_the_relay_cases_are_relayed(plan):
-    assert [call for call in calls_in("relay.cases") if not plan(call).hopper_backward.relays_dq] == []
-
-
-def test_the_tall_tile_cases_get_several_warpgroups(plan):
-    assert [call for call in calls_in("tall_tiles.cases") if plan(call).hopper_forward.query_tile < 128] == []
-
-
-def test_the_whole_stream_cases_take_whole_streams(plan):
-    assert [call for call in calls_in("whole_streams.cases") if not plan(call).hopper_backward.owns_streams] == []
-
-
-def test_the_summary_cases_are_summarized(plan):
-    assert [call for call in calls_in("bias_summaries.cases") if not plan(call).hopper_forward.summarizes_bias] == []
-
-
 @pytest.mark.parametrize(
-    ("changes", "forward", "backward"),
+    ("cases", "reaches"),
     [
-        ({}, True, True),
-        ({"b": 1, "q": 1536}, False, True),
-        ({"b": 1, "q": 512}, False, False),
-        ({"b": 512, "k": 64}, False, False),
-        ({"bias_shape": "bhqk"}, False, True),
-        ({"bias_shape": "bhqk", "grads": "qkvb"}, False, False),
+        ("fused_dq", lambda plans: plans.hopper_backward.dq == "fused"),
+        ("block_sums", lambda plans: plans.hopper_backward.dq == "block_sum"),
+        ("tall_tiles", lambda plans: plans.hopper_forward.query_tile >= 128),
+        ("bias_summaries", lambda plans: plans.hopper_forward.bias_summary),
+        ("own_pieces", lambda plans: plans.hopper_forward.cuts_pieces),
     ],
 )
-def test_a_bias_is_summarized_where_skipping_could_repay_it(plan, changes, forward, backward):
-    call = {"b": 8, "h": 16, "q": 2048, "bias": "zero", "bias_shape": "bqk", "multiprocessors": 132} | changes
-    plans = plan(SimpleNamespace(**call))
-    assert (plans.hopper_forward.summarizes_bias, plans.hopper_backward.summarizes_bias) == (forward, backward)
-
-
-@pytest.mark.parametrize(("batch", "drawn"), [(4, False), (128, True)])
-def test_equal_items_are_drawn_only_over_many_rounds(plan, batch, drawn):
-    plans = plan(SimpleNamespace(b=batch, h=16, q=256, d=256, multiprocessors=132))
-    assert plans.hopper_forward.dynamic == plans.hopper_backward.dynamic == drawn
-
-
-@pytest.mark.parametrize("head_dim", [32, 64, 96, 128])
-@pytest.mark.parametrize("length", [100, 4096])
-@pytest.mark.parametrize("dtype", ["bf16", "f32"])
-def test_narrow_heads_are_not_streamed(plan, dtype, length, head_dim):
-    call = SimpleNamespace(dtype=dtype, b=4, h=8, q=length, d=head_dim, bias="normal", multiprocessors=132)
-    assert not plan(call).hopper_forward.streamed
-
-
-def test_only_small_calls_cut_their_own_pieces(plan):
-    assert [call for call in calls_in("own_pieces.cases") if not plan(call).hopper_training_forward.cuts_pieces] == []
-    large = SimpleNamespace(dtype="f32", b=1, h=8, q=2048, k=2048, multiprocessors=132)
-    assert not plan(large).hopper_training_forward.cuts_pieces
-
-
-def test_decoding_fills_the_gpu(plan):
-    plans = plan(SimpleNamespace(b=1, h=32, kh=8, q=1, k=32768, d=128, multiprocessors=132))
-    for chosen in (plans.hopper_forward, plans.portable_forward, plans.strips):
-        assert chosen.blocks >= 0.9 * 132
-    assert plans.hopper_forward.heads_per_item == plans.portable_forward.heads_per_block == 4
-    assert plans.strips.heads_per_block == 4
+def test_each_list_of_cases_reaches_the_path_that_it_is_for(plan, cases, reaches):
+    assert [call for call in calls_in(f"{cases}.cases") if not reaches(plan(call, tiles=1))] == []

@@ -119,10 +119,10 @@ WAYS = {"default": 3, "efficient": 4, "object": 2, "attention": 4, "xformers": 1
 # The ranges of the queries and of the keys, with their weights. Each leads the planners down other branches.
 LENGTHS = {
     ((200, 3000), (200, 3000)): 11,
-    ((3000, 11000), (3000, 11000)): 1,  # Bias summaries, and long relays of dQ.
+    ((3000, 11000), (3000, 11000)): 1,  # Bias summaries, and many visitors to a tile of dQ.
     ((500, 8000), (8, 512)): 2,  # The backward pass splits the queries.
     ((65, 384), (65, 512)): 3,  # A block takes all of a head's keys.
-    ((1, 64), (1, 64)): 2,  # Strips, in both passes.
+    ((1, 64), (1, 64)): 2,  # Decoding, and the short backward kernel.
     ((1, 16), (300, 32768)): 2,  # Decoding.
     ((17, 256), (1000, 16000)): 2,  # Split-K, and heads that share a tile.
 }

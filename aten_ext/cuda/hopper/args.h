@@ -3,10 +3,10 @@
 
 #include "core/params.h"
 #include "cuda/hopper/tensor_map.h"
-#include "cuda/prepare/merge.h"
-#include "cuda/prepare/pieces.h"
-#include "cuda/prepare/row_stats.h"
-#include "cuda/prepare/strips.h"
+#include "cuda/passes/grad_accum.h"
+#include "cuda/passes/merge.h"
+#include "cuda/passes/pieces.h"
+#include "cuda/passes/row_stats.h"
 #include "cuda/tile/summary.h"
 #include "plan/hopper_plan.h"
 
@@ -20,22 +20,21 @@ struct Inputs {
   TensorMap bias;  // A box of one row when the queries share it.
   tile::Summaries summaries;
   int* next_item;     // Starts at 0; for a dynamic schedule.
-  bool coarse;        // See Products.
-  const int* pieces;  // Of fp32 inputs, where the GPU chose between quick and exact ones.
+  const int* pieces;  // Of fp32 inputs, where the GPU chose between fp16x2 and bf16x3.
 };
 
 struct ForwardCuts {
-  prepare::Cut tensors[2];  // K and V.
+  passes::Cut tensors[2];  // K and V.
 };
 
 struct ForwardArgs {
   Inputs inputs;
-  TensorMap out;  // A box of one warp's rows, if the plan stages the output.
+  TensorMap out;  // A box of one warp's rows, for Epilogue::staged.
   ForwardParams params;
   plan::HopperForward plan;
-  prepare::PartialOutputs partial;  // With key splits, these take the place of the results.
-  ForwardCuts cuts;                 // If the plan has the kernel cut its own pieces.
-  prepare::RowStats replay;         // If given, the only result is its `residual`.
+  passes::PartialOutputs partial;  // For Epilogue::split_k.
+  ForwardCuts cuts;                // If the plan has the kernel cut its own pieces.
+  passes::RowStats refined;        // For Epilogue::lse_low.
 };
 
 struct BackwardArgs {
@@ -44,12 +43,12 @@ struct BackwardArgs {
   TensorMap grad_bias;
   BackwardParams params;
   plan::HopperBackward plan;
-  prepare::RowStats stats;
-  prepare::Strips grad_query_sum;  // Unscaled.
-  void* own_grad_query;            // Or one for each block: [block, head of an item, query tile], as the warps hold it.
-  prepare::Strips grad_bias_sum;   // A matrix [key, query] for each sample and head that the gradient has.
-  int* grad_query_turns;           // [batch, head, query tile, slice]: the key tiles that an ordered sum is past.
-  prepare::PartialGrads partial;
+  passes::RowStats stats;
+  passes::GradAccum grad_query_sum;  // Unscaled.
+  float* block_sums;  // For DqMode::block_sum: [block, head of an item, query tile], as the warps hold it.
+  passes::DqSemaphore* dq_semaphores;  // [batch, head, query tile, slice]
+  passes::GradAccum grad_bias_sum;     // A matrix [key, query] for each sample and head that the gradient has.
+  passes::PartialGrads partial;
 };
 
 // Each variant's file instantiates one of these.

@@ -7,11 +7,11 @@
 //   dP = V dO^T   dS = P (dP - delta)        dK += dS Q      dQ = dS^T K
 //
 // dS also goes through shared memory, for dQ, which is added to a sum in global memory: one that the blocks share, or
-// the block's own if it takes all the keys in turn (backward_sums.cuh, backward_dq_writer.cuh).
+// the block's own if it takes all the keys in turn (backward_epilogue.cuh, backward_dq_writer.cuh).
 #pragma once
 
 #include "cuda/hopper/backward_producer.cuh"
-#include "cuda/hopper/backward_strip.cuh"
+#include "cuda/hopper/backward_scores.cuh"
 #include "cuda/hopper/kernel.cuh"
 #include "cuda/launch.cuh"
 
@@ -22,12 +22,12 @@ class BackwardConsumer {
   static constexpr DType kType = Block::kType;
   static constexpr bool kWide = Block::kWide;
 
-  using Strip = BackwardStrip<Block>;
-  using Scores = typename Strip::Scores;
-  using Operand = typename Strip::Operand;
-  using Bits = typename Strip::Bits;
-  using Logsumexps = typename Strip::Logsumexps;
-  using QueryStats = typename Strip::QueryStats;
+  using Step = ScoreGrad<Block>;
+  using Scores = typename Step::Scores;
+  using Operand = typename Step::Operand;
+  using Bits = typename Step::Bits;
+  using Logsumexps = typename Step::Logsumexps;
+  using QueryStats = typename Step::QueryStats;
   using GradKeys = tile::Accumulator<Block::kDkChannels>;
   using GradValues = tile::Accumulator<Block::kDvChannels>;
 
@@ -36,9 +36,9 @@ class BackwardConsumer {
       : args_(args),
         block_(block),
         warp_(warp),
-        strip_(args, block, warp),
-        turns_(warp / 4),
-        products_{args.inputs.coarse} {}
+        step_(args, block, warp),
+        ping_pong_(warp / 4),
+        products_{args.plan.arithmetic == plan::Arithmetic::bf16x2} {}
 
   SDPA_DEVICE void run() {
     for (;; block_.items.release(counts_.items++)) {
@@ -50,9 +50,9 @@ class BackwardConsumer {
       GradValues grad_values;
       grad_keys.clear();
       grad_values.clear();
-      if constexpr (Block::kStreamed) {
+      if constexpr (Block::kChunked) {
 #pragma unroll 1
-        for (int left = visits; left > 0; --left) visit_streamed(item, grad_keys, grad_values);
+        for (int left = visits; left > 0; --left) visit_chunked(item, grad_keys, grad_values);
       } else if (visits > 0) {
         block_.key_ring.wait_full(counts_.keys);
 #pragma unroll 1
@@ -86,51 +86,51 @@ class BackwardConsumer {
   // bias, which travel with the queries, are all loaded before dS is shared, whose fence therefore covers them.
   SDPA_DEVICE void visit_queries(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
     const uint32_t count = counts_.queries++, ds_count = Block::count_of_ds(count);
-    const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = strip_.first_key() / 64 * 64;
+    const int key_stage = block_.key_ring.stage(counts_.keys), my_keys = step_.first_key() / 64 * 64;
     const auto& keys = block_.keys[key_stage];
     const int stage = block_.query_ring.wait_full(count);
     const auto& queries = block_.queries[stage];
     // Registers are short, so this is read as needed; but fp32 gives up the stage before it is done.
     std::conditional_t<kType == DType::f32, const Visit, const Visit&> visit = block_.visits[stage];
     const int flags = visit.flags;
-    const Logsumexps logsumexp(block_.stats[stage].logsumexp + strip_.first_query());
+    const Logsumexps logsumexp(block_.stats[stage].logsumexp + step_.first_query());
 
     Scores weights, grads;
-    products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, strip_.first_query()));
-    const Scores bias = strip_.load_bias(item, visit);
+    products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, step_.first_query()));
+    const Scores bias = step_.load_bias(item, visit);
     const auto& grad_out = block_.grads[block_.grad_ring.wait_full(count)];
     products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
-                                               rows_of(grad_out, strip_.first_query()));
+                                               rows_of(grad_out, step_.first_query()));
     resume_grad_query(args_, block_, item, visit, flags, warp_);
-    const Bits kept = strip_.find_kept(item, visit);
-    const auto slopes = strip_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
+    const Bits kept = step_.find_kept(item, visit);
+    const auto slopes = step_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
 
-    const QueryStats delta(block_.stats[stage].delta + strip_.first_query());
+    const QueryStats delta(block_.stats[stage].delta + step_.first_query());
     if constexpr (kType == DType::f32) {  // The pieces of P leave no room for P itself while dV runs.
       finish<0>(grads);
-      strip_.to_score_grads(weights, kept, delta, grads);
-      write_grad_bias<Block>(args_, item.sequence, strip_.place_of(item, visit), grads);
+      step_.to_score_grads(weights, kept, delta, grads);
+      write_grad_bias<Block>(args_, item.sequence, step_.place_of(item, visit), grads);
     }
     Operand operand;
-    strip_.drop(weights, kept, operand);
-    if constexpr (kWide) strip_.share(ds_count - 1, operand);
+    step_.drop(weights, kept, operand);
+    if constexpr (kWide) step_.share(ds_count - 1, operand);
     if constexpr (kType == DType::f32 && !kWide) {
-      turns_.take();
-      products_.template add<Block::kQueryTile>(grad_values, operand, columns_of(grad_out), [&] { turns_.pass(); });
+      ping_pong_.take();
+      products_.template add<Block::kQueryTile>(grad_values, operand, columns_of(grad_out), [&] { ping_pong_.pass(); });
     } else {
       add_over_queries(grad_values, ds_count - 1, operand, grad_out);
     }
 
     if constexpr (kType != DType::f32) {
       finish<1>(grads);
-      strip_.to_score_grads(weights, kept, delta, grads);
+      step_.to_score_grads(weights, kept, delta, grads);
     }
     Operand grad_operand;
     grad_operand.assign(slopes.chain(grads));
     if constexpr (kWide) finish_grad_values(count, grad_values);  // Frees the tile that dS may need.
-    strip_.share(ds_count, grad_operand);
+    step_.share(ds_count, grad_operand);
     // After the fence in share(), which would wait for these writes.
-    if constexpr (Block::kStagesBias) write_grad_bias<Block>(args_, item.sequence, strip_.place_of(item, visit), grads);
+    if constexpr (Block::kStagesBias) write_grad_bias<Block>(args_, item.sequence, step_.place_of(item, visit), grads);
     if constexpr (!kWide) finish_grad_values(count, grad_values);
 
     // dQ leaves while dK runs. In fp32 nothing overlaps, and dK goes first to free Q's buffer sooner.
@@ -140,11 +140,11 @@ class BackwardConsumer {
     }
     tile::Accumulator<Block::kDqChannels> grad_queries;
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
-    turns_.take();
+    ping_pong_.take();
     products_.template start<Block::kKeyTile>(grad_queries, rows_of(score_grads, Block::dq_row(warp_ / 4)),
                                               columns_of(keys, Block::dq_channel(warp_ / 4)));
     if constexpr (kType != DType::f32) add_over_queries(grad_keys, ds_count, grad_operand, queries);
-    turns_.pass();
+    ping_pong_.pass();
     finish<kType == DType::f32 ? 0 : 1>(grad_queries);
     write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
     if constexpr (kType != DType::f32) {
@@ -168,24 +168,24 @@ class BackwardConsumer {
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Strip strip(args_, block_, warp_, half);
-      const int first = strip.first_query();
+      const Step step(args_, block_, warp_, half);
+      const int first = step.first_query();
       const Logsumexps logsumexp(block_.stats[stage].logsumexp + first);
       Scores weights, grads;
       products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries, first));
       products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
                                                  rows_of(grad_out, first));
-      const Bits kept = strip.find_kept(item, visit);
-      const auto slopes = strip.weigh(item, visit, flags, stage, logsumexp, {}, weights);
+      const Bits kept = step.find_kept(item, visit);
+      const auto slopes = step.weigh(item, visit, flags, stage, logsumexp, {}, weights);
 
       const QueryStats delta(block_.stats[stage].delta + first);
       Operand operand, grad_operand;
-      strip.drop(weights, kept, operand);
+      step.drop(weights, kept, operand);
       products_.template add<Block::kScoreQueries>(grad_values, operand, columns_of(grad_out, 0, first));
       finish<1>(grads);
-      strip.to_score_grads(weights, kept, delta, grads);
+      step.to_score_grads(weights, kept, delta, grads);
       grad_operand.assign(slopes.chain(grads));
-      strip.share(count, grad_operand);
+      step.share(count, grad_operand);
       finish<0>(grad_values);
       if (half == 1) block_.grad_ring.release_unfenced(count);
       products_.template add<Block::kScoreQueries>(grad_keys, grad_operand, columns_of(queries, 0, first));
@@ -194,14 +194,14 @@ class BackwardConsumer {
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(count)];
     finish<0>(grad_keys);
     tile::Accumulator<Block::kDqChannels / 3> thirds[3];
-    turns_.take();
+    ping_pong_.take();
 #pragma unroll
     for (int third = 0; third < 3; ++third) {
       products_.template start<Block::kKeyTile>(
           thirds[third], rows_of(score_grads),
           columns_of(keys, Block::dq_channel(warp_ / 4) + third * Block::kDqChannels / 3));
     }
-    turns_.pass();
+    ping_pong_.pass();
     finish<0>(thirds[0], thirds[1], thirds[2]);
     block_.score_ring.release_unfenced(count);
     auto grad_queries = tile::side_by_side(thirds);
@@ -211,29 +211,30 @@ class BackwardConsumer {
 
   // For heads too wide for shared memory. The L2 cache sets the pace, and the producer runs ahead during the
   // arithmetic.
-  SDPA_DEVICE void visit_streamed(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
+  SDPA_DEVICE void visit_chunked(const BackwardItem& item, GradKeys& grad_keys, GradValues& grad_values) {
     const uint32_t count = counts_.queries++, ds_count = Block::count_of_ds(count);
     const int stage = block_.query_ring.wait_full(count);
     const Visit visit = block_.visits[stage];
-    const Scores bias = strip_.load_bias(item, visit);
+    const Scores bias = step_.load_bias(item, visit);
     Scores weights = sum_over_chunks(problem().head_dim), grads = sum_over_chunks(problem().value_dim);
 
     const auto& stats = block_.stats[stage];
-    const Bits kept = strip_.find_kept(item, visit);
-    const auto slopes = strip_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + strip_.first_query()), bias, weights);
-    strip_.to_score_grads(weights, kept, QueryStats(stats.delta + strip_.first_query()), grads);
+    const Bits kept = step_.find_kept(item, visit);
+    const auto slopes =
+        step_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + step_.first_query()), bias, weights);
+    step_.to_score_grads(weights, kept, QueryStats(stats.delta + step_.first_query()), grads);
     block_.query_ring.release(count);
 
     Operand operand;
-    strip_.drop(weights, kept, operand);
-    strip_.share(ds_count - 1, operand);
-    if (uniform(item.slice) == 0) write_grad_bias<Block>(args_, item.sequence, strip_.place_of(item, visit), grads);
+    step_.drop(weights, kept, operand);
+    step_.share(ds_count - 1, operand);
+    if (uniform(item.slice) == 0) write_grad_bias<Block>(args_, item.sequence, step_.place_of(item, visit), grads);
     add_chunks(item, grad_values, columns_of(block_.scores[block_.score_ring.wait_full(ds_count - 1)]),
                problem().value_dim);
     block_.score_ring.release_unfenced(ds_count - 1);
 
     operand.assign(slopes.chain(grads));
-    strip_.share(ds_count, operand);
+    step_.share(ds_count, operand);
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
     add_chunks(item, grad_keys, columns_of(score_grads), problem().head_dim);
     tile::Accumulator<Block::kDqChannels> grad_queries;
@@ -252,7 +253,7 @@ class BackwardConsumer {
 #pragma unroll 1
     for (; channels > 0; channels -= kBoxColumns) {
       const auto& [keys, queries] = block_.chunks[block_.chunk_ring.wait_full(counts_.chunks)];
-      products_.template add<kBoxColumns>(sums, rows_of(keys), rows_of(queries, strip_.first_query()));
+      products_.template add<kBoxColumns>(sums, rows_of(keys), rows_of(queries, step_.first_query()));
       finish<0>(sums);
       block_.chunk_ring.release_unfenced(counts_.chunks++);
     }
@@ -302,7 +303,7 @@ class BackwardConsumer {
   SDPA_DEVICE void store(const BackwardItem& item, tile::Accumulator<kChannels>& grads, float scale, int channels,
                          const RowView& whole, float* partial) const {
     if (!whole) return;
-    const int key = item.key_tile * Block::kKeyTile + strip_.first_key() + tile::lane_row(),
+    const int key = item.key_tile * Block::kKeyTile + step_.first_key() + tile::lane_row(),
               column = Block::slice_start(item) + first_channel(kChannels);
     grads.scale(scale);
     if (partial) {
@@ -323,8 +324,8 @@ class BackwardConsumer {
   const BackwardArgs& args_;
   Block& block_;
   const int warp_;
-  const Strip strip_;
-  const Turns<Block::kStreamed ? 1 : 2> turns_;
+  const Step step_;
+  const PingPong<Block::kChunked ? 1 : 2> ping_pong_;
   const Products<kType, Block::kPieces, /*kMirrored=*/true> products_;
   BackwardCounts counts_;
 };
@@ -349,7 +350,7 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, 1)
 
 template <int kVariant>
 void launch_backward(const BackwardArgs& args, const cuda::Context& context) {
-  with_input_type<plan::kBackwardVariants[kVariant].scores>(args.params.problem.dtype, [&]<DType kType> {
+  with_input_type<plan::kBackwardVariants[kVariant].features>(args.params.problem.dtype, [&]<DType kType>() {
     using Block = BackwardBlock<kVariant, kType>;
     static_assert(sizeof(Block) <= 227 * 1024, "the variant exceeds shared memory");
     cuda::launch_early<backward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)},

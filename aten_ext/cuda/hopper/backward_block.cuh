@@ -13,18 +13,18 @@ template <int kVariant, DType kDType>
 struct BackwardBlock {
   static constexpr plan::BackwardVariant kConfig = plan::kBackwardVariants[kVariant];
   static constexpr DType kType = kDType;
-  static constexpr plan::Scores kScores = kConfig.scores;
+  static constexpr bool kPlain = kConfig.features == plan::kPlain;  // The softmax applies the scale.
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr int kQueryTile = kConfig.query_tile;
   static constexpr int kKeyTile = kConfig.key_tile;
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile, /*transposed=*/true}.words();
   static constexpr int kPieces = tile::pieces_of(kType);
-  static constexpr bool kStreamed = kConfig.streamed();
+  static constexpr bool kChunked = kConfig.chunked();
   static constexpr bool kStagesBias = kConfig.stages_bias();
-  static constexpr bool kLoadsBias = kScores != plan::Scores::plain && !kStagesBias;  // Straight into registers.
+  static constexpr bool kLoadsBias = !kPlain && !kStagesBias;  // Straight into registers.
   static constexpr bool kBulkDq = kConfig.bulk_dq;
-  static constexpr bool kCanRelay = kConfig.can_relay();
+  static constexpr bool kCanFuseDq = kConfig.can_fuse_dq();
 
   // One warpgroup's part of each product. See BackwardVariant.
   static constexpr bool kWide = kKeyTile == 64;
@@ -36,12 +36,12 @@ struct BackwardBlock {
   static constexpr bool kDqByRows = kQueryTile == 128;
   static constexpr int kDqChannels = kDqByRows ? kHeadDim : kChannelHalf;
   static_assert(!kWide || kQueryTile == 64, "the wide form splits 64 queries");
-  static_assert(!kInHalves || (kScores == plan::Scores::plain && kQueryTile == 64), "halves have no room for a bias");
-  static_assert(!kStreamed || (kWide && !kBulkDq && kValueDim == kHeadDim), "a streamed variant has one form");
+  static_assert(!kInHalves || (kPlain && kQueryTile == 64), "halves have no room for a bias");
+  static_assert(!kChunked || (kWide && !kBulkDq && kValueDim == kHeadDim), "a chunked variant has one form");
 
   // What the consumers leave.
   static constexpr bool kCrowded = kQueryTile == 128 || kHeadDim >= (kPieces > 1 ? 48 : 128);
-  static constexpr int kProducerRegisters = kCrowded && !kStreamed ? 24 : 40;
+  static constexpr int kProducerRegisters = kCrowded && !kChunked ? 24 : 40;
 
   using Threads = Roles<2>;
   using QueryTile = SharedTile<kQueryTile, 2 * kChannelHalf, kPieces>;
@@ -55,13 +55,13 @@ struct BackwardBlock {
   struct alignas(16) Stats {
     float logsumexp[kQueryTile];
     float delta[kQueryTile];
-    float residual[kScores == plan::Scores::plain ? 0 : kQueryTile];
+    float lse_low[kPlain ? 0 : kQueryTile];
   };
 
-  KeyTile keys[kStreamed ? 0 : kConfig.key_stages];
-  ValueTile values[kStreamed ? 0 : kConfig.key_stages];
-  QueryTile queries[kStreamed ? 0 : kConfig.query_stages];
-  GradTile grads[kStreamed ? 0 : kConfig.grad_stages];
+  KeyTile keys[kChunked ? 0 : kConfig.key_stages];
+  ValueTile values[kChunked ? 0 : kConfig.key_stages];
+  QueryTile queries[kChunked ? 0 : kConfig.query_stages];
+  GradTile grads[kChunked ? 0 : kConfig.grad_stages];
   Chunk chunks[kConfig.chunk_stages][2];   // Both operands of a product, or each warpgroup's right one.
   ScoreTile scores[kConfig.score_stages];  // dS, and in the wide form P before it.
   BiasTile biases[kStagesBias ? kConfig.query_stages : 0];
@@ -73,27 +73,27 @@ struct BackwardBlock {
   Ring<kConfig.key_stages> key_ring;
   Ring<kConfig.query_stages> query_ring;
   Ring<kConfig.grad_stages> grad_ring;
-  Ring<kStreamed ? kConfig.chunk_stages : 1> chunk_ring;
+  Ring<kChunked ? kConfig.chunk_stages : 1> chunk_ring;
   Ring<kConfig.score_stages> score_ring;
 
   // For even and for odd visits; see GradQueryWriter.
   ptx::MBarrier dq_allowed[2];  // The consumers may go ahead with dQ.
   ptx::MBarrier dq_written[2];  // They have.
-  ptx::MBarrier dq_vacated[2];  // In a relay: the visit before has finished with dq_strips.
-  int dq_flags[2];              // In a relay: whether the sum is resumed from dq_strips, and whether it is continued.
+  ptx::MBarrier dq_vacated[2];  // If fused: the visit before has finished with dq_strips.
+  int dq_flags[2];              // If fused: whether the sum is resumed from dq_strips, and whether it is continued.
 
-  SDPA_DEVICE static bool relays_dq(const BackwardArgs& args) { return kCanRelay && args.plan.relays_dq; }
+  SDPA_DEVICE static bool fuses_dq(const BackwardArgs& args) { return kCanFuseDq && plan::is_fused(args.plan.dq); }
 
   // Which of the spare warps have work.
   SDPA_DEVICE static bool has_dq_writers(const BackwardArgs& args) {
-    return args.grad_query_sum && (kBulkDq || args.plan.ordered_dq);
+    return kBulkDq ? plan::is_shared(args.plan.dq) : plan::is_ordered(args.plan.dq);
   }
   SDPA_DEVICE static bool has_bias_writer(const BackwardArgs& args) {
-    return kStagesBias && args.plan.bias_grad == plan::BiasGrad::stored;
+    return kStagesBias && args.plan.bias_grad == plan::BiasGradMode::stored;
   }
 
   SDPA_DEVICE void clear_unloaded(const BackwardArgs& args) {
-    if constexpr (!kStreamed) {
+    if constexpr (!kChunked) {
       clear_from(keys, args.inputs.key.columns);
       clear_from(values, args.inputs.value.columns);
       clear_from(queries, args.inputs.query.columns);
@@ -106,7 +106,7 @@ struct BackwardBlock {
     key_ring.init(1, Threads::kConsumerWarps);
     query_ring.init(1, Threads::kConsumerWarps);
     grad_ring.init(1, Threads::kConsumerWarps);
-    if constexpr (kStreamed) chunk_ring.init(1, Threads::kConsumerWarps);
+    if constexpr (kChunked) chunk_ring.init(1, Threads::kConsumerWarps);
     score_ring.init(Threads::kConsumerWarps * (kInHalves ? 2 : 1), Threads::kConsumerWarps + has_bias_writer(args));
     for (int writer = 0; writer < 2; ++writer) {
       ptx::mbarrier_init(dq_vacated[writer], 1);
@@ -115,7 +115,7 @@ struct BackwardBlock {
     }
   }
 
-  SDPA_DEVICE static int slice_of(const BackwardItem& item) { return kStreamed ? item.slice : 0; }
+  SDPA_DEVICE static int slice_of(const BackwardItem& item) { return kChunked ? item.slice : 0; }
   SDPA_DEVICE static int slice_start(const BackwardItem& item) { return slice_of(item) * kHeadDim; }
 
   // Where a warpgroup's part of a dQ tile starts.

@@ -7,7 +7,7 @@ namespace sdpa_memeff::hopper {
 
 struct BackwardItem : Item {
   int key_tile;
-  bool ends_draw;  // No further item follows from the same place in the schedule.
+  bool ends_place;  // No further item follows from the same place in the schedule.
   int first_head;
   int slice;
   Candidates query_tiles;  // The same for each head.
@@ -15,35 +15,37 @@ struct BackwardItem : Item {
 
 // The `n`-th item of a place in the schedule. Each place has one, but that of the last key tile also takes any beyond.
 template <int kQueryTile, int kKeyTile, bool kSliced>
-SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, plan::Schedule::Place place, int n) {
+SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::Place place, int n) {
   const plan::HopperBackward& plan = args.plan;
   const Problem& problem = args.params.problem;
-  const int slice = kSliced ? plan.slices.remainder(place.stream) : 0;
-  const int stream = kSliced ? plan.slices.quotient(place.stream) : place.stream;
-  const int share = plan.query_splits.quotient(stream), owner = plan.head_splits.quotient(share);
-  const int query_split = plan.query_splits.remainder(stream), head_split = plan.head_splits.remainder(share);
+  const int slice = kSliced ? plan.slices.remainder(place.slot) : 0;
+  const int slot = kSliced ? plan.slices.quotient(place.slot) : place.slot;
+  const int share = plan.query_splits.quotient(slot), owner = plan.head_splits.quotient(share);
+  const int query_split = plan.query_splits.remainder(slot), head_split = plan.head_splits.remainder(share);
   const int batch = plan.order.batch_of(owner), key_head = plan.order.head_of(owner);
   const Sequence sequence = problem.sequence(batch);
 
   // Under a causal mask the first tile is the longest, and should start first. But the last reaches any query tile
   // soonest, so an ordered dQ, which may only wait for items that started earlier, goes the other way.
-  const int last_tile = plan.schedule.tiles - 1, own_tile = plan.ordered_dq ? last_tile - place.rank : place.rank;
+  const int last_tile = plan.schedule.tiles - 1,
+            own_tile = plan::is_ordered(plan.dq) ? last_tile - place.rank : place.rank;
   const int beyond = own_tile == last_tile ? larger((sequence.keys - 1) / kKeyTile - last_tile, 0) : 0;
-  const int key_tile = own_tile + (plan.ordered_dq ? beyond - n : n);
+  const int key_tile = own_tile + (plan::is_ordered(plan.dq) ? beyond - n : n);
   const Range keys{key_tile * kKeyTile, smaller((key_tile + 1) * kKeyTile, sequence.keys)};
   const Range tiles = tiles_of(sequence.queries_seeing_any(keys), kQueryTile);
   Range inside = sequence.queries_seeing_all(keys);
   if (keys.end - keys.begin < kKeyTile) {
     inside = {0, 0};
-  } else if (inside.end == sequence.queries && !problem.packing) {
+  } else if (inside.end == sequence.queries && !problem.varlen) {
     inside.end = INT32_MAX;  // Rows past the end hide themselves, by their infinite logsumexp.
   }
   // All key tiles have the last query tile, so by walking backwards they read the same ones from the cache. An ordered
   // dQ needs the head start that walking forwards gives the later keys.
-  const Candidates query_tiles{.first = plan.ordered_dq ? tiles.begin + query_split : tiles.end - 1 - query_split,
-                               .step = plan.ordered_dq ? +plan.query_splits : -plan.query_splits,
-                               .count = keys.end > keys.begin ? count_every(tiles, query_split, plan.query_splits) : 0,
-                               .inside = inside};
+  const Candidates query_tiles{
+      .first = plan::is_ordered(plan.dq) ? tiles.begin + query_split : tiles.end - 1 - query_split,
+      .step = plan::is_ordered(plan.dq) ? +plan.query_splits : -plan.query_splits,
+      .count = keys.end > keys.begin ? count_every(tiles, query_split, plan.query_splits) : 0,
+      .inside = inside};
   const Item item{.batch = batch,
                   .key_head = key_head,
                   .split = head_split * plan.query_splits + query_split,
@@ -57,14 +59,15 @@ SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item
   return content_flags(args.inputs, args.params.problem, item.batch, head, query_tile, key_tile);
 }
 
-// An item's candidates are its heads within its query tiles, so that the key tiles of a stream read the same rows at
+// An item's candidates are its heads within its query tiles, so that the key tiles of a slot read the same rows at
 // about the same time, however many query tiles each has. Calls use(head, query tile) for the n-th, after the stagger.
 template <class Use>
 SDPA_DEVICE auto with_candidate(const BackwardArgs& args, const BackwardItem& item, int n, Use use) {
-  const plan::Divisor& heads = args.plan.heads_per_item;
-  const int within = args.plan.lap.remainder(n), ahead = item.key_tile * args.plan.stagger;
-  const int lap = smaller<int>(args.plan.lap, item.query_tiles.count * heads - (n - within));  // The last is shorter.
-  if (ahead < lap) n += within + ahead < lap ? ahead : ahead - lap;
+  const Divisor& heads = args.plan.heads_per_item;
+  const int within = args.plan.period.remainder(n), ahead = item.key_tile * args.plan.stagger;
+  const int run =
+      smaller<int>(args.plan.period, item.query_tiles.count * heads - (n - within));  // The last is shorter.
+  if (ahead < run) n += within + ahead < run ? ahead : ahead - run;
   return use(item.first_head + heads.remainder(n), item.query_tiles.tile(heads.quotient(n)));
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/hopper/backward_block.cuh"
-#include "cuda/prepare/row_stats.cuh"
+#include "cuda/passes/row_stats.cuh"
 
 namespace sdpa_memeff::hopper {
 
@@ -14,19 +14,19 @@ class BackwardProducer {
       : args_(args),
         block_(block),
         queue_(args.plan.schedule, args.inputs.next_item),
-        has_residuals_(Block::kScores != plan::Scores::plain && prepare::any_large(args.stats)) {}
+        has_lse_low_(!Block::kPlain && passes::any_large(args.stats)) {}
 
   SDPA_DEVICE void run() {
-    for (plan::Schedule::Place place; queue_.take(place);) {
+    for (Schedule::Place place; queue_.take(place);) {
       for (int n = 0;; ++n) {
-        BackwardItem found = find_backward_item<Block::kQueryTile, Block::kKeyTile, Block::kStreamed>(args_, place, n);
+        BackwardItem found = find_backward_item<Block::kQueryTile, Block::kKeyTile, Block::kChunked>(args_, place, n);
         found.visits = count_visits(args_, found);
         block_.items.send(counts_.items, found);
         __syncwarp();
         // Reading it back as needed spares registers, of which this warp has few.
         const BackwardItem& item = block_.items.messages[block_.items.stage(counts_.items++)];
         produce(item);
-        if (uniform(item.ends_draw)) break;
+        if (uniform(item.ends_place)) break;
       }
     }
     block_.items.send(counts_.items, {{.visits = -1}});
@@ -40,8 +40,8 @@ class BackwardProducer {
     if (left == 0) return request_after(item);
     const auto inspect = [&](int head, int tile) {
       const int flags = content_flags(args_, item, head, tile, item.key_tile);
-      return flags ? flags | item.query_tiles.edge_flag(tile, Block::kQueryTile) |
-                         (has_residuals_ ? Visit::kResiduals : 0) | own_sum_flags(item, head, tile)
+      return flags ? flags | item.query_tiles.edge_flag(tile, Block::kQueryTile) | (has_lse_low_ ? Visit::kLseLow : 0) |
+                         block_sum_flags(item, head, tile)
                    : 0;
     };
     for_each_visit(args_, item, inspect, [&](int head, int tile, int flags) {
@@ -49,23 +49,24 @@ class BackwardProducer {
       Visit visit{flags, tile, head};
       find_mask_tile<Block::kMaskWords>(visit, args_.inputs.summaries.mask, item.batch, head, tile, item.key_tile);
       load_queries(item, visit);
-      if constexpr (Block::kStreamed) {
-        stream_chunks(item, visit);
+      if constexpr (Block::kChunked) {
+        load_chunks(item, visit);
       } else {
         load_grads(item, head, tile);
         // After the first queries, since the keys' buffer is the last that the previous item gives up.
         if (left == item.visits) load_keys(item);
       }
-      ++counts_.queries, --left;
+      ++counts_.queries;
+      --left;
     });
   }
 
   SDPA_DEVICE void request_after(const BackwardItem& item) {
-    if (item.ends_draw) queue_.request();
+    if (item.ends_place) queue_.request();
   }
 
-  SDPA_DEVICE int own_sum_flags(const BackwardItem& item, int head, int tile) const {
-    if (!Block::kBulkDq || !args_.own_grad_query) return 0;
+  SDPA_DEVICE int block_sum_flags(const BackwardItem& item, int head, int tile) const {
+    if (!Block::kBulkDq || args_.plan.dq != plan::DqMode::block_sum) return 0;
     const Range key_tiles = item.sequence.key_tiles_seen_by(tile, Block::kQueryTile, Block::kKeyTile);
     int flags = 0;
 #pragma unroll 1
@@ -94,15 +95,15 @@ class BackwardProducer {
     const int first_query = visit.tile * Block::kQueryTile;
     const bool biased = Block::kStagesBias && (visit.flags & Visit::kBiased);
     const bool one_row = problem().bias.query_stride == 0;
-    const uint32_t bytes = (Block::kStreamed ? 0 : Block::QueryTile::load_bytes(inputs.query)) +
-                           (has_residuals_ ? 3 : 2) * kStatBytes +
+    const uint32_t bytes = (Block::kChunked ? 0 : Block::QueryTile::load_bytes(inputs.query)) +
+                           (has_lse_low_ ? 3 : 2) * kStatBytes +
                            (biased ? Block::BiasTile::load_bytes(inputs.bias, 0, one_row ? 1 : Block::kQueryTile) : 0);
 
     const int stage = block_.query_ring.wait_empty(counts_.queries);
     if (!ptx::elect_one()) return;
     block_.visits[stage] = visit;
     auto& done = block_.query_ring.expect(stage, bytes);
-    if constexpr (!Block::kStreamed) {
+    if constexpr (!Block::kChunked) {
       block_.queries[stage].load(inputs.query, {item.query_origin(inputs.query), visit.head, first_query}, done);
     }
 
@@ -112,7 +113,7 @@ class BackwardProducer {
     };
     load_stat(block_.stats[stage].logsumexp, args_.stats.logsumexp);
     load_stat(block_.stats[stage].delta, args_.stats.delta);
-    if (has_residuals_) load_stat(block_.stats[stage].residual, args_.stats.residual);
+    if (has_lse_low_) load_stat(block_.stats[stage].lse_low, args_.stats.lse_low);
     if constexpr (Block::kStagesBias) {
       const int first_key = item.key_tile * Block::kKeyTile;
       if (biased)
@@ -137,28 +138,28 @@ class BackwardProducer {
   };
 
   // In the order of the five products.
-  SDPA_DEVICE void stream_chunks(const BackwardItem& item, const Visit& visit) {
+  SDPA_DEVICE void load_chunks(const BackwardItem& item, const Visit& visit) {
     const auto of_keys = [&](const TensorMap& map) {
       return Source{map, {item.key_origin(map), item.key_head, item.key_tile * Block::kKeyTile}};
     };
     const auto of_queries = [&](const TensorMap& map) {
       return Source{map, {item.query_origin(map), visit.head, visit.tile * Block::kQueryTile}};
     };
-    const auto stream_slice = [&](Source source, int channels) {
+    const auto load_slice = [&](Source source, int channels) {
       Source upper = source;
       source.corner.column = Block::slice_start(item);
       upper.corner.column = Block::slice_start(item) + Block::kChannelHalf;
-      stream_pairs(source, upper, smaller(channels - Block::slice_start(item), Block::kChannelHalf));
+      load_pairs(source, upper, smaller(channels - Block::slice_start(item), Block::kChannelHalf));
     };
     const Inputs& inputs = args_.inputs;
-    stream_pairs(of_keys(inputs.key), of_queries(inputs.query), problem().head_dim);
-    stream_pairs(of_keys(inputs.value), of_queries(args_.grad_out), problem().value_dim);
-    stream_slice(of_queries(args_.grad_out), problem().value_dim);
-    stream_slice(of_queries(inputs.query), problem().head_dim);
-    stream_slice(of_keys(inputs.key), problem().head_dim);
+    load_pairs(of_keys(inputs.key), of_queries(inputs.query), problem().head_dim);
+    load_pairs(of_keys(inputs.value), of_queries(args_.grad_out), problem().value_dim);
+    load_slice(of_queries(args_.grad_out), problem().value_dim);
+    load_slice(of_queries(inputs.query), problem().head_dim);
+    load_slice(of_keys(inputs.key), problem().head_dim);
   }
 
-  SDPA_DEVICE void stream_pairs(Source first, Source second, int channels) {
+  SDPA_DEVICE void load_pairs(Source first, Source second, int channels) {
 #pragma unroll 1
     for (; channels > 0; channels -= kBoxColumns) {
       const int stage = block_.chunk_ring.wait_empty(counts_.chunks++);
@@ -167,14 +168,15 @@ class BackwardProducer {
         block_.chunks[stage][0].load(first.map, first.corner, done);
         block_.chunks[stage][1].load(second.map, second.corner, done);
       }
-      first.corner.column += kBoxColumns, second.corner.column += kBoxColumns;
+      first.corner.column += kBoxColumns;
+      second.corner.column += kBoxColumns;
     }
   }
 
   const BackwardArgs& args_;
   Block& block_;
   ItemQueue queue_;
-  const bool has_residuals_;
+  const bool has_lse_low_;
   BackwardCounts counts_;
 };
 

@@ -1,19 +1,19 @@
 // The forward pass on Hopper.
 //
 // Blocks are persistent. One warp loads (forward_producer.cuh); each of the other warpgroups owns 64 queries and keeps
-// their scores, weights and output in registers. The warpgroups take turns on the tensor cores, so that one's softmax
-// runs during another's products.
+// their scores, weights and output in registers. The warpgroups play ping-pong on the tensor cores, so that one's
+// softmax runs during another's products.
 #pragma once
 
+#include "cuda/hopper/forward_epilogue.cuh"
 #include "cuda/hopper/forward_pieces.cuh"
 #include "cuda/hopper/forward_producer.cuh"
-#include "cuda/hopper/forward_results.cuh"
 #include "cuda/hopper/kernel.cuh"
 #include "cuda/hopper/product.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/matrix.cuh"
-#include "cuda/tile/score.cuh"
 #include "cuda/tile/dropout.cuh"
+#include "cuda/tile/score.cuh"
 
 namespace sdpa_memeff::hopper {
 
@@ -21,7 +21,7 @@ template <class Block>
 class ForwardConsumer {
   static constexpr DType kType = Block::kType;
   static constexpr int kKeyTile = Block::kKeyTile;
-  // fp32 and the streamed form make a tile's share of the output apart, so many channels at a time.
+  // fp32 and the chunked form make a tile's share of the output apart, so many channels at a time.
   static constexpr int kTermChannels = Block::kValueDim >= 128 ? 64 : Block::kValueDim;
 
   using Scores = tile::Accumulator<kKeyTile>;
@@ -32,12 +32,16 @@ class ForwardConsumer {
   using Visible = tile::ScoreBits<kKeyTile>;
 
   // What an input and a weight have been multiplied by when they reach the tensor cores.
-  static constexpr float kInputScale = Block::kQuick ? tile::kQuickInputScale : 1.f;
-  static constexpr float kWeightScale = Block::kQuick ? tile::kQuickWeightScale : 1.f;
+  static constexpr float kInputScale = Block::kInFp16x2 ? tile::kFp16InputScale : 1.f;
+  static constexpr float kWeightScale = Block::kInFp16x2 ? tile::kFp16WeightScale : 1.f;
 
  public:
   SDPA_DEVICE ForwardConsumer(const ForwardArgs& args, Block& block, int warp)
-      : args_(args), block_(block), warp_(warp), turns_(warp / 4), products_{args.inputs.coarse} {}
+      : args_(args),
+        block_(block),
+        warp_(warp),
+        ping_pong_(warp / 4),
+        products_{args.plan.arithmetic == plan::Arithmetic::bf16x2} {}
 
   SDPA_DEVICE void run() {
     for (;; block_.items.release(counts_.items++)) {
@@ -49,20 +53,20 @@ class ForwardConsumer {
       Softmax softmax;
       if (visits == 0) {
         output.clear();
-      } else if constexpr (Block::kStreamed) {
-        attend_streamed(item, visits, softmax, output);
+      } else if constexpr (Block::kChunked) {
+        attend_chunked(item, visits, softmax, output);
       } else if constexpr (!Block::kValuesLag) {
         attend_in_sequence(item, visits, softmax, output);
-      } else if constexpr (Block::kQuick) {
-        attend_in_quick_pieces(item, visits, softmax, output);
+      } else if constexpr (Block::kInFp16x2) {
+        attend_in_fp16x2(item, visits, softmax, output);
       } else {
         attend_overlapped(item, visits, softmax, output);
       }
-      if constexpr (Block::kQuick) output.scale(1.f / (kWeightScale * kInputScale));
+      if constexpr (Block::kInFp16x2) output.scale(1.f / (kWeightScale * kInputScale));
       const RowTotal totals[2] = {softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())};
       auto* staging =
           stages_output() && visits > 0 ? &block_.queries[block_.query_ring.stage(counts_.queries++)] : nullptr;
-      ForwardResults<Block>(args_, place()).store(item, totals, output, staging);
+      ForwardEpilogue<Block>(args_, place()).store(item, totals, output, staging);
       __syncwarp();
     }
     if (stages_output() && ptx::elect_one()) ptx::bulk_wait<0>();  // Shared memory must outlive the copies from it.
@@ -71,7 +75,9 @@ class ForwardConsumer {
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
 
-  SDPA_DEVICE bool stages_output() const { return Block::kCanStageOutput && args_.plan.stages_output; }
+  SDPA_DEVICE bool stages_output() const {
+    return Block::kCanStageOutput && args_.plan.epilogue == plan::Epilogue::staged;
+  }
 
   // ---- The four schedules
 
@@ -79,8 +85,8 @@ class ForwardConsumer {
     Scores scores;
     Weights weights;
     auto queries = receive_queries();
-    Visit visit = take_turn_on_scores(queries, scores);
-    turns_.pass();
+    Visit visit = start_scores(queries, scores);
+    ping_pong_.pass();
     if (stages_output() && counts_.queries > 0) {  // The previous item's output has had time to leave.
       if (ptx::elect_one()) ptx::bulk_wait_read<0>();
       block_.query_ring.release_unfenced(counts_.queries - 1);
@@ -91,10 +97,10 @@ class ForwardConsumer {
 
 #pragma unroll 1
     for (int left = visits - 1; left > 0; --left) {
-      visit = take_turn_on_scores(queries, scores);
+      visit = start_scores(queries, scores);
       softmax.rescale(output);
       add_values(weights, output);
-      turns_.pass();
+      ping_pong_.pass();
       weigh<1>(item, visit, softmax, scores);
       pin(scores);
       finish_values(output);
@@ -103,29 +109,29 @@ class ForwardConsumer {
     softmax.rescale(output);
 
     if (!stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
-    turns_.take();
+    ping_pong_.take();
     add_values(weights, output);
-    turns_.pass();
+    ping_pong_.pass();
     finish_values(output);
   }
 
   // The same order for fp32, which adds to the output outside the tensor cores (see Products::add).
-  SDPA_DEVICE void attend_in_quick_pieces(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
+  SDPA_DEVICE void attend_in_fp16x2(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     Scores scores;
     Weights weights;
     Term term;
     auto queries = receive_queries();
-    Visit visit = take_turn_on_scores(queries, scores);
-    turns_.pass();
+    Visit visit = start_scores(queries, scores);
+    ping_pong_.pass();
     weigh<0>(item, visit, softmax, scores);
     weights.assign(scores);
     output.clear();
 
 #pragma unroll 1
     for (int left = visits - 1; left > 0; --left) {
-      visit = take_turn_on_scores(queries, scores);
+      visit = start_scores(queries, scores);
       start_term(weights, 0, term);
-      turns_.pass();
+      ping_pong_.pass();
       softmax.rescale(output);
       weigh<1>(item, visit, softmax, scores);
       add_terms(weights, term, output);
@@ -133,22 +139,22 @@ class ForwardConsumer {
     }
 
     if constexpr (!Block::kSplitsQueries) block_.query_ring.release_unfenced(counts_.queries++);
-    turns_.take();
+    ping_pong_.take();
     start_term(weights, 0, term);
-    turns_.pass();
+    ping_pong_.pass();
     softmax.rescale(output);
     add_terms(weights, term, output);
   }
 
-  // Exact pieces leave few stages, and their products are long enough to cover the other warpgroup's softmax.
+  // bf16x3 pieces leave few stages, and their products are long enough to cover the other warpgroup's softmax.
   SDPA_DEVICE void attend_in_sequence(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     output.clear();
     auto queries = receive_queries();
 #pragma unroll 1
     for (int left = visits; left > 0; --left) {
       Scores scores;
-      const Visit visit = take_turn_on_scores(queries, scores);
-      turns_.pass();
+      const Visit visit = start_scores(queries, scores);
+      ping_pong_.pass();
       weigh<0>(item, visit, softmax, scores);
       if (!Block::kSplitsQueries && left == 1) block_.query_ring.release_unfenced(counts_.queries++);
       softmax.rescale(output);
@@ -160,7 +166,7 @@ class ForwardConsumer {
   }
 
   // For heads too wide for shared memory. Each chunk of channels is a product of its own.
-  SDPA_DEVICE void attend_streamed(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
+  SDPA_DEVICE void attend_chunked(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     constexpr int kChunk = Block::kHeadDim;
     static_assert(kChunk == kTermChannels, "a chunk of V fills one of K's buffers, and makes one term");
     const int value_channels = problem().value_dim - uniform(item.slice) * Block::kValueDim;
@@ -207,7 +213,8 @@ class ForwardConsumer {
 #pragma unroll
       for (int i = 0; i < whole.kCount; i += 2) {
         const float2 pair = staged.floats(place().row(tile::half_of(i)), tile::lane_column() + tile::column_of(i));
-        whole[i] = pair.x * kInputScale, whole[i + 1] = pair.y * kInputScale;
+        whole[i] = pair.x * kInputScale;
+        whole[i + 1] = pair.y * kInputScale;
       }
       tile::Operand<kType, Block::kHeadDim, Block::kPieces> pieces;
       pieces.assign(whole);
@@ -220,10 +227,10 @@ class ForwardConsumer {
 
   // Starts Q K^T for the next key tile.
   template <class Queries>
-  SDPA_DEVICE Visit take_turn_on_scores(Queries& queries, Scores& scores) {
+  SDPA_DEVICE Visit start_scores(Queries& queries, Scores& scores) {
     const int stage = block_.key_ring.wait_full(counts_.keys);
     const Visit visit = block_.visits[stage];
-    turns_.take();
+    ping_pong_.take();
     products_.template start<Block::kHeadDim>(scores, queries, rows_of(block_.keys[stage]));
     return visit;
   }
@@ -282,7 +289,7 @@ class ForwardConsumer {
     finish_scores<kLater>(item, visit, scores);
     softmax.step(scores, softmax_scale());
     drop(item, visit, scores);
-    if constexpr (Block::kQuick) scores.scale(kWeightScale);
+    if constexpr (Block::kInFp16x2) scores.scale(kWeightScale);
   }
 
   SDPA_DEVICE void drop(const ForwardItem& item, const Visit& visit, Scores& weights) const {
@@ -291,7 +298,7 @@ class ForwardConsumer {
                item.query_tile * Block::kQueryTile + 16 * warp_, visit.tile * kKeyTile);
   }
 
-  SDPA_DEVICE float softmax_scale() const { return Block::kScores == plan::Scores::plain ? problem().score.scale : 1.f; }
+  SDPA_DEVICE float softmax_scale() const { return Block::kPlain ? problem().score.scale : 1.f; }
 
   SDPA_DEVICE RowPlace<Block> place() const { return {args_.plan.rows_per_head, warp_}; }
 
@@ -338,7 +345,7 @@ class ForwardConsumer {
   const ForwardArgs& args_;
   Block& block_;
   const int warp_;
-  const Turns<Block::kWarpgroups> turns_;
+  const PingPong<Block::kWarpgroups> ping_pong_;
   const Products<kType, Block::kPieces> products_;
   ForwardCounts counts_;
 };
@@ -347,7 +354,7 @@ template <class Block>
 SDPA_DEVICE void run_forward_block(const ForwardArgs& args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
   start_block(block, args);
-  constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kStreamed;
+  constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kChunked;
   constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32
                                      : kHoldsWideValues      ? 24
                                                              : 40;  // What the consumers leave.
@@ -363,8 +370,8 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
     forward_kernel(const __grid_constant__ ForwardArgs args) {
   if constexpr (Block::kType == DType::f32) {
     ptx::wait_for_previous_kernel();
-    if (args.inputs.pieces && uniform(*args.inputs.pieces) == tile::kQuickPieces) {
-      return run_forward_block<typename Block::Quick>(args);
+    if (args.inputs.pieces && uniform(*args.inputs.pieces) == tile::kFp16x2) {
+      return run_forward_block<typename Block::Fp16x2>(args);
     }
   }
   if constexpr (Block::kSplitsQueries) {
@@ -375,9 +382,9 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
 
 template <int kVariant>
 void launch_forward(const ForwardArgs& args, const cuda::Context& context) {
-  with_input_type<plan::kForwardVariants[kVariant].scores>(args.params.problem.dtype, [&]<DType kType> {
+  with_input_type<plan::kForwardVariants[kVariant].features>(args.params.problem.dtype, [&]<DType kType>() {
     using Block = ForwardBlock<kVariant, kType>;
-    constexpr int kBytes = larger(sizeof(Block), sizeof(typename Block::Quick));
+    constexpr int kBytes = larger(sizeof(Block), sizeof(typename Block::Fp16x2));
     static_assert((kBytes + 1024) * Block::kBlocks <= 228 * 1024, "the variant exceeds shared memory");
     cuda::launch_early<forward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, kBytes}, args,
                                               context);

@@ -10,32 +10,30 @@ template <int kVariant, DType kDType, int kPieceCount = tile::pieces_of(kDType)>
 struct ForwardBlock {
   static constexpr plan::ForwardVariant kConfig = plan::kForwardVariants[kVariant];
   static constexpr DType kType = kDType;
-  static constexpr plan::Scores kScores = kConfig.scores;
+  static constexpr bool kPlain = kConfig.features == plan::kPlain;  // The softmax applies the scale.
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr int kWarpgroups = kConfig.warpgroups;
   static constexpr int kQueryTile = kConfig.query_tile();
   static constexpr int kKeyTile = kConfig.key_tile;
   static constexpr int kBlocks = kConfig.blocks;
-  static constexpr bool kStreamed = kConfig.streamed;
+  static constexpr bool kChunked = kConfig.chunked;
   static constexpr bool kSplitsQueries = kConfig.splits_queries();
   static constexpr bool kCanStageOutput = kConfig.can_stage_output();
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile}.words();
   static constexpr int kPieces = kPieceCount;
-  static constexpr bool kQuick = kPieces == tile::kQuickPieces;
+  static constexpr bool kInFp16x2 = kPieces == tile::kFp16x2;
   // A tile's scores start before the previous tile's weights meet their values.
-  static constexpr bool kValuesLag = kPieces != tile::kExactPieces && !kStreamed;
-  static constexpr bool kStagesBias = kScores != plan::Scores::plain;
+  static constexpr bool kValuesLag = kPieces != tile::kBf16x3 && !kChunked;
+  static constexpr bool kStagesBias = !kPlain;
 
-  // Exact pieces make do with the memory that the variant gives to quick ones.
-  static constexpr int that_fit(int stages) {
-    return kPieces == tile::kExactPieces ? larger(stages * 2 / 3, 1) : stages;
-  }
+  // bf16x3 pieces make do with the memory that the variant gives to fp16x2 ones.
+  static constexpr int that_fit(int stages) { return kPieces == tile::kBf16x3 ? larger(stages * 2 / 3, 1) : stages; }
   static constexpr int kQueryStages = that_fit(kConfig.query_stages);
   static constexpr int kKeyStages = that_fit(kConfig.stages);
   static constexpr int kValueStages = that_fit(kConfig.value_stages);
 
-  using Quick = ForwardBlock<kVariant, kType, kType == DType::f32 ? tile::kQuickPieces : 1>;
+  using Fp16x2 = ForwardBlock<kVariant, kType, kType == DType::f32 ? tile::kFp16x2 : 1>;
   using Threads = Roles<kWarpgroups>;
   // To TMA, an fp32 number that is still whole is two 16-bit columns.
   using QueryTile = SharedTile<kQueryTile, kSplitsQueries ? 2 * kHeadDim : kHeadDim, kSplitsQueries ? 1 : kPieces>;
@@ -45,7 +43,7 @@ struct ForwardBlock {
 
   QueryTile queries[kQueryStages];
   KeyTile keys[kKeyStages];
-  ValueTile values[kStreamed ? 0 : kValueStages];
+  ValueTile values[kChunked ? 0 : kValueStages];
   BiasTile biases[kStagesBias ? kConfig.bias_stages : 0];
 
   Visit visits[kKeyStages];  // Travel with the keys.
@@ -57,9 +55,9 @@ struct ForwardBlock {
 
   SDPA_DEVICE void clear_unloaded(const ForwardArgs& args) {
     // Where heads share a tile, TMA never writes its last rows. Whatever was left there would take part in the warp's
-    // votes on when to raise the maximum, and blocks that share a row's value slices must agree on that.
+    // vote on how to round the exponents, and blocks that share a row's value slices must agree on that.
     clear_from(queries, args.plan.heads_per_item > 1 ? 0 : args.inputs.query.columns);
-    if constexpr (!kStreamed) {
+    if constexpr (!kChunked) {
       clear_from(keys, args.inputs.key.columns);
       clear_from(values, args.inputs.value.columns);
     }

@@ -15,16 +15,16 @@ struct ForwardItem : Item {
   }
 };
 
-SDPA_DEVICE ForwardItem find_forward_item(const ForwardArgs& args, plan::Schedule::Place place) {
+SDPA_DEVICE ForwardItem find_forward_item(const ForwardArgs& args, Schedule::Place place) {
   const plan::HopperForward& plan = args.plan;
-  const int share = plan.value_slices.quotient(place.stream), owner = plan.key_splits.quotient(share);
+  const int share = plan.value_slices.quotient(place.slot), owner = plan.key_splits.quotient(share);
   const int batch = plan.order.batch_of(owner), head = plan.order.head_of(owner) * plan.heads_per_item;
   const Item item{.batch = batch,
                   .key_head = plan.group.quotient(head),
                   .split = plan.key_splits.remainder(share),
                   .sequence = args.params.problem.sequence(batch)};
   // Under a causal mask, the last tile is the longest.
-  return {item, head, plan.schedule.tiles - 1 - place.rank, plan.value_slices.remainder(place.stream)};
+  return {item, head, plan.schedule.tiles - 1 - place.rank, plan.value_slices.remainder(place.slot)};
 }
 
 SDPA_DEVICE Candidates key_tiles(const ForwardArgs& args, const ForwardItem& item, int query_tile, int key_tile) {

@@ -3,16 +3,16 @@
 #pragma once
 
 #include "cuda/hopper/forward_item.cuh"
-#include "cuda/prepare/pieces.cuh"
+#include "cuda/passes/pieces.cuh"
 
 namespace sdpa_memeff::hopper {
 
 // This code runs once, so a longer unrolling loses more on fetching it than it gains.
 template <class Block>
-SDPA_DEVICE void cut_key_tiles(const prepare::Cut& cut, const ForwardItem& item, const Candidates& tiles) {
-  using prepare::Octet;
+SDPA_DEVICE void cut_key_tiles(const passes::Cut& cut, const ForwardItem& item, const Candidates& tiles) {
+  using passes::Octet;
   constexpr int kInFlight = 3, kThreads = Block::Threads::kThreads, kKeyTile = Block::kKeyTile;
-  const prepare::Rows& from = cut.from;
+  const passes::RowTensor& from = cut.from;
   const int batch = from.batch > 1 ? item.batch : 0, head = from.heads > 1 ? item.key_head : 0;
   const int rows = tiles.count * kKeyTile, across = ceil_div(from.channels, Octet::kCount);
 #pragma unroll 1
@@ -28,7 +28,7 @@ SDPA_DEVICE void cut_key_tiles(const prepare::Cut& cut, const ForwardItem& item,
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (places[i].row < from.rows) octets[i].template store_pieces<tile::kExactPieces>(cut, places[i]);
+      if (places[i].row < from.rows) octets[i].template store_pieces<tile::kBf16x3>(cut, places[i]);
     }
   }
 }
@@ -39,7 +39,7 @@ SDPA_DEVICE void cut_own_pieces(const ForwardArgs& args) {
   const ForwardItem item = find_forward_item(args, args.plan.schedule.place(blockIdx.x));
   const Candidates tiles = key_tiles(args, item, Block::kQueryTile, Block::kKeyTile);
 #pragma unroll 1
-  for (const prepare::Cut& cut : args.cuts.tensors) cut_key_tiles<Block>(cut, item, tiles);
+  for (const passes::Cut& cut : args.cuts.tensors) cut_key_tiles<Block>(cut, item, tiles);
   ptx::fence_async_global();
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/hopper/forward_block.cuh"
-#include "cuda/prepare/row_stats.cuh"
+#include "cuda/passes/row_stats.cuh"
 
 namespace sdpa_memeff::hopper {
 
@@ -13,18 +13,18 @@ class ForwardProducer {
       : args_(args), block_(block), queue_(args.plan.schedule, args.inputs.next_item) {}
 
   SDPA_DEVICE void run() {
-    if (!replays() || prepare::any_large(args_.replay)) {
-      for (plan::Schedule::Place place; queue_.take(place);) produce(find_forward_item(args_, place));
+    if (!refines_lse() || passes::any_large(args_.refined)) {
+      for (Schedule::Place place; queue_.take(place);) produce(find_forward_item(args_, place));
     }
     block_.items.send(counts_.items, {{.visits = -1}});
   }
 
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
-  SDPA_DEVICE bool replays() const { return Block::kScores != plan::Scores::plain && args_.replay.residual; }
+  SDPA_DEVICE bool refines_lse() const { return !Block::kPlain && args_.plan.epilogue == plan::Epilogue::lse_low; }
 
   SDPA_DEVICE bool has_large_logsumexp(const ForwardItem& item) const {
-    const float* logsumexp = args_.replay.logsumexp.row(item.batch * problem().heads + item.head);
+    const float* logsumexp = args_.refined.logsumexp.row(item.batch * problem().heads + item.head);
     const Range queries = item.queries(Block::kQueryTile);
     bool large = false;
 #pragma unroll 1
@@ -35,7 +35,7 @@ class ForwardProducer {
   }
 
   SDPA_DEVICE void produce(ForwardItem item) {
-    if (replays() && !has_large_logsumexp(item)) return queue_.request();
+    if (refines_lse() && !has_large_logsumexp(item)) return queue_.request();
     const Candidates tiles = key_tiles(args_, item, Block::kQueryTile, Block::kKeyTile);
     const auto inspect = [&](int n) {
       return content_flags(args_.inputs, problem(), item.batch, item.head, item.query_tile, tiles.tile(n));
@@ -45,7 +45,7 @@ class ForwardProducer {
     if (item.visits == 0) return queue_.request();
 
     // Loads go in the order of use, which may be each tile's keys before the previous tile's values.
-    if constexpr (!Block::kStreamed) load_queries(item);
+    if constexpr (!Block::kChunked) load_queries(item);
     int left = item.visits, previous = -1;
     for_each_visit(tiles.count, inspect, [&](int n, int flags) {
       if (--left == 0) queue_.request();
@@ -53,8 +53,8 @@ class ForwardProducer {
       Visit visit{.flags = flags | tiles.edge_flag(tile, Block::kKeyTile), .tile = tile};
       find_mask_tile<Block::kMaskWords>(visit, args_.inputs.summaries.mask, item.batch, item.head, item.query_tile,
                                         tile);
-      if constexpr (Block::kStreamed) {
-        stream_chunks(item, visit);
+      if constexpr (Block::kChunked) {
+        load_chunks(item, visit);
       } else {
         load_keys(item, visit, args_.inputs.key);
         if (Block::kValuesLag && previous >= 0) load_values(item, previous);
@@ -66,7 +66,7 @@ class ForwardProducer {
     if constexpr (Block::kValuesLag) load_values(item, previous);
   }
 
-  SDPA_DEVICE void stream_chunks(const ForwardItem& item, const Visit& visit) {
+  SDPA_DEVICE void load_chunks(const ForwardItem& item, const Visit& visit) {
 #pragma unroll 1
     for (int channel = 0; channel < problem().head_dim; channel += Block::kHeadDim) {
       load_queries(item, channel);

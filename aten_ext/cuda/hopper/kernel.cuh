@@ -29,15 +29,11 @@ SDPA_DEVICE void start_block(Block& block, const Args& args) {
 }
 
 // Calls function.template operator()<dtype>(), instantiating only the dtypes that such a variant serves.
-template <plan::Scores kScores, class Function>
+template <plan::Features kFeatures, class Function>
 void with_input_type(DType dtype, Function function) {
-  if constexpr (kScores == plan::Scores::fp32) {
-    function.template operator()<DType::f32>();
-  } else if (dtype == DType::f16) {
-    function.template operator()<DType::f16>();
-  } else {
-    function.template operator()<DType::bf16>();
-  }
+  with_dtype(dtype, [&]<DType kType>() {
+    if constexpr (size_of(kType) == plan::element_bytes(kFeatures)) function.template operator()<kType>();
+  });
 }
 
 }  // namespace sdpa_memeff::hopper

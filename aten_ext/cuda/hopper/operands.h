@@ -28,10 +28,10 @@ class Operands {
   Operands(const Problem& problem, const RowView& grad_out);
 
   int pieces() const { return problem_.dtype == DType::f32 ? 3 : 1; }
-  TensorMap map(const prepare::Rows& tensor, int longest, int pieces, Box box) const;
+  TensorMap map(const passes::RowTensor& tensor, int longest, int pieces, Box box) const;
 
   const Problem& problem_;
-  std::array<prepare::Rows, 4> tensors_;
+  std::array<passes::RowTensor, 4> tensors_;
   const int* piece_count_ = nullptr;
   ForwardCuts cuts_{};
 };

@@ -82,12 +82,12 @@ struct Mailbox : Ring<kStages> {
   SDPA_DEVICE void release(uint32_t count) { this->release_unfenced(count); }
 };
 
-// Warpgroups start their products in strict rotation. Left alone they fall into step, and the tensor cores idle while
-// all of them do softmax at once.
+// Ping-pong: warpgroups start their products in strict rotation. Left alone they fall into step, and the tensor cores
+// idle while all of them do softmax at once.
 template <int kWarpgroups>
-class Turns {
+class PingPong {
  public:
-  SDPA_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+  SDPA_DEVICE explicit PingPong(int warpgroup) : warpgroup_(warpgroup) {
     if (warpgroup == kWarpgroups - 1) pass();
   }
 

@@ -79,7 +79,7 @@ struct Nothing {
 // kMirrored takes the terms of fp32 in the order that makes K Q^T round exactly like Q K^T.
 template <DType kType, int kPieces, bool kMirrored = false>
 struct Products {
-  bool coarse;  // Exact pieces may leave out the terms below 2^-16, which is still finer than TF32.
+  bool bf16x2;  // Of three pieces, leave out the terms below 2^-16.
 
   // Starts result = a b, summed over kDepth elements.
   template <int kDepth, int kColumns, class A, class B>
@@ -113,9 +113,9 @@ struct Products {
 
   template <int kDepth, int kColumns, class A, class B>
   SDPA_DEVICE void issue(tile::Accumulator<kColumns>& result, A& a, B b, bool accumulate) const {
-    if constexpr (kPieces != tile::kExactPieces) {
+    if constexpr (kPieces != tile::kBf16x3) {
       issue_terms<kDepth, kPieces - 1>(result, a, b, accumulate);
-    } else if (coarse) {
+    } else if (bf16x2) {
       issue_terms<kDepth, 1>(result, a, b, accumulate);
     } else {
       issue_terms<kDepth, 2>(result, a, b, accumulate);
@@ -131,7 +131,10 @@ struct Products {
 #pragma unroll
       for (int term = 0; term <= order; ++term) {
         const int piece = kMirrored ? order - term : term;
-        if constexpr (kPieces > 1) forget_descriptors(a), forget_descriptors(b);
+        if constexpr (kPieces > 1) {
+          forget_descriptors(a);
+          forget_descriptors(b);
+        }
 #pragma unroll
         for (int step = 0; step < kDepth / 16; ++step) {
           const bool first = order == kHighestOrder && term == 0 && step == 0;

@@ -9,12 +9,12 @@ namespace sdpa_memeff::hopper {
 
 // The producer's note to the consumers about one tile of scores.
 struct alignas(16) Visit {
-  static constexpr int kVisible = 1;     // Without this, the tile is skipped.
-  static constexpr int kEdge = 2;        // The band or the end of the keys crosses it.
-  static constexpr int kMasked = 4;      // The mask's bits apply.
-  static constexpr int kBiased = 8;      // The bias applies.
-  static constexpr int kResiduals = 16;  // Some logsumexp in the call is large, so RowStats::residual applies.
-  // Where a sum for dQ is a block's own, or relayed: whether other visits add to it before this one, and after it.
+  static constexpr int kVisible = 1;  // Without this, the tile is skipped.
+  static constexpr int kEdge = 2;     // The band or the end of the keys crosses it.
+  static constexpr int kMasked = 4;   // The mask's bits apply.
+  static constexpr int kBiased = 8;   // The bias applies.
+  static constexpr int kLseLow = 16;  // Some logsumexp in the call is large, so RowStats::lse_low applies.
+  // Where a sum for dQ is a block's own, or fused: whether other visits add to it before this one, and after it.
   static constexpr int kResumed = 32;
   static constexpr int kContinued = 64;
 
@@ -108,14 +108,14 @@ SDPA_DEVICE void for_each_visit(int count, Inspect inspect, Visitor visit) {
 }
 
 // Every step-th tile of `tiles`, leaving out the first `skipped`.
-SDPA_DEVICE int count_every(Range tiles, int skipped, const plan::Divisor& step) {
+SDPA_DEVICE int count_every(Range tiles, int skipped, const Divisor& step) {
   return step.quotient(larger(tiles.end - tiles.begin - skipped + step - 1, 0));
 }
 
 // The items that fall to this block.
 class ItemQueue {
  public:
-  SDPA_DEVICE ItemQueue(const plan::Schedule& schedule, int* counter)
+  SDPA_DEVICE ItemQueue(const Schedule& schedule, int* counter)
       : schedule_(schedule), counter_(counter), item_(blockIdx.x - gridDim.x) {
     request();
   }
@@ -127,14 +127,14 @@ class ItemQueue {
     if (schedule_.dynamic && tile::lane_index() == 0) item_ = atomicAdd(counter_, 1);
   }
 
-  SDPA_DEVICE bool take(plan::Schedule::Place& place) {
+  SDPA_DEVICE bool take(Schedule::Place& place) {
     item_ = uniform(item_);
     place = schedule_.place(item_);
     return item_ < schedule_.items();
   }
 
  private:
-  const plan::Schedule& schedule_;
+  const Schedule& schedule_;
   int* const counter_;
   int item_;
 };

@@ -1,37 +1,40 @@
 // What the host hands to each portable kernel.
 #pragma once
 
-#include "cuda/prepare/merge.h"
-#include "cuda/prepare/row_stats.h"
+#include "cuda/passes/merge.h"
+#include "cuda/passes/row_stats.h"
 #include "cuda/tile/summary.h"
-#include "plan/strip_plan.h"
+#include "plan/portable_plan.h"
 
 namespace sdpa_memeff::portable {
+
+using plan::Extents, plan::Grid, plan::kStrip, plan::PackGqa, plan::Pass;
 
 // Everything that the scores depend on.
 struct Scoring {
   Problem problem;
   tile::TileSummary summary;  // In the kernel's tiles: of the mask if there is one, else of the bias, or absent.
   bool aligned_bias;          // The bias has the inputs' dtype and aligned rows.
-  bool allow_tf32;
+  plan::Arithmetic arithmetic;
 };
 
 struct ForwardArgs {
   Scoring scoring;
   Grid grid;
-  HeadPacking packing;
+  PackGqa gqa;
+  plan::Epilogue epilogue;
   RowView out;
   StatView logsumexp;
   float empty_logsumexp;
-  prepare::PartialOutputs partial;  // Takes the place of the results when the keys are split.
-  prepare::RowStats stats;          // If it has a residual, the kernel fills in that and writes nothing else.
+  passes::PartialOutputs partial;  // For Epilogue::split_k.
+  passes::RowStats stats;          // For Epilogue::lse_low.
 };
 
 struct QueryGradientArgs {
   Scoring scoring;
   Grid grid;
   RowView grad_out;
-  prepare::RowStats stats;
+  passes::RowStats stats;
   RowView grad_query;
 };
 
@@ -39,17 +42,17 @@ struct KeyGradientArgs {
   Scoring scoring;
   Grid grid;
   RowView grad_out;
-  prepare::RowStats stats;
+  passes::RowStats stats;
   RowView grad_key;
   RowView grad_value;
-  prepare::PartialGrads partial;  // Takes the place of those two when the queries are split.
+  passes::PartialGrads partial;  // Takes the place of those two when the queries are split.
 };
 
 struct BiasGradientArgs {
   Scoring scoring;
-  BiasGradientPlan plan;
+  plan::BiasGradientKernel plan;
   RowView grad_out;
-  prepare::RowStats stats;
+  passes::RowStats stats;
   ScoreView sums;       // The gradient itself, or the first of its partial sums.
   int64_t part_stride;  // From one partial sum to the next.
   bool aligned_sums;    // `sums` has the inputs' dtype and aligned rows.
@@ -57,14 +60,13 @@ struct BiasGradientArgs {
 
 struct ShortBackwardArgs {
   BackwardParams params;
-  ShortBackwardPlan plan;
-  ScoreView sums;     // The bias's gradient, or its partial sums, with the parts for samples.
-  bool aligned_sums;  // `sums` has the inputs' dtype and aligned rows, whose padding may be overwritten.
-  bool allow_tf32;
-  prepare::PartialGrads partial;  // In fp32, one for each of the heads that share K and V.
+  plan::ShortBackward plan;
+  ScoreView sums;                // The bias's gradient, or its partial sums, with the parts for samples.
+  bool aligned_sums;             // `sums` has the inputs' dtype and aligned rows, whose padding may be overwritten.
+  passes::PartialGrads partial;  // In fp32, one for each of the heads that share K and V.
 };
 
-void launch(const StripForwardPlan& plan, const ForwardArgs& args, const cuda::Context& context);
+void launch(const plan::Decode& plan, const ForwardArgs& args, const cuda::Context& context);
 void launch(const ShortBackwardArgs& args, const cuda::Context& context);
 
 // `variant` is a row of the pass's table.

@@ -14,7 +14,7 @@ struct TilePosition {
 
   // The tile that comes `number` after this one, in a box of these extents that starts here.
   SDPA_DEVICE TilePosition plus(uint64_t number, const Extents& extents) const {
-    prepare::Digits digits{number};
+    passes::Digits digits{number};
     TilePosition result = *this;
     result.key_tile += digits.take(extents.keys);
     result.query_tile += digits.take(extents.queries);
@@ -74,14 +74,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     bias_gradient_kernel(const __grid_constant__ BiasGradientArgs args) {
   ptx::wait_for_previous_kernel();
   const Problem& problem = args.scoring.problem;
-  prepare::Digits digits{blockIdx.x};
+  passes::Digits digits{blockIdx.x};
   const int split = digits.take(args.plan.splits);
   const TilePosition owned = TilePosition().plus(digits.rest, args.plan.owned);
 
   const auto block_at = [&](TilePosition at) { return QueryBlock<C>(problem, at.batch, at.head, at.query_tile); };
   const float keep_scale = problem.dropout.checked_keep_scale();
 
-  Pipeline<C> pipeline(true, args.scoring.allow_tf32);
+  Pipeline<C> pipeline(true, args.scoring.arithmetic);
   tile::Accumulator<C::kColumns> sums;
   sums.clear();
 

@@ -1,6 +1,6 @@
 // Adds up the partial sums of a bias's gradient.
+#include "cuda/passes/pass.cuh"
 #include "cuda/portable/args.h"
-#include "cuda/prepare/pass.cuh"
 
 namespace sdpa_memeff::portable {
 namespace {
@@ -13,16 +13,16 @@ struct BiasSumArgs {
 };
 
 template <DType kType>
-__global__ void __launch_bounds__(prepare::kThreads) bias_sum_kernel(const __grid_constant__ BiasSumArgs args) {
-  prepare::begin_pass();
+__global__ void __launch_bounds__(passes::kThreads) bias_sum_kernel(const __grid_constant__ BiasSumArgs args) {
+  passes::begin_pass();
   const int64_t count = args.elements.count();
-  const int64_t element = prepare::thread_in_grid();
+  const int64_t element = passes::thread_in_grid();
   if (element >= count) return;
   float sum = 0.f;
 #pragma unroll 32  // Parts may be hundreds, and threads too few to hide a load.
   for (int part = 0; part < args.parts; ++part) sum += args.partial[part * count + element];
 
-  prepare::Digits digits = prepare::digits_of(element);
+  passes::Digits digits = passes::digits_of(element);
   const int key = digits.take(args.elements.keys);
   const int query = digits.take(args.elements.queries);
   const int head = digits.take(args.elements.heads);
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(prepare::kThreads) bias_sum_kernel(const __gri
 void sum_bias_gradient(const float* partial, int parts, const Extents& elements, const ScoreView& gradient,
                        const cuda::Context& context) {
   with_dtype(gradient.dtype, [&]<DType kType>() {
-    cuda::launch_early<bias_sum_kernel<kType>>(prepare::for_threads(elements.count()),
+    cuda::launch_early<bias_sum_kernel<kType>>(passes::for_threads(elements.count()),
                                                BiasSumArgs{partial, parts, elements, gradient}, context);
   });
 }

@@ -12,13 +12,13 @@ template <Pass kThisPass, int kIndex, DType kThisType>
 struct Config {
   static constexpr Pass kPass = kThisPass;
   static constexpr DType kType = kThisType;
-  static constexpr Variant kVariant = variants_of<kPass>()[kIndex];
+  static constexpr plan::PortableVariant kVariant = plan::variants_of<kPass>()[kIndex];
 
   static constexpr int kWidth = kVariant.width;
   static constexpr int kRows = kVariant.rows;
   static constexpr int kColumns = kVariant.columns;
   static constexpr int kSlice = kVariant.slice;
-  static constexpr bool kStreamed = kVariant.streamed;
+  static constexpr bool kChunked = kVariant.chunked;
   static constexpr bool kTransposed = kPass == Pass::key_gradient;
   static constexpr int kThreads = kVariant.threads();
   static constexpr int kBlocks = kVariant.blocks;
@@ -27,16 +27,16 @@ struct Config {
   static constexpr int kSharedBytes = kVariant.shared_bytes(kPass);
 
   // Sums and operands leave so few registers that addresses are better worked out anew than kept. See registers.cuh.
-  static constexpr bool kCrowded = kStreamed || kBlocks > 1 || kType == DType::f32 || (kTransposed && kSlice > 64);
+  static constexpr bool kCrowded = kChunked || kBlocks > 1 || kType == DType::f32 || (kTransposed && kSlice > 64);
 
-  static_assert(kSharedBytes <= kSharedMemoryLimit, "a variant must run on every supported GPU");
-  static_assert(kStreamed || kSlice == kWidth, "only a streamed variant slices its result");
+  static_assert(kSharedBytes <= plan::kSharedMemoryLimit, "a variant must run on every supported GPU");
+  static_assert(kChunked || kSlice == kWidth, "only a chunked variant slices its result");
 };
 
 // Calls function.template operator()<Config>() for a row of the pass's table.
 template <Pass kPass, class Function>
 void with_config(int index, DType dtype, Function function) {
-  with_variant<variants_of<kPass>()>(
+  with_variant<plan::variants_of<kPass>()>(
       index, dtype, [&]<int kIndex, DType kType>() { function.template operator()<Config<kPass, kIndex, kType>>(); });
 }
 

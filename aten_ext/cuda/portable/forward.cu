@@ -1,7 +1,7 @@
 // The forward kernel. A block owns a tile of queries and one slice of their output, and walks over the keys.
-#include "cuda/portable/forward_results.cuh"
+#include "cuda/passes/row_stats.cuh"
+#include "cuda/portable/forward_epilogue.cuh"
 #include "cuda/portable/pipeline.cuh"
-#include "cuda/prepare/row_stats.cuh"
 
 namespace sdpa_memeff::portable {
 namespace {
@@ -10,34 +10,33 @@ template <class C>
 SDPA_DEVICE QueryBlock<C> forward_block(const ForwardArgs& args, const Place& place) {
   const Problem& problem = args.scoring.problem;
   const int blocks_per_group = args.grid.heads / problem.key_heads;
-  const int in_group = place.head % blocks_per_group * args.packing.heads;
-  const HeadPacking packing{smaller(args.packing.heads, problem.group() - in_group), args.packing.shift};
+  const int in_group = place.head % blocks_per_group * args.gqa.heads;
+  const PackGqa gqa{smaller(args.gqa.heads, problem.group() - in_group), args.gqa.shift};
   // Under a causal mask the last queries have the most keys, so they go first.
   return {problem,
           place.batch,
           place.head / blocks_per_group * problem.group() + in_group,
           args.grid.tiles - 1 - place.tile,
           place.slice,
-          packing};
+          gqa};
 }
 
-// Whether the backward pass is owed this row's residual.
+// Whether the backward pass is owed the low part of this row's logsumexp.
 template <class C>
-SDPA_DEVICE bool needs_residual(const ForwardArgs& args, const QueryBlock<C>& block, int row) {
+SDPA_DEVICE bool needs_lse_low(const ForwardArgs& args, const QueryBlock<C>& block, int row) {
   return block.has(row) &&
          fabsf(args.stats.logsumexp.row(batch_head_of(block, args.scoring.problem, row))[block.query(row)]) >
              args.stats.large_logsumexp;
 }
 
 template <class C>
-SDPA_DEVICE void store_residuals(const ForwardArgs& args, const QueryBlock<C>& block,
-                                 const RowTotal (&totals)[2]) {
+SDPA_DEVICE void store_lse_low(const ForwardArgs& args, const QueryBlock<C>& block, const RowTotal (&totals)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = row_in_block(half);
-    if (tile::lane_column() != 0 || !needs_residual(args, block, row)) continue;
+    if (tile::lane_column() != 0 || !needs_lse_low(args, block, row)) continue;
     const int64_t batch_head = batch_head_of(block, args.scoring.problem, row);
-    args.stats.residual.row(batch_head)[block.query(row)] =
+    args.stats.lse_low.row(batch_head)[block.query(row)] =
         low_part(args.stats.logsumexp.row(batch_head)[block.query(row)], totals[half]);
   }
 }
@@ -45,14 +44,15 @@ SDPA_DEVICE void store_residuals(const ForwardArgs& args, const QueryBlock<C>& b
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const __grid_constant__ ForwardArgs args) {
   ptx::wait_for_previous_kernel();
-  if (args.stats.residual && !prepare::any_large(args.stats)) return;
+  const bool refines_lse = args.epilogue == plan::Epilogue::lse_low;
+  if (refines_lse && !passes::any_large(args.stats)) return;
   const Problem& problem = args.scoring.problem;
   const Place place(args.grid);
   const QueryBlock<C> located = forward_block<C>(args, place);
   const QueryBlock<C>& block = park<C>(located);
   if (args.logsumexp && place.tile == 0 && block.slice == 0) pad_logsumexp(args, block);
   if (!block.has(0)) return;
-  if (args.stats.residual && !__syncthreads_or(needs_residual(args, block, threadIdx.x / 2))) return;
+  if (refines_lse && !__syncthreads_or(needs_lse_low(args, block, threadIdx.x / 2))) return;
 
   const auto queries = [&] { return block.own_rows(problem.query, problem.head_dim); };
   const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   };
   const bool has_rows = block.warp_has_rows();
 
-  Pipeline<C> pipeline(has_rows, args.scoring.allow_tf32);
+  Pipeline<C> pipeline(has_rows, args.scoring.arithmetic);
   tile::OnlineSoftmax<C::kType> softmax;
   tile::Accumulator<C::kSlice> out;
   out.clear();
@@ -93,8 +93,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
 
   if (!has_rows) return;
   const RowTotal totals[2] = {softmax.total(0, late_scale<C>(problem)), softmax.total(1, late_scale<C>(problem))};
-  if (args.stats.residual) {
-    store_residuals(args, block, totals);
+  if (refines_lse) {
+    store_lse_low(args, block, totals);
   } else {
     store_results(args, place.split, block, out, totals);
   }

@@ -6,16 +6,16 @@
 
 namespace sdpa_memeff::portable {
 
-// One query's entries in prepare::RowStats.
+// One query's entries in passes::RowStats.
 struct QueryStats {
   float logsumexp;
-  float residual;
+  float lse_low;
   float delta;
 
   // The scaled score is rounded, as the row's maximum was, so that a key which dominates its row gets exactly 1. The
   // logsumexp comes off before the change of base, which would overflow a score of finfo.min.
   SDPA_DEVICE float probability(float score, float scale) const {
-    return tile::probability(fmaf(__fmul_rn(score, scale) - logsumexp, kLog2e, -residual));
+    return tile::probability(fmaf(__fmul_rn(score, scale) - logsumexp, kLog2e, -lse_low));
   }
 
   // `grad_weight` is an element of dO * transpose(V), or zero if it was dropped.
@@ -29,13 +29,13 @@ struct StripStats {
   QueryStats rows[2];
 
   template <class C>
-  SDPA_DEVICE StripStats(const prepare::RowStats& stats, const Problem& problem, const QueryBlock<C>& block) {
+  SDPA_DEVICE StripStats(const passes::RowStats& stats, const Problem& problem, const QueryBlock<C>& block) {
     const int batch_head = block.batch * problem.heads + block.first_head;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = block.query(row_in_block(half));
-      rows[half] = {stats.logsumexp.row(batch_head)[query],
-                    stats.residual ? stats.residual.row(batch_head)[query] : 0.f, stats.delta.row(batch_head)[query]};
+      rows[half] = {stats.logsumexp.row(batch_head)[query], stats.lse_low ? stats.lse_low.row(batch_head)[query] : 0.f,
+                    stats.delta.row(batch_head)[query]};
     }
   }
 

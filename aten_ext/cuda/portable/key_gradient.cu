@@ -29,7 +29,7 @@ struct KeyBlock {
 
   SDPA_DEVICE int key(int row) const { return keys.begin + row; }
   SDPA_DEVICE bool has(int row) const { return key(row) < keys.end; }
-  SDPA_DEVICE int first_channel() const { return C::kStreamed ? place.slice * C::kSlice : 0; }
+  SDPA_DEVICE int first_channel() const { return C::kChunked ? place.slice * C::kSlice : 0; }
 
   SDPA_DEVICE Strip strip(int head) const {
     const int upper = key(row_in_block(0, fresh_thread_index()));
@@ -39,7 +39,7 @@ struct KeyBlock {
 
   // The walk goes through one head's tiles after another's.
   SDPA_DEVICE QueryTile query_tile(const Problem& problem, uint32_t position) const {
-    prepare::Digits digits{position};
+    passes::Digits digits{position};
     const int index = query_tiles.begin + digits.take(query_tiles.end - query_tiles.begin);
     return {place.head * problem.group() + static_cast<int>(digits.rest), index};
   }
@@ -92,22 +92,21 @@ template <class C>
 struct ColumnStats {
   float logsumexp[C::kColumns];
   float delta[C::kColumns];
-  float residual[C::kColumns];
+  float lse_low[C::kColumns];
 
   SDPA_DEVICE static ColumnStats& get() {
     return *reinterpret_cast<ColumnStats*>(ptx::dynamic_shared_memory() + C::kOperandBytes);
   }
 
-  SDPA_DEVICE void fetch(const prepare::RowStats& stats, int batch_head, int first_query) {
+  SDPA_DEVICE void fetch(const passes::RowStats& stats, int batch_head, int first_query) {
     const int column = 4 * threadIdx.x;
     if (column >= C::kColumns) return;
     const int64_t index = batch_head * stats.logsumexp.length + first_query + column;
     ptx::copy_async(ptx::shared_address(logsumexp + column), stats.logsumexp.data + index, true);
     ptx::copy_async(ptx::shared_address(delta + column), stats.delta.data + index, true);
     // Zeros if there is none.
-    const bool exists = static_cast<bool>(stats.residual);
-    ptx::copy_async(ptx::shared_address(residual + column), (exists ? stats.residual : stats.delta).data + index,
-                    exists);
+    const bool exists = static_cast<bool>(stats.lse_low);
+    ptx::copy_async(ptx::shared_address(lse_low + column), (exists ? stats.lse_low : stats.delta).data + index, exists);
   }
 
   // Turns finished scores into probabilities, and dP into the scores' gradient.
@@ -118,8 +117,8 @@ struct ColumnStats {
       const auto pair_of = [&](const float* values) {
         return *reinterpret_cast<const float2*>(values + tile::lane_column() + tile::column_of(first));
       };
-      const float2 logsumexps = pair_of(logsumexp), residuals = pair_of(residual), deltas = pair_of(delta);
-      const QueryStats queries[2] = {{logsumexps.x, residuals.x, deltas.x}, {logsumexps.y, residuals.y, deltas.y}};
+      const float2 logsumexps = pair_of(logsumexp), lse_lows = pair_of(lse_low), deltas = pair_of(delta);
+      const QueryStats queries[2] = {{logsumexps.x, lse_lows.x, deltas.x}, {logsumexps.y, lse_lows.y, deltas.y}};
 #pragma unroll
       for (int i = first; i < first + 4; ++i) {
         scores[i] = queries[i % 2].probability(scores[i], scale);
@@ -141,7 +140,7 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
   const bool has_rows = in_whole_warp(block.has(warp_row()));
   ColumnStats<C>& stats = ColumnStats<C>::get();
 
-  Pipeline<C> pipeline(has_rows, args.scoring.allow_tf32);
+  Pipeline<C> pipeline(has_rows, args.scoring.arithmetic);
   tile::Accumulator<C::kSlice> grad_key, grad_value;
   grad_key.clear();
   grad_value.clear();

@@ -17,7 +17,7 @@ namespace sdpa_memeff::portable {
 // Operands come in two pairs. Of each, one has the block's own rows, and the other has a tile's columns for rows.
 enum Pair { kQueryKey, kGradValue };
 
-// Unless streamed, the block's own rows stay in shared memory, and each pair has one slot to itself. Streamed, steps
+// Unless chunked, the block's own rows stay in shared memory, and each pair has one slot to itself. Chunked, steps
 // alternate between the slots, and a product takes as many steps as its operands need.
 template <class C>
 class Pipeline {
@@ -25,18 +25,18 @@ class Pipeline {
   using Source = Rows<C::kType>;
 
   // A warp that has no rows only helps to copy.
-  SDPA_DEVICE Pipeline(bool has_rows, bool allow_tf32) : has_rows_(has_rows), allow_tf32_(allow_tf32) {}
+  SDPA_DEVICE Pipeline(bool has_rows, plan::Arithmetic arithmetic) : has_rows_(has_rows), arithmetic_(arithmetic) {}
 
   // Comes before the first fetch.
   template <Pair kPair, class Own>
   SDPA_DEVICE void hold(const Own& own) const {
-    if constexpr (!C::kStreamed) own_tile(kPair).template copy_from<C::kThreads>(own);
+    if constexpr (!C::kChunked) own_tile(kPair).template copy_from<C::kThreads>(own);
   }
 
   template <Pair kPair, class Own>
   SDPA_DEVICE void fetch_contract(const Own& own, const Source& other, int first_channel = 0) const {
     const int slot = slot_of(kPair);
-    if constexpr (C::kStreamed) own_tile(slot).template copy_from<C::kThreads>(own, first_channel);
+    if constexpr (C::kChunked) own_tile(slot).template copy_from<C::kThreads>(own, first_channel);
     other_tile(slot).template copy_from<C::kThreads>(other, first_channel);
   }
 
@@ -48,7 +48,7 @@ class Pipeline {
     int first = 0;
     do {
       const int slot = begin_step(kPair);
-      if (C::kStreamed && first + C::kWidth < other.channels) {
+      if (C::kChunked && first + C::kWidth < other.channels) {
         fetch_contract<kPair>(own, other, first + C::kWidth);
       } else {
         fetch_next();
@@ -58,14 +58,14 @@ class Pipeline {
                                                            other.channels - first);
       });
       first += C::kWidth;
-    } while (C::kStreamed && first < other.channels);
+    } while (C::kChunked && first < other.channels);
     return sums;
   }
 
   template <Pair kPair>
   SDPA_DEVICE void fetch_accumulate(const Source& other) const {
-    // In a backward pass, a tile that is not streamed is still there from contract().
-    if constexpr (C::kStreamed || C::kPass == Pass::forward) {
+    // In a backward pass, a tile that is not chunked is still there from contract().
+    if constexpr (C::kChunked || C::kPass == Pass::forward) {
       slice_tile(slot_of(kPair)).template copy_from<C::kThreads>(other);
     }
   }
@@ -99,11 +99,11 @@ class Pipeline {
   SDPA_DEVICE static uint32_t thread() { return C::kCrowded ? fresh_thread_index() : threadIdx.x; }
   SDPA_DEVICE static unsigned char* slot_data(int slot) { return ptx::dynamic_shared_memory() + slot * C::kSlotBytes; }
   SDPA_DEVICE static OwnTile own_tile(int slot) {
-    return {C::kStreamed ? slot_data(slot) + OtherTile::kBytes : slot_data(2) + slot * OwnTile::kBytes, thread()};
+    return {C::kChunked ? slot_data(slot) + OtherTile::kBytes : slot_data(2) + slot * OwnTile::kBytes, thread()};
   }
   SDPA_DEVICE static OtherTile other_tile(int slot) { return {slot_data(slot), thread()}; }
   SDPA_DEVICE static SliceTile slice_tile(int slot) { return {slot_data(slot), thread()}; }
-  SDPA_DEVICE int slot_of(Pair pair) const { return C::kStreamed ? filling_ : pair; }
+  SDPA_DEVICE int slot_of(Pair pair) const { return C::kChunked ? filling_ : pair; }
 
   // Returns the slot that holds the step's operands.
   SDPA_DEVICE int begin_step(Pair pair) {
@@ -116,11 +116,11 @@ class Pipeline {
 
   template <class Function>
   SDPA_DEVICE void multiply(Function function) const {
-    if (has_rows_) with_precision<C::kType>(allow_tf32_, function);
+    if (has_rows_) with_precision<C::kType>(arithmetic_, function);
   }
 
   bool has_rows_;
-  bool allow_tf32_;
+  plan::Arithmetic arithmetic_;
   int filling_ = 0;
 };
 

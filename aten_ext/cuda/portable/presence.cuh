@@ -2,19 +2,15 @@
 #pragma once
 
 #include "cuda/portable/query_block.cuh"
-#include "plan/strip_plan.h"
 
 namespace sdpa_memeff::portable {
 
 enum class Presence {
   hidden,
-  faint,    // A bias of at most kFaint throughout, which counts only in a row that sees nothing else.
-  low,      // One of at most kLow, as fp16's finfo.min is. The scores could outweigh that, but seldom do.
-  visible,  // Or not known to be otherwise.
+  below_1e30,  // A bias so low throughout counts only in a row that sees nothing else.
+  below_8192,  // As fp16's finfo.min is. The scores could outweigh that, but seldom do.
+  visible,     // Or not known to be otherwise.
 };
-
-inline constexpr float kFaint = -1e30f;
-inline constexpr float kLow = -8192.f;
 
 // The strongest that look(element at the first key) reports for any of the block's rows.
 template <class T, class C, class Look>
@@ -24,7 +20,7 @@ SDPA_DEVICE Presence presence_in_rows(const ScoreView& view, const QueryBlock<C>
   const int queries = view.query_stride ? block.queries().end - block.first_query : 1;
   Presence found = Presence::hidden;
 #pragma unroll 1
-  for (int head = 0; head < (view.head_stride ? block.packing.heads : 1); ++head) {
+  for (int head = 0; head < (view.head_stride ? block.gqa.heads : 1); ++head) {
 #pragma unroll 1
     for (int query = 0; query < queries && found != Presence::visible; query += 4) {
 #pragma unroll
@@ -57,8 +53,8 @@ SDPA_DEVICE Presence presence_in_bias(const tile::Element<kBiasType>* keys) {
     for (int i = 0; i < Chunk::kCount; ++i) least_negated = ptx::min_or_nan(least_negated, -chunk.values[i]);
   }
   const float highest = -least_negated;
-  if (highest <= kFaint) return highest == -INFINITY ? Presence::hidden : Presence::faint;
-  return highest <= kLow ? Presence::low : Presence::visible;
+  if (highest <= tile::kBelow1e30) return highest == -INFINITY ? Presence::hidden : Presence::below_1e30;
+  return highest <= tile::kBelow8192 ? Presence::below_8192 : Presence::visible;
 }
 
 template <class C>

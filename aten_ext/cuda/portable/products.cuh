@@ -6,6 +6,7 @@
 #include "cuda/portable/shared_tile.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "plan/modes.h"
 
 namespace sdpa_memeff::portable {
 
@@ -13,10 +14,10 @@ enum class Precision { half, tf32, fp32 };
 
 // Calls function.template operator()<precision>().
 template <DType kType, class Function>
-SDPA_DEVICE void with_precision(bool allow_tf32, Function function) {
+SDPA_DEVICE void with_precision(plan::Arithmetic arithmetic, Function function) {
   if constexpr (kType != DType::f32) {
     function.template operator()<Precision::half>();
-  } else if (allow_tf32) {
+  } else if (arithmetic == plan::Arithmetic::tf32) {
     function.template operator()<Precision::tf32>();
   } else {
     function.template operator()<Precision::fp32>();

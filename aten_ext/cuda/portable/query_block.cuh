@@ -10,45 +10,41 @@
 
 namespace sdpa_memeff::portable {
 
-// Rows of several heads, laid out as HeadPacking says.
+// Rows of several heads, laid out as PackGqa says.
 template <DType kType>
-struct PackedRows {
+struct GqaRows {
   const tile::Element<kType>* first;
   int64_t head_stride;
   int64_t row_stride;
-  HeadPacking packing;
+  PackGqa gqa;
   int queries;
   int channels;
 
-  SDPA_DEVICE bool has(int row) const {
-    return packing.head_of(row) < packing.heads && packing.query_of(row) < queries;
-  }
-  SDPA_DEVICE int64_t offset(int row) const {
-    return packing.head_of(row) * head_stride + packing.query_of(row) * row_stride;
-  }
+  SDPA_DEVICE bool has(int row) const { return gqa.head_of(row) < gqa.heads && gqa.query_of(row) < queries; }
+  SDPA_DEVICE int64_t offset(int row) const { return gqa.head_of(row) * head_stride + gqa.query_of(row) * row_stride; }
 };
 
 template <class C>
 struct QueryBlock {
   using Element = tile::Element<C::kType>;
-  static constexpr int kShift = HeadPacking::none(C::kRows).shift;
+  static constexpr int kShift = PackGqa::none(C::kRows).shift;
 
   int batch;
   int first_head;
   int key_head;
   int first_query;
   int slice;
-  HeadPacking packing;
+  PackGqa gqa;
   Sequence sequence;
 
   SDPA_DEVICE QueryBlock(const Problem& problem, int batch, int first_head, int query_tile, int slice = 0,
-                         HeadPacking packing = {1, kShift})
+                         PackGqa gqa = {1, kShift})
       : batch(batch),
         first_head(first_head),
         key_head(first_head / problem.group()),
         first_query(query_tile * C::kRows),
         slice(slice),
-        packing(packing),
+        gqa(gqa),
         sequence(problem.sequence(batch)) {}
 
   // Where the block has a single strip, all its warps share that.
@@ -56,10 +52,10 @@ struct QueryBlock {
     return row_in_block(half, C::kRows == 16 ? thread % 32 : thread);
   }
 
-  SDPA_DEVICE int first_channel() const { return C::kStreamed ? slice * C::kSlice : 0; }
-  SDPA_DEVICE int head(int row) const { return first_head + packing.head_of(row); }
-  SDPA_DEVICE int query(int row) const { return first_query + packing.query_of(row); }
-  SDPA_DEVICE bool has(int row) const { return packing.head_of(row) < packing.heads && query(row) < sequence.queries; }
+  SDPA_DEVICE int first_channel() const { return C::kChunked ? slice * C::kSlice : 0; }
+  SDPA_DEVICE int head(int row) const { return first_head + gqa.head_of(row); }
+  SDPA_DEVICE int query(int row) const { return first_query + gqa.query_of(row); }
+  SDPA_DEVICE bool has(int row) const { return gqa.head_of(row) < gqa.heads && query(row) < sequence.queries; }
   SDPA_DEVICE bool warp_has_rows() const { return in_whole_warp(has(warp_row())); }
   SDPA_DEVICE Range queries() const { return {first_query, smaller(first_query + C::kRows, sequence.queries)}; }
 
@@ -79,11 +75,11 @@ struct QueryBlock {
   }
 
   // This block's part of Q or dO.
-  SDPA_DEVICE PackedRows<C::kType> own_rows(const RowView& view, int channels) const {
+  SDPA_DEVICE GqaRows<C::kType> own_rows(const RowView& view, int channels) const {
     return {view.row<Element>(batch, first_head, sequence.query_start + first_query),
             view.head_stride,
             view.row_stride,
-            packing,
+            gqa,
             sequence.queries - first_query,
             channels};
   }

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const float keep_scale = problem.dropout.checked_keep_scale();
   const bool has_rows = block.warp_has_rows();
 
-  Pipeline<C> pipeline(has_rows, args.scoring.allow_tf32);
+  Pipeline<C> pipeline(has_rows, args.scoring.arithmetic);
   tile::Accumulator<C::kSlice> grad_query;
   grad_query.clear();
 

@@ -18,9 +18,9 @@ SDPA_DEVICE uint32_t fresh_thread_index() {
 // Returns a value on which the whole block agrees: in a crowded kernel, its copy at the end of shared memory.
 template <class C, class T>
 SDPA_DEVICE const T& park(const T& value) {
-  static_assert(sizeof(T) <= kParkingBytes, "the value must fit the room set aside for it");
+  static_assert(sizeof(T) <= plan::kParkingBytes, "the value must fit the room set aside for it");
   if constexpr (C::kCrowded) {
-    T* parked = reinterpret_cast<T*>(ptx::dynamic_shared_memory() + C::kSharedBytes - kParkingBytes);
+    T* parked = reinterpret_cast<T*>(ptx::dynamic_shared_memory() + C::kSharedBytes - plan::kParkingBytes);
     if (threadIdx.x == 0) *parked = value;
     __syncthreads();
     return *parked;

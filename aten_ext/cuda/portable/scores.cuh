@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/portable/args.h"
-#include "cuda/tile/score.cuh"
 #include "cuda/tile/bits.cuh"
+#include "cuda/tile/score.cuh"
 #include "cuda/tile/store.cuh"
 
 namespace sdpa_memeff::portable {

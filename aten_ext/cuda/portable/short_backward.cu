@@ -33,7 +33,7 @@ class ShortWarp {
     __syncthreads();
     if (has_queries()) {
       Direct direct(problem_, block_.strip());
-      if (problem_.bias) recover_residuals(stats, direct);
+      if (problem_.bias) refine_lse(stats, direct);
       sum_over_keys(stats, direct);
     }
     __syncthreads();
@@ -94,7 +94,7 @@ class ShortWarp {
 
   template <class Function>
   SDPA_DEVICE void multiply(Function function) const {
-    with_precision<C::kType>(args_.allow_tf32, function);
+    with_precision<C::kType>(args_.plan.arithmetic, function);
   }
 
   SDPA_DEVICE void fetch() const {
@@ -136,11 +136,10 @@ class ShortWarp {
         logsumexp = params_.logsumexp.row(batch_head)[query];
         if (params_.grad_logsumexp && logsumexp != -INFINITY)
           grad_logsumexp = params_.grad_logsumexp.row(batch_head)[query];
-        dot = prepare::quad_share_of_dot<C::kType, C::kWidth>(row_of(params_.out), row_of(params_.grad_out),
-                                                              problem_.value_dim);
+        dot = passes::quad_share_of_dot<C::kType, C::kWidth>(row_of(params_.out), row_of(params_.grad_out),
+                                                             problem_.value_dim);
       }
-      stats[half] = {
-          .logsumexp = subtrahend(logsumexp), .residual = 0.f, .delta = tile::quad_sum(dot) - grad_logsumexp};
+      stats[half] = {.logsumexp = subtrahend(logsumexp), .lse_low = 0.f, .delta = tile::quad_sum(dot) - grad_logsumexp};
     }
   }
 
@@ -155,7 +154,7 @@ class ShortWarp {
   }
 
   // See kLargeLogsumexp.
-  SDPA_DEVICE void recover_residuals(QueryStats (&stats)[2], Direct& direct) const {
+  SDPA_DEVICE void refine_lse(QueryStats (&stats)[2], Direct& direct) const {
     const auto is_large = [&](int half) {
       return fabsf(stats[half].logsumexp) > kLargeLogsumexp && stats[half].logsumexp < INFINITY;
     };
@@ -170,7 +169,7 @@ class ShortWarp {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTotal total = softmax.total(half, 1.f);
-      if (is_large(half)) stats[half].residual = low_part(stats[half].logsumexp, total);
+      if (is_large(half)) stats[half].lse_low = low_part(stats[half].logsumexp, total);
     }
   }
 
@@ -229,7 +228,7 @@ class ShortWarp {
     const auto address = [&](int key) -> Element* {
       if (key >= block_.sequence.keys) return nullptr;
       if constexpr (C::kType == DType::f32) {
-        const prepare::PartialGrads& partial = args_.partial;
+        const passes::PartialGrads& partial = args_.partial;
         if (float* parts = product == kWeights ? partial.value : partial.key) {
           const int in_group = block_.first_head - block_.key_head * partial.splits;
           return parts + partial.part(problem_, block_.batch, block_.key_head, key, in_group) * channels;
@@ -268,9 +267,9 @@ class ShortWarp {
 template <class C>
 __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks)
     short_backward_kernel(const __grid_constant__ ShortBackwardArgs args) {
-  prepare::begin_pass();
+  passes::begin_pass();
   const Problem& problem = args.params.problem;
-  prepare::Digits digits{blockIdx.x};
+  passes::Digits digits{blockIdx.x};
   const int head = digits.take(problem.heads), part = static_cast<int>(digits.rest);
 #pragma unroll 1
   for (int batch = part;; batch += args.plan.parts) {
@@ -288,9 +287,9 @@ __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks)
 }  // namespace
 
 void launch(const ShortBackwardArgs& args, const cuda::Context& context) {
-  const ShortBackwardPlan& plan = args.plan;
+  const plan::ShortBackward& plan = args.plan;
   const Problem& problem = args.params.problem;
-  with_strip_config<kShortBackwardVariants>(plan.index, problem.dtype, [&]<class C>() {
+  with_strip_config<plan::kShortBackwardVariants>(plan.index, problem.dtype, [&]<class C>() {
     cuda::launch_early<short_backward_kernel<C>>(
         {int64_t{plan.parts} * problem.heads, 32 * plan.warps(), plan.shared_bytes}, args, context);
   });

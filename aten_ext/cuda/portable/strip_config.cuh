@@ -1,16 +1,16 @@
-// A row of a table in plan/strip_plan.h as compile-time constants.
+// A row of a table in plan/portable_variants.h as compile-time constants.
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "cuda/portable/args.h"
 #include "cuda/portable/shared_tile.cuh"
 #include "cuda/portable/with_variant.cuh"
-#include "plan/strip_plan.h"
 
 namespace sdpa_memeff::portable {
 
 template <const auto& kTable, int kIndex, DType kThisType>
 struct StripConfig {
-  static constexpr StripVariant kVariant = kTable[kIndex];
+  static constexpr plan::StripVariant kVariant = kTable[kIndex];
   static constexpr DType kType = kThisType;
   static constexpr int kWidth = kVariant.width;
   static constexpr int kMostThreads = 32 * kVariant.warps;
@@ -20,7 +20,7 @@ struct StripConfig {
   static constexpr int kRows = kStrip;
   static constexpr int kColumns = kStrip;
   static constexpr int kSlice = kWidth;
-  static constexpr bool kStreamed = false;
+  static constexpr bool kChunked = false;
 
   using Tile = SharedTile<kType, kStrip, kWidth>;
 

@@ -1,8 +1,8 @@
 // Which tiles a block owns, and which it visits.
 #pragma once
 
+#include "cuda/passes/pass.cuh"
 #include "cuda/portable/args.h"
-#include "cuda/prepare/pass.cuh"
 
 namespace sdpa_memeff::portable {
 
@@ -11,7 +11,7 @@ struct Place {
   int slice, split, tile, head, batch;
 
   SDPA_DEVICE explicit Place(const Grid& grid) {
-    prepare::Digits digits{blockIdx.x};
+    passes::Digits digits{blockIdx.x};
     slice = digits.take(grid.slices);
     split = digits.take(grid.splits);
     tile = digits.take(grid.tiles);

@@ -1,7 +1,7 @@
 // From a plan's row of a variant table to template arguments.
 #pragma once
 
-#include "cuda/tile/element.cuh"
+#include "plan/features.h"
 
 namespace sdpa_memeff::portable {
 
@@ -12,7 +12,8 @@ void with_variant(int index, DType dtype, Function function) {
     if (index != kIndex) return with_variant<kTable, kIndex + 1>(index, dtype, function);
   }
   with_dtype(dtype, [&]<DType kType>() {
-    if constexpr (size_of(kType) == kTable[kIndex].bytes) function.template operator()<kIndex, kType>();
+    if constexpr (size_of(kType) == plan::element_bytes(kTable[kIndex].features))
+      function.template operator()<kIndex, kType>();
   });
 }
 

@@ -5,12 +5,15 @@
 
 namespace sdpa_memeff::tile {
 
+inline constexpr float kBelow1e30 = -1e30f;
+inline constexpr float kBelow8192 = -8192.f;
+
 enum class TileState : uint8_t {
-  empty,    // Hides all its keys: skip the tile.
-  full,     // All true, or a bias of zeros: nothing to apply.
-  partial,  // Apply the tile's bits, or load its bias.
-  faint,    // A bias near finfo.min throughout. The summary settles this as empty or partial before a kernel sees it.
-  low,      // A bias near -1e4 or below throughout. One that is still so when a kernel sees it counts as empty.
+  empty,       // Hides all its keys: skip the tile.
+  full,        // All true, or a bias of zeros: nothing to apply.
+  partial,     // Apply the tile's bits, or load its bias.
+  below_1e30,  // A bias near finfo.min throughout. The summary settles this as empty or partial.
+  below_8192,  // One near -1e4 or below throughout. If a kernel still finds this, the tile counts as empty.
 };
 
 // Tile sizes are multiples of 16, with at most 192 queries and 128 keys; transposed, at most 128 of each.
@@ -20,6 +23,7 @@ struct TileShape {
   bool transposed = false;  // The kernel's accumulators have keys for rows.
 
   SDPA_HOST_DEVICE constexpr int words() const { return (transposed ? keys : queries) * 4; }
+  bool operator==(const TileShape&) const = default;
 };
 
 struct TileSummary {
@@ -39,13 +43,13 @@ struct TileSummary {
   SDPA_HOST_DEVICE TileState state(int batch, int head, int query_tile, int key_tile) const {
     if (!states) return TileState::partial;
     const TileState stored = states[index(batch, head, query_tile, key_tile)];
-    return stored == TileState::low ? TileState::empty : stored;
+    return stored == TileState::below_8192 ? TileState::empty : stored;
   }
   SDPA_HOST_DEVICE explicit operator bool() const { return states != nullptr; }
 };
 
-// Of a call's mask and its bias. A relay is sound only if those who count a tile's visitors skip what the visitors do,
-// so both ask here.
+// Of a call's mask and its bias. A fused dQ is sound only if those who count a tile's visitors skip what the visitors
+// do, so both ask here.
 struct Summaries {
   TileSummary mask;
   TileSummary bias;

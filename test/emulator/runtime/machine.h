@@ -152,7 +152,7 @@ struct Block {
 };
 
 struct Machine {
-  cuda::Device device{.compute_capability = 90, .multiprocessors = 3, .shared_memory = 227 * 1024};
+  Device device{.compute_capability = 90, .multiprocessors = 3, .shared_memory = 227 * 1024};
   unsigned schedule = 0;
   Block* block = nullptr;
   Thread* thread = nullptr;  // Null while the scheduler runs.

@@ -12,7 +12,7 @@ enum Stream { kQuery, kKey, kValue, kGradOut, kGradLogsumexp, kBias, kPattern, k
 
 uint64_t seed_of(const Case& c, Stream stream) { return uint64_t{c.seed} * kStreams + stream; }
 
-cuda::Device choose_device(const Case& c, [[maybe_unused]] unsigned run) {
+Device choose_device(const Case& c, [[maybe_unused]] unsigned run) {
 #ifdef SDPA_EMULATED
   emulator::configure(c.compute_capability, c.multiprocessors ? c.multiprocessors : 3, c.schedule + run);
 #endif
@@ -21,10 +21,9 @@ cuda::Device choose_device(const Case& c, [[maybe_unused]] unsigned run) {
     cuda::check(cudaDeviceGetAttribute(&value, which, 0), "asking about the GPU");
     return value;
   };
-  const int kilobytes = c.compute_capability == 90 ? 227 : c.compute_capability == 80 ? 163 : 99;
   return {10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
           c.multiprocessors ? c.multiprocessors : attribute(cudaDevAttrMultiProcessorCount),
-          smaller(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), kilobytes * 1024)};
+          smaller(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), c.shared_memory())};
 }
 
 Tensor score_tensor(const Case& c, DType dtype, const ScoreLayout& from, bool is_result = false) {
@@ -101,7 +100,6 @@ Dropout dropout_of(const Case& c) {
 
 Call::Call(const Case& c) : case_(c), samples_(samples_of(c)) {
   context_.device = choose_device(c, 0);
-  context_.settings = {c.deterministic, c.tf32, c.portable || c.compute_capability != 90, c.tiles};
   context_.stream = nullptr;
   params_.problem = {c.dtype, c.batch, c.heads, c.key_heads, c.queries, c.keys, c.head_dim, c.value_dim, c.scale};
   params_.problem.band = c.band;
@@ -131,12 +129,12 @@ Dropout Call::capture(const Dropout& dropout) {
 
 void Call::make_packing() {
   const std::vector<int32_t> query_starts = starts_of(case_.packed_queries), key_starts = starts_of(case_.packed_keys);
-  params_.problem.packing = {upload(query_starts),
-                             upload(key_starts),
-                             case_.key_counts.empty() ? nullptr : upload(case_.key_counts),
-                             query_starts.back() + case_.spare_rows,
-                             key_starts.back() + case_.spare_rows,
-                             case_.unverified};
+  params_.problem.varlen = {upload(query_starts),
+                            upload(key_starts),
+                            case_.key_counts.empty() ? nullptr : upload(case_.key_counts),
+                            query_starts.back() + case_.spare_rows,
+                            key_starts.back() + case_.spare_rows,
+                            case_.unverified};
 }
 
 // 1 for the rows of K and V that hold numbers.
@@ -172,8 +170,8 @@ void Call::make_rows() {
   const Case& c = case_;
   Problem& problem = params_.problem;
   const int batch = c.packed() ? 1 : c.batch;
-  const int queries = c.packed() ? problem.packing.query_rows : c.queries;
-  const int keys = c.packed() ? problem.packing.key_rows : c.keys;
+  const int queries = c.packed() ? problem.varlen.query_rows : c.queries;
+  const int keys = c.packed() ? problem.varlen.key_rows : c.keys;
   const int key_batch = c.shared_keys.starts_with('b') ? 1 : batch,
             key_heads = c.shared_keys.ends_with('h') ? 1 : c.key_heads;
   const Layout layout{.order = c.layout == "bshd" ? Index{0, 2, 1, 3} : Index{0, 1, 2, 3},
@@ -303,14 +301,16 @@ class ReusedScratch final : public cuda::Allocator {
 void Call::forward() {
   // The NaN of an overlong sequence must be the kernels' own.
   if (std::ranges::any_of(samples_, &Sample::overlong)) results.at("out").fill([](Index) { return 0.f; });
-  cuda::forward({problem(), params_.out, params_.logsumexp, case_.empty_logsumexp},
-                ReusedScratch(forward_scratch_, case_.exact).lend_to(context_));
+  cuda::run(plan::plan_forward(problem(), bool{params_.logsumexp}, target()),
+            {problem(), params_.out, params_.logsumexp, case_.empty_logsumexp},
+            ReusedScratch(forward_scratch_, case_.exact).lend_to(context_));
 }
 
 void Call::backward() {
   // Scores that belong to no sequence are the caller's to zero.
   if (case_.packed() && results.contains("dbias")) results.at("dbias").fill([](Index) { return 0.f; });
-  cuda::backward(params_, ReusedScratch(backward_scratch_, case_.exact).lend_to(context_));
+  cuda::run(plan::plan_backward(params_, target()), params_,
+            ReusedScratch(backward_scratch_, case_.exact).lend_to(context_));
 }
 
 void Call::start_over() {

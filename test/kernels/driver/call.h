@@ -5,7 +5,8 @@
 #include <map>
 #include <string>
 
-#include "cuda/attention.h"
+#include "cuda/passes/utilities.h"
+#include "cuda/run.h"
 #include "driver/case.h"
 #include "driver/tensor.h"
 
@@ -36,9 +37,8 @@ class Call {
   void start_over();  // Poisons the results and the scratch memory again.
 
   const Problem& problem() const { return params_.problem; }
-  cuda::Description describe() const {
-    return cuda::describe(problem(), case_.saves_logsumexp, context_.device, context_.settings);
-  }
+  plan::Target target() const { return case_.target(context_.device); }
+  std::string describe() const { return plan::describe(problem(), case_.saves_logsumexp, case_.wants('b'), target()); }
   bool scratch_margins_intact() const;
   ScoreView pack_mask(Buffer& to) const;
   size_t packed_mask_bytes() const;

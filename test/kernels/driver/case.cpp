@@ -30,6 +30,7 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   skew=0                         scales the channels of Q by up to 2^+-N, and K's inversely
   family=auto|portable  deterministic=0|1  tf32=0|1
   tiles=0|1                      small calls run on the kernels meant for large ones
+  kernel=NAME[:ROW]              forces a kernel where it can run, such as decode or hopper_forward:8
   sm=90|80|86|120                the emulated GPU; on a real one, the portable family within its shared memory
   multiprocessors=N              3 in the emulator
   schedule=0                     seeds the order of blocks and warps in the emulator
@@ -179,6 +180,7 @@ void read_run(Reader& read, Case& c) {
   c.skew = read.number("skew");
   c.portable = read.choice("family", "auto", "auto portable") == "portable";
   c.tiles = read.number("tiles");
+  c.forced = plan::Forced::parse(read.text("kernel"));
   c.deterministic = read.number("deterministic");
   c.tf32 = read.number("tf32");
   c.compute_capability = std::stoi(read.choice("sm", "90", "80 86 90 120"));

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/params.h"
+#include "plan/plan.h"
 
 namespace sdpa_memeff::check {
 
@@ -53,8 +53,13 @@ struct Case {
   bool deterministic, tf32, portable, tiles, exact, timed;
   int compute_capability, multiprocessors, repeats;
   unsigned schedule;
+  std::optional<plan::Forced> forced;
 
   bool packed() const { return !packed_queries.empty(); }
+  plan::Target target(const Device& device) const {
+    return {device, deterministic, tf32, portable || compute_capability != 90, tiles, forced};
+  }
+  int shared_memory() const { return 1024 * (compute_capability == 90 ? 227 : compute_capability == 80 ? 163 : 99); }
   bool wants(char gradient) const { return gradients.find(gradient) != std::string::npos; }
 };
 

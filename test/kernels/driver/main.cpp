@@ -35,16 +35,25 @@ Verdict judge(const Case& c, Call& call) {
   return c.operation == "attention" ? verify(c, call) : verify_utility(c, call);
 }
 
+// Each as NAME:ROW.
+std::string kernels_in(const std::string& plans) {
+  constexpr std::string_view kName = "\"kernel\": \"", kRow = "\", \"variant\": ";
+  std::string names;
+  for (size_t at = plans.find(kName); at != std::string::npos; at = plans.find(kName, at)) {
+    at += kName.size();
+    const size_t end = plans.find(kRow, at);
+    names += " " + plans.substr(at, end - at) + ":" + std::to_string(std::stoi(plans.substr(end + kRow.size())));
+  }
+  return names;
+}
+
 // The case is printed first, so that a crash or a hang has a name.
 bool run(const Case& c) {
   std::cout << c.text << " |" << std::flush;
   Verdict verdict;
   try {
     Call call(c);
-    const cuda::Description plan = call.describe();
-    std::cout << " " << plan.family << " " << plan.query_tile << "x" << plan.key_tile;
-    if (plan.key_splits > 1) std::cout << "/" << plan.key_splits;
-    std::cout << " |" << std::flush;
+    std::cout << kernels_in(call.describe()) << " |" << std::flush;
     verdict = judge(c, call);
   } catch (const std::exception& error) {
     verdict.faults = std::string("\n  ") + error.what();

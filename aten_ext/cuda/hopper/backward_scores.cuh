@@ -1,0 +1,218 @@
+// What a backward consumer warp does to its strip of scores between the products: from S to P, and from dP to dS.
+#pragma once
+
+#include "cuda/hopper/backward_epilogue.cuh"
+#include "cuda/hopper/product.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/tile/dropout.cuh"
+#include "cuda/tile/score.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace sdpa_memeff::hopper {
+
+// One number for each query of a strip, from shared memory: the first kEarly groups of 8 at once, the rest on use.
+template <int kQueries, int kEarly>
+class StatsOfColumns {
+ public:
+  SDPA_DEVICE explicit StatsOfColumns(const float* stats)
+      : pairs_(reinterpret_cast<const float2*>(stats + tile::lane_column())) {
+#pragma unroll
+    for (int group = 0; group < kEarly; ++group) early_[group] = pairs_[4 * group];
+  }
+
+  // Calls apply(i, its query's number) for each element i of the strip.
+  template <class Apply>
+  SDPA_DEVICE void for_each(Apply apply) const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const float2 pair = group < kEarly ? early_[group] : pairs_[4 * group];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) apply(4 * group + i, i % 2 ? pair.y : pair.x);
+    }
+  }
+
+ private:
+  static constexpr int kGroups = kQueries / 8;
+
+  const float2* pairs_;
+  float2 early_[kEarly];
+};
+
+template <class Block>
+class ScoreGrad {
+  static constexpr DType kType = Block::kType;
+  static constexpr bool kWide = Block::kWide;
+  static constexpr int kQueries = Block::kScoreQueries;
+
+ public:
+  using Scores = tile::Accumulator<kQueries>;
+  using Operand = tile::Operand<kType, kQueries>;
+  using Bits = tile::ScoreBits<kQueries>;
+  using Slopes = tile::Slopes<kQueries>;
+  // As much early as the registers allow.
+  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 2 : 4;
+  using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
+  using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
+
+  SDPA_DEVICE ScoreGrad(const BackwardArgs& args, Block& block, int warp, int half = 0)
+      : args_(args), block_(block), warp_(warp), half_(kWide ? warp / 4 : half) {}
+
+  // Where this warp's strip of scores starts in the tile.
+  SDPA_DEVICE int first_key() const { return 16 * (kWide ? warp_ % 4 : warp_); }
+  SDPA_DEVICE int first_query() const { return half_ * kQueries; }
+
+  SDPA_DEVICE StripPlace place_of(const BackwardItem& item, const Visit& visit) const {
+    return {item.batch, visit.head, item.key_tile * Block::kKeyTile + first_key(),
+            visit.tile * Block::kQueryTile + first_query()};
+  }
+
+  SDPA_DEVICE Bits find_kept(const BackwardItem& item, const Visit& visit) const {
+    if (!problem().dropout) return {};
+    const StripPlace place = place_of(item, visit);
+    return tile::kept_transposed<kQueries>(problem().dropout, place.batch * problem().heads + place.head,
+                                           place.first_query, place.first_key);
+  }
+
+  // For a variant that does not stage it. Best called long before weigh().
+  SDPA_DEVICE Scores load_bias(const BackwardItem& item, const Visit& visit) const {
+    Scores to{};
+    if (!Block::kLoadsBias || !has_any(visit.flags, Visit::kBiased)) return to;
+    const ScoreView& bias = problem().bias;
+    const StripPlace place = place_of(item, visit);
+    const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
+    const int queries = item.sequence.queries - query;
+    const int columns[2] = {key < item.sequence.keys ? queries : 0, key + 8 < item.sequence.keys ? queries : 0};
+    const auto* row =
+        static_cast<const tile::Element<kType>*>(bias.data) + bias.offset(place.batch, place.head, query, 0) + key;
+#pragma unroll
+    for (int i = 0; i < to.kCount; ++i) {
+      if (tile::half_of(i) == 1) continue;
+      if (tile::column_of(i) < columns[0]) to[i] = tile::load_element<kType>(row);
+      if (tile::column_of(i) < columns[1]) to[i + 2] = tile::load_element<kType>(row + 8);
+      row += (i % 2 ? 7 : 1) * bias.query_stride;
+    }
+    return to;
+  }
+
+  // Waits for K Q^T and turns it into P.
+  SDPA_DEVICE Slopes weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
+                           const Logsumexps& logsumexp, const Scores& bias, Scores& scores) const {
+    const bool hides = has_any(flags, Visit::kEdge | Visit::kMasked), biased = has_any(flags, Visit::kBiased);
+    Bits visible;
+    if (hides) visible = find_visible(item, visit);
+    finish<1>(scores);
+    const ScoreMod& mod = problem().score;
+    const Slopes slopes(scores, Block::kPlain ? ScoreMod{mod.scale} : mod);
+
+    if constexpr (Block::kPlain) {
+      const float to_log2 = mod.scale * kLog2e;
+      if (hides) visible.select(scores, -INFINITY);
+      logsumexp.for_each(
+          [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
+    } else {
+      if constexpr (Block::kLoadsBias) {
+        tile::to_scores(scores, mod, bias);
+      } else if (biased) {
+        tile::to_scores(scores, mod, [&](auto use) { read_staged_bias(stage, use); });
+      } else {
+        tile::to_scores(scores, mod);
+      }
+      if (hides) visible.select(scores, -INFINITY);
+      // Subtracting first keeps finfo.min from overflowing.
+      logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * kLog2e; });
+      if (has_any(flags, Visit::kLseLow)) {
+        QueryStats(block_.stats[stage].lse_low + first_query()).for_each([&](int i, float lse_low) {
+          scores[i] -= lse_low;
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < scores.kCount; ++i) scores[i] = tile::probability(scores[i]);
+    }
+    return slopes;
+  }
+
+  // The scale of the kept weights is applied once, to dV.
+  SDPA_DEVICE void drop(const Scores& weights, const Bits& kept, Operand& operand) const {
+    if (problem().dropout) {
+      Scores survivors = weights;
+      kept.select(survivors, 0.f);
+      operand.assign(survivors);
+    } else {
+      operand.assign(weights);
+    }
+  }
+
+  // Turns dP into dS.
+  SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, const QueryStats& deltas,
+                                  Scores& grads) const {
+    if (problem().dropout) {
+      grads.scale(problem().dropout.checked_keep_scale());
+      kept.select(grads, 0.f);
+    }
+    deltas.for_each([&](int i, float delta) { grads[i] = weights[i] * (grads[i] - delta); });
+  }
+
+  // Puts this warp's strip into a score tile, for both warpgroups to multiply.
+  SDPA_DEVICE void share(uint32_t count, const Operand& strip) const {
+    const int stage = block_.score_ring.wait_empty(count);
+#pragma unroll
+    for (int piece = 0; piece < Block::kPieces; ++piece) {
+#pragma unroll
+      for (int block = 0; block < kQueries / 16; ++block) {
+        ptx::store_matrices_transposed(block_address(block_.scores[stage], block, piece), strip.blocks[piece][block]);
+      }
+    }
+    ptx::fence_async_shared();
+    warp_arrive(block_.score_ring.full[stage]);
+  }
+
+ private:
+  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+
+  SDPA_DEVICE Bits find_visible(const BackwardItem& item, const Visit& visit) const {
+    Bits visible;
+    if (visit.flags & Visit::kMasked) {
+      const uint32_t* bits = args_.inputs.summaries.mask.bits + int64_t{visit.mask_tile} * Block::kMaskWords;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        visible.keep_summary(half, bits, first_key() + tile::lane_row() + 8 * half);
+        visible.rows[half] >>= first_query() / 4;
+      }
+    }
+    if (visit.flags & Visit::kEdge) {
+      const StripPlace place = place_of(item, visit);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int key = place.first_key + tile::lane_row() + 8 * half;
+        visible.keep_range(half, key < item.sequence.keys ? item.sequence.queries_seeing(key) : Range{0, 0},
+                           place.first_query);
+      }
+    }
+    return visible;
+  }
+
+  // This lane's part in moving one 16x16 block of the strip to or from a [query, key] tile, transposing it.
+  template <class Tile>
+  SDPA_DEVICE uint32_t block_address(const Tile& tile, int block, int piece, bool one_row = false) const {
+    const int lane = tile::lane_index(), query = first_query() + 16 * block + lane / 16 * 8 + lane % 8;
+    return tile.address(one_row ? 0 : query, first_key() + (lane & 8), piece);
+  }
+
+  template <class Use>
+  SDPA_DEVICE void read_staged_bias(int stage, Use use) const {
+#pragma unroll
+    for (int block = 0; block < kQueries / 16; ++block) {
+      uint32_t pairs[4];
+      ptx::load_matrices_transposed(pairs,
+                                    block_address(block_.biases[stage], block, 0, problem().bias.query_stride == 0));
+      tile::read_bias_block<kType>(block, pairs, use);
+    }
+  }
+
+  const BackwardArgs& args_;
+  Block& block_;
+  const int warp_;
+  const int half_;  // Of the queries.
+};
+
+}  // namespace sdpa_memeff::hopper

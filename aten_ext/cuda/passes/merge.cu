@@ -1,0 +1,145 @@
+#include "cuda/passes/merge.h"
+#include "cuda/passes/pass.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace sdpa_memeff::passes {
+namespace {
+
+// Stores the sum over splits of weight(split) * parts[split, channel], for one 16-byte chunk of channels.
+template <DType kType, class Weight>
+SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int splits, int channels, Weight weight) {
+  tile::Chunk<kType> sum{};
+#pragma unroll 8
+  for (int split = 0; split < splits; ++split) sum.add(parts + int64_t{split} * channels, weight(split));
+  sum.store(to);
+}
+
+template <class Combine>
+SDPA_DEVICE float across_warp(float value, Combine combine) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(tile::kAllLanes, value, distance));
+  return value;
+}
+
+struct MergeOutputsArgs {
+  PartialOutputs partial;
+  ForwardParams params;
+};
+
+constexpr int kPrefetchedFloats = 4096;
+
+// A warp takes a row.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_constant__ MergeOutputsArgs args) {
+  ptx::let_next_kernel_start();
+  const Problem& problem = args.params.problem;
+  const int splits = args.partial.splits, lane = tile::lane_index();
+  const int64_t row = warp_in_grid();
+  Digits digits = digits_of(row);
+  const int query = digits.take(problem.queries), head = digits.take(problem.heads),
+            batch = static_cast<int>(digits.rest);
+  ptx::wait_for_previous_kernel();
+  if (batch >= problem.batch) return;
+  const Sequence sequence = problem.sequence(batch);
+
+  const StatView& logsumexp = args.params.logsumexp;
+  float* logsumexps = logsumexp ? logsumexp.row(batch * problem.heads + head) : nullptr;
+  if (logsumexps && query == 0) {
+#pragma unroll 1
+    for (int at = sequence.queries + lane; at < logsumexp.length; at += 32) logsumexps[at] = INFINITY;
+  }
+  if (query >= sequence.queries) return;
+
+  // The parts are on their way while the totals are joined.
+  const float* parts = args.partial.outputs + row * splits * problem.value_dim;
+#pragma unroll 1
+  for (int at = 8 * lane; at < smaller(splits * problem.value_dim, kPrefetchedFloats); at += 8 * 32) {
+    ptx::prefetch(parts + at);
+  }
+
+  const RowTotal* totals = args.partial.totals + row * splits;
+  RowTotal total{-INFINITY, 0.f};
+#pragma unroll 1
+  for (int split = lane; split < splits; split += 32) total.max = fmaxf(total.max, totals[split].max);
+  total.max = across_warp(total.max, [](float a, float b) { return fmaxf(a, b); });
+  const auto share = [&](int split) { return tile::share_of(totals[split], total); };
+#pragma unroll 1
+  for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
+  total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
+  const RowResult result = finish_row(total, problem, args.params.empty_logsumexp);
+  if (logsumexps && lane == 0) logsumexps[query] = result.logsumexp;
+
+  constexpr int kCount = tile::Chunk<kType>::kCount;
+  auto* out = args.params.out.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
+#pragma unroll 1
+  for (int channel = lane * kCount; channel < problem.value_dim; channel += 32 * kCount) {
+    store_sum<kType>(out + channel, parts + channel, splits, problem.value_dim,
+                     [&](int split) { return share(split) * result.factor; });
+  }
+}
+
+struct MergeGradsArgs {
+  PartialGrads partial;
+  BackwardParams params;
+};
+
+// A thread takes a chunk of a row of dK and dV laid side by side.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) merge_grads_kernel(const __grid_constant__ MergeGradsArgs args) {
+  begin_pass();
+  constexpr int kCount = tile::Chunk<kType>::kCount;
+  const Problem& problem = args.params.problem;
+  Digits digits = digits_of(thread_in_grid());
+  int channel = kCount * digits.take((problem.head_dim + problem.value_dim) / kCount);
+  const int64_t row = digits.rest;
+  const int key = digits.take(problem.keys), head = digits.take(problem.key_heads),
+            batch = static_cast<int>(digits.rest);
+  if (batch >= problem.batch) return;
+  const Sequence sequence = problem.sequence(batch);
+
+  const bool of_values = channel >= problem.head_dim;
+  const float* parts = of_values ? args.partial.value : args.partial.key;
+  if (!parts || key >= sequence.keys) return;
+  if (of_values) channel -= problem.head_dim;
+  const int channels = of_values ? problem.value_dim : problem.head_dim, splits = args.partial.splits;
+  const RowView& to = of_values ? args.params.grad_value : args.params.grad_key;
+  store_sum<kType>(to.row<tile::Element<kType>>(batch, head, sequence.key_start + key) + channel,
+                   parts + row * splits * channels + channel, splits, channels, [](int) { return 1.f; });
+}
+
+int64_t query_rows(const Problem& problem) { return int64_t{problem.batch} * problem.heads * problem.queries; }
+int64_t key_rows(const Problem& problem) { return int64_t{problem.batch} * problem.key_heads * problem.keys; }
+
+}  // namespace
+
+PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const cuda::Context& context) {
+  const int64_t parts = query_rows(problem) * splits;
+  float* memory = context.scratch<float>(parts * (problem.value_dim + 2));
+  return {splits, memory, reinterpret_cast<RowTotal*>(memory + parts * problem.value_dim)};
+}
+
+void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, const cuda::Context& context) {
+  with_dtype(params.problem.dtype, [&]<DType kType>() {
+    cuda::launch_early<merge_outputs_kernel<kType>>(for_warps(query_rows(params.problem)),
+                                                    MergeOutputsArgs{partial, params}, context);
+  });
+}
+
+PartialGrads allocate_partial_grads(const BackwardParams& params, int splits, const cuda::Context& context) {
+  const int64_t parts = key_rows(params.problem) * splits;
+  return {splits, params.grad_key ? context.scratch<float>(parts * params.problem.head_dim) : nullptr,
+          params.grad_value ? context.scratch<float>(parts * params.problem.value_dim) : nullptr};
+}
+
+void merge_grads(const PartialGrads& partial, const BackwardParams& params, const cuda::Context& context) {
+  if (!partial.key && !partial.value) return;
+  const Problem& problem = params.problem;
+  with_dtype(problem.dtype, [&]<DType kType>() {
+    const int chunks = (problem.head_dim + problem.value_dim) / tile::Chunk<kType>::kCount;
+    cuda::launch_early<merge_grads_kernel<kType>>(for_threads(key_rows(problem) * chunks),
+                                                  MergeGradsArgs{partial, params}, context);
+  });
+}
+
+}  // namespace sdpa_memeff::passes

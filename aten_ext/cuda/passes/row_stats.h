@@ -1,0 +1,42 @@
+// The numbers that a backward pass needs for each query.
+#pragma once
+
+#include "core/row_epilogue.h"
+#include "cuda/context.h"
+#include "cuda/passes/dq_semaphore.h"
+#include "cuda/tile/summary.h"
+
+namespace sdpa_memeff::passes {
+
+// See dq_setup.cuh.
+struct DqSetup {
+  tile::TileShape shape;
+  tile::Summaries summaries;
+  DqSemaphore* semaphores = nullptr;  // [batch, head, query tile], to be told how many visitors to expect.
+  bool clears_unvisited = false;      // Zero dQ in the tiles of queries that no keys visit.
+  void* zeroed = nullptr;             // Scratch to clear.
+  size_t zeroed_bytes = 0;            // A multiple of 16.
+};
+
+struct RowStatsRequest {
+  int query_tile;        // Rows are padded to a multiple of this, which is a multiple of 32.
+  bool in_log2 = false;  // Give the logsumexp in log2 units.
+  float large_logsumexp = kLargeLogsumexp;
+  DqSetup dq;
+};
+
+struct RowStats {
+  static constexpr int kShares = 128;
+
+  StatView logsumexp;  // +inf in the padding, which makes its probabilities 0.
+  StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
+  // With a bias only. `lse_low` starts as zeros. The caller owes each row whose logsumexp is past `large_logsumexp`
+  // its low_part(), and `large` tells for each of kShares shares of the rows whether it may hold such a row.
+  StatView lse_low;
+  bool* large = nullptr;
+  float large_logsumexp = kLargeLogsumexp;
+};
+
+RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& request, const cuda::Context& context);
+
+}  // namespace sdpa_memeff::passes

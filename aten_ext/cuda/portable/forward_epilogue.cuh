@@ -1,0 +1,74 @@
+// How the results of a forward kernel leave its block.
+#pragma once
+
+#include "cuda/portable/query_block.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace sdpa_memeff::portable {
+
+template <class C>
+SDPA_DEVICE int64_t batch_head_of(const QueryBlock<C>& block, const Problem& problem, int row) {
+  return block.batch * problem.heads + block.head(row);
+}
+
+// In passes::PartialOutputs.
+template <class C>
+SDPA_DEVICE int64_t part_index(const ForwardArgs& args, int split, const QueryBlock<C>& block, int row) {
+  const Problem& problem = args.scoring.problem;
+  return (batch_head_of(block, problem, row) * problem.queries + block.query(row)) * args.grid.splits + split;
+}
+
+template <class C>
+SDPA_DEVICE void pad_logsumexp(const ForwardArgs& args, const QueryBlock<C>& block) {
+#pragma unroll 1
+  for (int head = 0; head < block.gqa.heads; ++head) {
+    float* row = args.logsumexp.row(batch_head_of(block, args.scoring.problem, 0) + head);
+#pragma unroll 1
+    for (int i = block.sequence.queries + threadIdx.x; i < args.logsumexp.length; i += blockDim.x) row[i] = INFINITY;
+  }
+}
+
+template <class C>
+SDPA_DEVICE void store_partial(const ForwardArgs& args, int split, const QueryBlock<C>& block,
+                               const tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2]) {
+  const Problem& problem = args.scoring.problem;
+  const int first_channel = block.first_channel();
+  float* rows[2] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = block.own_row(half);
+    if (!block.has(row)) continue;
+    const int64_t index = part_index(args, split, block, row);
+    rows[half] = args.partial.outputs + index * problem.value_dim + first_channel;
+    if (block.slice == 0 && tile::lane_column() == 0) {
+      args.partial.totals[index] = totals[half];
+    }
+  }
+  tile::store_rows<DType::f32>(out, rows, problem.value_dim - first_channel);
+}
+
+template <class C>
+SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& block, tile::Accumulator<C::kSlice>& out,
+                              const RowTotal (&totals)[2]) {
+  const Problem& problem = args.scoring.problem;
+  const RowResult results[2] = {finish_row(totals[0], problem, args.empty_logsumexp),
+                                finish_row(totals[1], problem, args.empty_logsumexp)};
+  out.scale_rows({results[0].factor, results[1].factor});
+  block.store(out, args.out, problem.value_dim);
+  if (!args.logsumexp || block.slice != 0 || tile::lane_column() != 0) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = block.own_row(half);
+    if (block.has(row))
+      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] = results[half].logsumexp;
+  }
+}
+
+template <class C>
+SDPA_DEVICE void store_results(const ForwardArgs& args, int split, const QueryBlock<C>& block,
+                               tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2]) {
+  if (args.epilogue == plan::Epilogue::split_k) return store_partial(args, split, block, out, totals);
+  store_output(args, block, out, totals);
+}
+
+}  // namespace sdpa_memeff::portable

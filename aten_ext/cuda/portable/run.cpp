@@ -1,0 +1,158 @@
+#include "cuda/portable/run.h"
+
+#include <utility>
+#include <vector>
+
+#include "cuda/passes/summary.h"
+#include "cuda/portable/args.h"
+
+namespace sdpa_memeff::portable {
+namespace {
+
+// The tallest tile of queries that a backward kernel reads statistics for.
+constexpr int kStatPadding = 128;
+
+bool is_aligned(const ScoreView& view, const Problem& problem) {
+  return view.dtype == problem.dtype && view.has_aligned_rows();
+}
+
+// Room for the partial sums of a bias's gradient, one after the other.
+ScoreView allocate_parts(int parts, const Extents& elements, const cuda::Context& context) {
+  const int64_t matrix = int64_t{elements.queries} * elements.keys;
+  return {.data = context.scratch<float>(parts * elements.count()),
+          .dtype = DType::f32,
+          .batch_stride = elements.heads * matrix,
+          .head_stride = matrix,
+          .query_stride = elements.keys,
+          .key_stride = 1};
+}
+
+// Calls start(args) with the results in place, or with partial ones, which it then merges.
+template <class Start>
+void run_forward(ForwardArgs args, const ForwardParams& params, const cuda::Context& context, Start start) {
+  if (args.grid.splits == 1) {
+    args.out = params.out;
+    args.logsumexp = params.logsumexp;
+    args.empty_logsumexp = params.empty_logsumexp;
+    return start(args);
+  }
+  args.epilogue = plan::Epilogue::split_k;
+  args.partial = passes::allocate_partial_outputs(params.problem, args.grid.splits, context);
+  start(args);
+  passes::merge_outputs(args.partial, params, context);
+}
+
+Scoring without_summary(const Problem& problem, plan::Arithmetic arithmetic) {
+  return {.problem = problem, .aligned_bias = is_aligned(problem.bias, problem), .arithmetic = arithmetic};
+}
+
+// Hands out a pass's Scoring for each of its kernels. Those whose tiles agree share a summary.
+class Scorings {
+ public:
+  template <class Plan>
+  Scorings(const Plan& plan, const Problem& problem, const cuda::Context& context)
+      : scoring_(without_summary(problem, plan.arithmetic)), bias_summary_(plan.bias_summary), context_(context) {}
+
+  Scoring of(const plan::PortableVariant& variant, bool transposed = false) {
+    scoring_.summary = summary(transposed ? tile::TileShape{variant.columns, variant.rows, true}
+                                          : tile::TileShape{variant.rows, variant.columns});
+    return scoring_;
+  }
+
+ private:
+  tile::TileSummary summary(tile::TileShape shape) {
+    const Problem& problem = scoring_.problem;
+    if (!problem.mask && !bias_summary_.wanted) return {};
+    for (const auto& [known, summary] : made_) {
+      if (known == shape) return summary;
+    }
+    made_.emplace_back(shape, problem.mask
+                                  ? passes::summarize_mask(problem, shape, context_)
+                                  : passes::summarize_bias(problem, shape, bias_summary_.scores_per_row, context_));
+    return made_.back().second;
+  }
+
+  Scoring scoring_;
+  const plan::BiasSummary bias_summary_;
+  const cuda::Context& context_;
+  std::vector<std::pair<tile::TileShape, tile::TileSummary>> made_;
+};
+
+void run_key_gradient(const plan::PortableKernel& kernel, const Scoring& scoring, const BackwardParams& params,
+                      const passes::RowStats& stats, const cuda::Context& context) {
+  KeyGradientArgs args{scoring, kernel.grid, params.grad_out, stats, params.grad_key, params.grad_value};
+  if (kernel.grid.splits > 1) args.partial = passes::allocate_partial_grads(params, kernel.grid.splits, context);
+  launch(kernel.index, args, kernel.grid.blocks(), context);
+  if (kernel.grid.splits > 1) passes::merge_grads(args.partial, params, context);
+}
+
+void run_bias_gradient(const plan::BiasGradientKernel& kernel, const Scoring& scoring, const BackwardParams& params,
+                       const passes::RowStats& stats, const cuda::Context& context) {
+  const Extents& elements = kernel.elements;
+  const ScoreView sums = kernel.parts > 1 ? allocate_parts(kernel.parts, elements, context) : params.grad_bias;
+  const BiasGradientArgs args{.scoring = scoring,
+                              .plan = kernel,
+                              .grad_out = params.grad_out,
+                              .stats = stats,
+                              .sums = sums,
+                              .part_stride = elements.count(),
+                              .aligned_sums = is_aligned(sums, params.problem)};
+  launch(kernel.index, args, kernel.blocks(), context);
+  if (kernel.parts > 1) {
+    sum_bias_gradient(static_cast<float*>(sums.data), kernel.parts, elements, params.grad_bias, context);
+  }
+}
+
+}  // namespace
+
+void run(const plan::PortableForward& plan, const ForwardParams& params, const cuda::Context& context) {
+  const plan::PortableKernel& kernel = plan.kernel;
+  run_forward({Scorings(plan, params.problem, context).of(kernel.variant), kernel.grid, kernel.gqa}, params, context,
+              [&](const ForwardArgs& args) { launch(kernel.index, args, kernel.grid.blocks(), context); });
+}
+
+void run(const plan::Decode& plan, const ForwardParams& params, const cuda::Context& context) {
+  run_forward({without_summary(params.problem, plan.arithmetic), plan.grid, plan.gqa}, params, context,
+              [&](const ForwardArgs& args) { launch(plan, args, context); });
+}
+
+void run(const plan::PortableBackward& plan, const BackwardParams& params, const cuda::Context& context) {
+  const passes::RowStats stats =
+      passes::compute_row_stats(params, {.query_tile = kStatPadding, .large_logsumexp = plan.large_logsumexp}, context);
+  Scorings scorings(plan, params.problem, context);
+  if (const auto& kernel = plan.refine_lse) {  // Blocks without a row that needs this return at once.
+    const ForwardArgs args{.scoring = scorings.of(kernel->variant),
+                           .grid = kernel->grid,
+                           .gqa = kernel->gqa,
+                           .epilogue = plan::Epilogue::lse_low,
+                           .stats = stats};
+    launch(kernel->index, args, kernel->grid.blocks(), context);
+  }
+  if (const auto& kernel = plan.dq) {
+    const QueryGradientArgs args{scorings.of(kernel->variant), kernel->grid, params.grad_out, stats, params.grad_query};
+    launch(kernel->index, args, kernel->grid.blocks(), context);
+  }
+  if (plan.dkv)
+    run_key_gradient(*plan.dkv, scorings.of(plan.dkv->variant, /*transposed=*/true), params, stats, context);
+  if (plan.dbias) run_bias_gradient(*plan.dbias, scorings.of(plan.dbias->variant), params, stats, context);
+}
+
+void run(const plan::ShortBackward& plan, const BackwardParams& params, const cuda::Context& context) {
+  const Problem& problem = params.problem;
+  const Extents elements{1, problem.heads, problem.queries, problem.keys};
+  const ScoreView sums = plan.sums_grad_bias ? allocate_parts(plan.parts, elements, context) : params.grad_bias;
+  const int group = problem.group();
+  const auto partial = group > 1 ? passes::allocate_partial_grads(params, group, context) : passes::PartialGrads{};
+  launch({.params = params,
+          .plan = plan,
+          .sums = sums,
+          .aligned_sums = is_aligned(sums, problem) && !problem.varlen,
+          .partial = partial},
+         context);
+  if (group > 1) passes::merge_grads(partial, params, context);
+  if (plan.sums_grad_bias) {
+    sum_bias_gradient(static_cast<float*>(sums.data), plan.parts, elements, params.grad_bias, context);
+  }
+}
+
+}  // namespace sdpa_memeff::portable

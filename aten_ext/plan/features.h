@@ -1,0 +1,46 @@
+// What a call asks of a kernel. Each row of a variant table declares what it can do, and gets no call that needs more.
+#pragma once
+
+#include "core/params.h"
+
+namespace sdpa_memeff::plan {
+
+using Features = uint32_t;
+
+namespace feature {
+enum : Features {
+  half = 1 << 0,  // fp16 and bf16 inputs.
+  fp32 = 1 << 1,
+  general_score = 1 << 2,  // A ScoreMod that is not plain.
+  bias = 1 << 3,
+  loose_bias = 1 << 4,  // One that TMA cannot load: unaligned, or in fp32 beside 16-bit inputs.
+  mask = 1 << 5,
+  band = 1 << 6,
+  varlen = 1 << 7,
+  open_end = 1 << 8,  // See Problem::has_open_end.
+  dropout = 1 << 9,
+};
+}
+
+inline constexpr Features kHiding = feature::mask | feature::band | feature::varlen | feature::open_end;
+inline constexpr Features kPlain = feature::half | kHiding | feature::dropout;
+inline constexpr Features kBiased = kPlain | feature::general_score | feature::bias;
+inline constexpr Features kFp32 = (kBiased & ~feature::half) | feature::fp32;
+inline constexpr Features kAnyHalf = kBiased | feature::loose_bias;
+inline constexpr Features kAnyFp32 = kFp32 | feature::loose_bias;
+
+constexpr int element_bytes(Features features) { return features & feature::fp32 ? 4 : 2; }
+
+inline Features features_of(const Problem& problem) {
+  // A new member of Problem does not compile until it is named here, and so has been given its feature.
+  const auto& [dtype, batch, heads, key_heads, queries, keys, head_dim, value_dim, score, query, key, value, varlen,
+               band, mask, bias, dropout] = problem;
+  const auto when = [](bool holds, Features features) { return holds ? features : 0; };
+  return when(dtype == DType::f16 || dtype == DType::bf16, feature::half) | when(dtype == DType::f32, feature::fp32) |
+         when(!score.is_plain(), feature::general_score) | when(bool{bias}, feature::bias) |
+         when(bias && (bias.dtype != dtype || !bias.has_aligned_rows()), feature::loose_bias) |
+         when(bool{mask}, feature::mask) | when(band.bounded(), feature::band) | when(bool{varlen}, feature::varlen) |
+         when(problem.has_open_end(), feature::open_end) | when(bool{dropout}, feature::dropout);
+}
+
+}  // namespace sdpa_memeff::plan

@@ -1,0 +1,32 @@
+// The choices that the plans of both kernel families make.
+#pragma once
+
+namespace sdpa_memeff::plan {
+
+// How the tensor cores multiply. For fp32, each number is a sum of so many pieces of a narrower type.
+enum class Arithmetic {
+  native,  // 16-bit inputs as they are.
+  tf32,    // Portable, where the user allows TF32.
+  tf32x3,  // Portable: two pieces, three products.
+  bf16x2,  // Hopper, where the user allows TF32: three products, and still finer than that.
+  bf16x3,  // Hopper: six products, over all of fp32's range.
+  // Hopper inference: three products. The pass that cuts the pieces falls back to bf16x3 if the inputs need its range.
+  fp16x2_if_accurate,
+};
+
+// What a forward kernel does with a finished row.
+enum class Epilogue {
+  direct,   // Writes the output from registers.
+  staged,   // Writes it through shared memory, by TMA.
+  split_k,  // Writes its split's share, for a pass to merge.
+  lse_low,  // For a backward pass: writes only the low part of each large logsumexp.
+};
+
+// The pass that finds tiles of a bias that hide their keys or add nothing.
+struct BiasSummary {
+  bool wanted = false;
+  // Skipping tiles of -1e4 takes a proof that reads Q and K. Each row read must spare so many scores.
+  float scores_per_row = 0;
+};
+
+}  // namespace sdpa_memeff::plan
