@@ -6,9 +6,9 @@ endif()
 configure_file(build_info.cpp.in build_info.cpp @ONLY)
 
 set(sources
-  aten_ops.cpp checks.cpp cpu_backend.cpp derivatives.cpp folding.cpp launch.cpp masks.cpp meta_check.cpp
-  output_layout.cpp packing.cpp private_layers.cpp private_ops.cpp python_hooks.cpp recomputation.cpp routing.cpp
-  saved_mask.cpp shim.cpp staging.cpp stock.cpp switch.cpp)
+  aten_ops.cpp attend.cpp checks.cpp cpu_backend.cpp dropout.cpp explain.cpp folding.cpp launch.cpp masks.cpp
+  output_layout.cpp private_layers.cpp private_ops.cpp recomputation.cpp routing.cpp saved_mask.cpp shim.cpp
+  staging.cpp stock.cpp switch.cpp)
 add_library(sdpa_memeff SHARED ${sources} ${CMAKE_CURRENT_BINARY_DIR}/build_info.cpp)
 target_include_directories(sdpa_memeff PRIVATE ..)
 target_link_libraries(sdpa_memeff PRIVATE sdpa_memeff_cpu sdpa_memeff_torch)

@@ -1,17 +1,98 @@
-// One attention call in torch's terms, and the checks on it.
+// One attention call in torch's terms. Its one list of arguments gives the private ops their schemas, and through
+// those Python's view of a call.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
+#include <array>
 #include <cmath>
 #include <optional>
+#include <tuple>
 
-#include "core/visibility.h"
-#include "ops/arguments.h"
-#include "ops/saved_mask.h"
-#include "ops/watchers.h"
+#include "core/score_mod.h"
+#include "ops/tensors.h"
 
 namespace sdpa_memeff::ops {
+
+// An op's argument: how its schema declares it, and the member that holds it. None is an undefined tensor.
+template <class Struct, class Value>
+struct Field {
+  const char* declaration;
+  Value Struct::* member;
+};
+
+// What every op comes down to. Exported programs hold the arguments, so a new one goes last and has a default.
+struct Call {
+  at::Tensor query;  // [batch, heads, queries, head_dim]; when packed, [1, heads, rows, head_dim].
+  at::Tensor key;    // [batch, key_heads, keys, head_dim]
+  at::Tensor value;  // [batch, key_heads, keys, value_dim]
+  at::Tensor mask;   // Bool or bits. It and the bias each broadcast to [batch or sequences, heads, queries, keys].
+  at::Tensor bias;
+  at::Tensor query_starts;  // See Varlen.
+  at::Tensor key_starts;
+  at::Tensor key_counts;
+  std::optional<c10::SymInt> max_queries;  // Bounds on the packed lengths.
+  std::optional<c10::SymInt> max_keys;
+  std::optional<c10::SymInt> before;  // How far a query sees on either side of its diagonal.
+  std::optional<c10::SymInt> after;
+  bool bottom_right = false;
+  double dropout_p = 0;
+  std::optional<double> scale;
+  bool unverified = false;  // The bounds are the caller's word, and may be too small.
+
+  static constexpr std::tuple kFields{
+      Field{"Tensor query", &Call::query},
+      Field{"Tensor key", &Call::key},
+      Field{"Tensor value", &Call::value},
+      Field{"Tensor? mask=None", &Call::mask},
+      Field{"Tensor? bias=None", &Call::bias},
+      Field{"Tensor? query_starts=None", &Call::query_starts},
+      Field{"Tensor? key_starts=None", &Call::key_starts},
+      Field{"Tensor? key_counts=None", &Call::key_counts},
+      Field{"SymInt? max_queries=None", &Call::max_queries},
+      Field{"SymInt? max_keys=None", &Call::max_keys},
+      Field{"SymInt? before=None", &Call::before},
+      Field{"SymInt? after=None", &Call::after},
+      Field{"bool bottom_right=False", &Call::bottom_right},
+      Field{"float dropout_p=0.", &Call::dropout_p},
+      Field{"float? scale=None", &Call::scale},
+      Field{"bool unverified=False", &Call::unverified},
+  };
+
+  bool packed() const { return query_starts.defined(); }
+
+  // How the kernels turn a product into a score.
+  ScoreMod score() const {
+    return {.scale = static_cast<float>(scale.value_or(1 / std::sqrt(std::max<int64_t>(query.size(3), 1))))};
+  }
+};
+
+// What a backward op takes ahead of its call.
+struct BackwardInputs {
+  at::Tensor grad_out;
+  at::Tensor grad_logsumexp;
+  at::Tensor out;  // These four are the forward pass's results.
+  at::Tensor logsumexp;
+  at::Tensor seed;
+  at::Tensor offset;
+  std::array<bool, 4> needed;  // The gradients of Q, K, V and the bias.
+
+  static constexpr std::tuple kFields{
+      Field{"Tensor grad_out", &BackwardInputs::grad_out},
+      Field{"Tensor? grad_logsumexp", &BackwardInputs::grad_logsumexp},
+      Field{"Tensor out", &BackwardInputs::out},
+      Field{"Tensor logsumexp", &BackwardInputs::logsumexp},
+      Field{"Tensor seed", &BackwardInputs::seed},
+      Field{"Tensor offset", &BackwardInputs::offset},
+      Field{"bool[4] needed", &BackwardInputs::needed},
+  };
+};
+
+// An op's results: the output, the logsumexp, the seed and the offset; or the gradients, undefined where not needed.
+using FourTensors = std::array<at::Tensor, 4>;
+
+// The dtype of a tensor of DType::bits, whose last dimension counts words. No user's mask has it.
+inline constexpr at::ScalarType kBitsDtype = at::kUInt32;
+
+inline bool is_mask_dtype(at::ScalarType dtype) { return dtype == at::kBool || dtype == kBitsDtype; }
 
 // The arguments of F.scaled_dot_product_attention. An absent mask is an undefined tensor.
 struct UserCall {
@@ -28,95 +109,14 @@ struct UserCall {
     return needs_gradient(query) || needs_gradient(key) || needs_gradient(value) ||
            (mask.defined() && needs_gradient(mask));
   }
+
+  // PyTorch's one mask is our mask or our bias, by its dtype.
+  Call as_call() const {
+    Call call{.query = query, .key = key, .value = value, .dropout_p = dropout_p, .scale = scale};
+    if (mask.defined()) (is_mask_dtype(mask.scalar_type()) ? call.mask : call.bias) = mask;
+    if (is_causal) call.after = 0;
+    return call;
+  }
 };
-
-// What every op comes down to. Absent tensors are undefined.
-struct Call {
-  at::Tensor query;  // [batch, heads, queries, head_dim]; when packed, [1, heads, rows, head_dim].
-  at::Tensor key;    // [batch, key_heads, keys, head_dim]
-  at::Tensor value;  // [batch, key_heads, keys, value_dim]
-  at::Tensor mask;   // Bool or bits. It and the bias each broadcast to [batch, heads, queries, keys].
-  at::Tensor bias;
-  at::Tensor query_starts;  // See Varlen.
-  at::Tensor key_starts;
-  at::Tensor key_counts;
-  std::optional<int64_t> max_queries;  // Bounds on the packed lengths.
-  std::optional<int64_t> max_keys;
-  Band band;
-  double dropout_p = 0;
-  std::optional<double> scale;
-  bool unverified = false;            // The bounds are the caller's word, and may be too small.
-  float empty_logsumexp = -INFINITY;  // Of a row that sees no key.
-  at::IntArrayRef out_strides;        // If empty, the output is dense with the heads inside the queries.
-
-  bool packed() const { return query_starts.defined(); }
-  bool has_unchecked_bounds() const { return unverified && packed() && !query.is_cpu(); }
-};
-
-inline bool is_mask_dtype(at::ScalarType dtype) { return dtype == at::kBool || dtype == kBitsDtype; }
-
-// The call that PyTorch's efficient op stands for. Its one mask argument is our mask or our bias, by its dtype.
-inline Call efficient_call(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           const at::Tensor& mask, double dropout_p, bool is_causal, std::optional<double> scale) {
-  Call call{.query = query, .key = key, .value = value, .dropout_p = dropout_p, .scale = scale, .empty_logsumexp = 0};
-  if (mask.defined()) (is_mask_dtype(mask.scalar_type()) ? call.mask : call.bias) = mask;
-  if (is_causal) call.band.after = 0;
-  return call;
-}
-
-// When packed, `batch` counts sequences and the lengths are the bounds.
-struct Sizes {
-  int64_t batch;
-  int64_t heads;
-  int64_t queries;
-  int64_t keys;
-
-  bool has_scores() const { return batch > 0 && heads > 0 && queries > 0 && keys > 0; }
-};
-
-// Throws unless the call is well formed. Returns the output's sizes without its last two. Sizes may be symbolic.
-at::SymDimVector check_user_call(const UserCall& call);
-
-// Throws unless the call is well formed and within the kernels' limits.
-Sizes check_call(const Call& call);
-
-// Throws if a real tensor's storage ends before its last element, as after FSDP has freed it. It may be undefined.
-void check_storage(const char* name, const at::Tensor& tensor);
-// The same for a tensor that may be fake or wrapped, which passes.
-void check_storage_if_plain(const char* name, const at::Tensor& tensor);
-
-// Throws unless the tensor is on the query's device.
-void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& query);
-
-// Throws if `bound` is negative. No bound reaches every key.
-int band_reach(const char* name, std::optional<int64_t> bound);
-
-inline const at::Tensor& or_undefined(const std::optional<at::Tensor>& tensor) {
-  static const at::Tensor undefined;
-  return tensor ? *tensor : undefined;
-}
-
-inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
-}
-
-inline at::Tensor with_rank(at::Tensor tensor, int64_t rank) {
-  while (tensor.dim() < rank) tensor = tensor.unsqueeze(0);
-  return tensor;
-}
-
-// Equality that decides a layout. A size that depends on data counts as different, which is always the general case.
-inline bool same(const c10::SymInt& a, const c10::SymInt& b) { return TORCH_GUARD_OR_FALSE(a.sym_eq(b)); }
-
-// Equality that adds no guard: symbolic sizes count as equal only if they are so at every value.
-inline bool surely_same(const c10::SymInt& a, const c10::SymInt& b) {
-  if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a.as_int_unchecked() == b.as_int_unchecked();
-  return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
-}
-
-// The size of dimension `dim` < 0, or 1 where broadcasting would add it.
-inline c10::SymInt broadcast_size(const at::Tensor& tensor, int64_t dim) {
-  return -dim <= tensor.dim() ? tensor.sym_size(dim) : 1;
-}
 
 }  // namespace sdpa_memeff::ops

@@ -1,14 +1,34 @@
+#include "ops/checks.h"
+
 #include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "ops/backend.h"
-#include "ops/call.h"
-#include "ops/packing.h"
 
 namespace sdpa_memeff::ops {
 namespace {
 
 constexpr int64_t kMaxBatchHeads = std::numeric_limits<int32_t>::max();
+
+constexpr const char* kQueryOffsetsName = "the query offsets (cu_seqlens_q)";
+constexpr const char* kKeyOffsetsName = "the key offsets (cu_seqlens_k)";
+constexpr const char* kKeyCountsName = "the key counts (seqlen_k)";
+
+using ScoreShape = std::array<c10::SymInt, 4>;
+
+// Where the sizes are symbolic, this is asserted when the graph runs.
+bool expect_same(const c10::SymInt& a, const c10::SymInt& b) { return a.sym_eq(b).expect_true(__FILE__, __LINE__); }
+
+void check_not_negative(const char* name, const std::optional<c10::SymInt>& number) {
+  if (!number) return;
+  TORCH_SYM_CHECK(number->sym_ge(0), "sdpa_memeff: expected ", name, " to be at least 0, but it is ", *number);
+}
+
+void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& query) {
+  TORCH_CHECK(tensor.device() == query.device(), "sdpa_memeff: expected ", name, " on query's device, ", query.device(),
+              ", but it is on ", tensor.device());
+}
 
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, double dropout_p) {
   for (const auto& [name, tensor] : {std::pair{"query", &query}, {"key", &key}, {"value", &value}}) {
@@ -34,46 +54,144 @@ void check_fits_scores(const char* name, c10::SymIntArrayRef shape, c10::SymIntA
   bool fits = shape.size() <= scores.size();
   for (size_t back = 1; fits && back <= shape.size(); ++back) {
     const c10::SymInt& size = shape[shape.size() - back];
-    fits = same(size, 1) || size.sym_eq(scores[scores.size() - back]).expect_true(__FILE__, __LINE__);
+    fits = same(size, 1) || expect_same(size, scores[scores.size() - back]);
   }
   TORCH_CHECK(fits, "sdpa_memeff: expected ", name, " to broadcast to the scores' shape, ", scores,
               ", but its shape is ", shape);
-}
-
-void check_mask(const Call& call, c10::SymIntArrayRef scores) {
-  const at::Tensor& mask = call.mask;
-  TORCH_CHECK(is_mask_dtype(mask.scalar_type()), "sdpa_memeff: expected mask to be bool, but it is ",
-              mask.scalar_type());
-  check_device("mask", mask, call.query);
-  if (mask.scalar_type() == at::kBool) return check_fits_scores("mask", mask.sym_sizes(), scores);
-  TORCH_CHECK(!call.packed() && mask.dim() > 0 && mask.size(-1) == bit_words(call.key.size(2)),
-              "sdpa_memeff: expected mask to be bool, or the bits that the forward pass saved");
-  at::SymDimVector shape(mask.sym_sizes());
-  shape.back() = scores.back();
-  check_fits_scores("mask", shape, scores);
 }
 
 bool divides(const c10::SymInt& key_heads, const c10::SymInt& heads) {
   return same(key_heads, heads) || (!same(key_heads, 0) && same(heads % key_heads, 0));
 }
 
-void check_limits(const Call& call, const Sizes& sizes) {
-  const int64_t longest = std::max({sizes.queries, sizes.keys, call.query.size(2), call.key.size(2)});
+// --- Shapes, dtypes and devices of a 4-D call
+
+void check_integers(const char* name, const at::Tensor& integers, const c10::SymInt& count, const at::Tensor& query) {
+  TORCH_CHECK(integers.scalar_type() == at::kInt && integers.dim() == 1 && expect_same(integers.sym_size(0), count),
+              "sdpa_memeff: expected ", name, " to be an int32 tensor of shape [", count, "], but it is ",
+              integers.scalar_type(), " of shape ", integers.sym_sizes());
+  check_device(name, integers, query);
+}
+
+// Returns the scores' shape, with the bounds as the caller gave them.
+ScoreShape check_form(const Call& call) {
+  const at::Tensor &query = call.query, &key = call.key, &value = call.value;
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4,
+              "sdpa_memeff: expected query, key and value to have 4 dimensions, but their shapes are ",
+              query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes());
+  check_operands(query, key, value, call.dropout_p);
+  TORCH_CHECK(is_supported_dtype(query.scalar_type()),
+              "sdpa_memeff: expected query to be float32, float16 or bfloat16, but it is ", query.scalar_type());
+  const c10::SymInt batch = query.sym_size(0), heads = query.sym_size(1);
+  TORCH_CHECK(expect_same(key.sym_size(0), batch) && expect_same(value.sym_size(0), batch),
+              "sdpa_memeff: expected key and value to have query's batch size, ", batch, ", but they have ",
+              key.sym_size(0), " and ", value.sym_size(0));
+  TORCH_CHECK(expect_same(key.sym_size(1), value.sym_size(1)) && divides(key.sym_size(1), heads),
+              "sdpa_memeff: expected key and value to have one number of heads that divides query's, ", heads,
+              ", but they have ", key.sym_size(1), " and ", value.sym_size(1));
+  check_not_negative("before", call.before);
+  check_not_negative("after", call.after);
+  TORCH_CHECK(call.key_starts.defined() == call.packed() && (call.packed() || !call.key_counts.defined()),
+              "sdpa_memeff: packed sequences need both the query offsets (cu_seqlens_q) and the key offsets "
+              "(cu_seqlens_k)");
+  if (!call.packed()) return {batch, heads, query.sym_size(2), key.sym_size(2)};
+
+  TORCH_CHECK(expect_same(batch, 1), "sdpa_memeff: expected packed sequences in a batch of 1, but the batch is ",
+              batch);
+  const c10::SymInt offsets = surely_same(call.query_starts.sym_numel(), 0) ? 1 : call.query_starts.sym_numel();
+  check_integers(kQueryOffsetsName, call.query_starts, offsets, query);
+  check_integers(kKeyOffsetsName, call.key_starts, offsets, query);
+  if (call.key_counts.defined()) check_integers(kKeyCountsName, call.key_counts, offsets - 1, query);
+  check_not_negative("the longest query length (max_seqlen_q)", call.max_queries);
+  return {offsets - 1, heads, call.max_queries.value_or(query.sym_size(2)), call.max_keys.value_or(key.sym_size(2))};
+}
+
+// A symbolic size is left for the kernels' turn, because a guard would refuse a torch.export.Dim that has no maximum.
+void check_limits(const Call& call, const ScoreShape& scores) {
+  const auto known = [](const c10::SymInt& size) { return size.maybe_as_int().value_or(0); };
+  const int64_t batch = known(scores[0]), heads = known(scores[1]);
+  const int64_t longest =
+      std::max({known(scores[2]), known(scores[3]), known(call.query.sym_size(2)), known(call.key.sym_size(2))});
   TORCH_CHECK(longest <= kMaxLength, "sdpa_memeff: sequence lengths are limited to ", kMaxLength, ", but one is ",
               longest);
-  const int64_t widest = std::max(call.query.size(3), call.value.size(3));
+  const int64_t widest = std::max(known(call.query.sym_size(3)), known(call.value.sym_size(3)));
   TORCH_CHECK(widest <= kMaxLength, "sdpa_memeff: head dims are limited to ", kMaxLength, ", but one is ", widest);
-  TORCH_CHECK(sizes.heads == 0 || sizes.batch <= kMaxBatchHeads / sizes.heads,
-              "sdpa_memeff: batch times heads is limited to ", kMaxBatchHeads, ", but it is ", sizes.batch, " x ",
-              sizes.heads);
+  TORCH_CHECK(heads == 0 || batch <= kMaxBatchHeads / heads, "sdpa_memeff: batch times heads is limited to ",
+              kMaxBatchHeads, ", but it is ", batch, " x ", heads);
+}
+
+void check_mask(const Call& call, c10::SymIntArrayRef scores) {
+  const at::Tensor& mask = call.mask;
+  if (!mask.defined()) return;
+  TORCH_CHECK(is_mask_dtype(mask.scalar_type()), "sdpa_memeff: expected mask to be bool, but it is ",
+              mask.scalar_type());
+  check_device("mask", mask, call.query);
+  if (mask.scalar_type() == at::kBool) return check_fits_scores("mask", mask.sym_sizes(), scores);
+  TORCH_CHECK(
+      !call.packed() && mask.dim() > 0 && expect_same(mask.sym_size(-1), (scores.back() + 127) / 128 * bit_words(128)),
+      "sdpa_memeff: expected mask to be bool, or the bits that the forward pass saved");
+  at::SymDimVector shape(mask.sym_sizes());
+  shape.back() = scores.back();
+  check_fits_scores("mask", shape, scores);
+}
+
+void check_bias(const Call& call, c10::SymIntArrayRef scores) {
+  if (!call.bias.defined()) return;
+  TORCH_CHECK(is_bias_dtype(call.bias, call.query), "sdpa_memeff: expected bias to be float32 or of query's dtype, ",
+              call.query.scalar_type(), ", but it is ", call.bias.scalar_type());
+  check_device("bias", call.bias, call.query);
+  check_fits_scores("bias", call.bias.sym_sizes(), scores);
+}
+
+// --- What the offsets of packed sequences hold, as far as the host can tell
+
+struct Span {
+  int64_t begin;
+  int64_t end;
+};
+
+// The rows of each sequence, from offsets on the CPU. `counts` may be undefined.
+std::vector<Span> read_spans(const at::Tensor& starts, const at::Tensor& counts) {
+  const auto read = [](const at::Tensor& t, int64_t i) -> int64_t {
+    return t.const_data_ptr<int32_t>()[i * t.stride(0)];
+  };
+  std::vector<Span> spans;
+  for (int64_t sequence = 0; sequence + 1 < starts.size(0); ++sequence) {
+    const int64_t begin = read(starts, sequence);
+    spans.push_back({begin, counts.defined() ? begin + read(counts, sequence) : read(starts, sequence + 1)});
+  }
+  return spans;
+}
+
+int64_t checked_longest(const char* name, const std::vector<Span>& spans, int64_t rows) {
+  int64_t longest = 0;
+  for (size_t sequence = 0; sequence < spans.size(); ++sequence) {
+    const auto [begin, end] = spans[sequence];
+    TORCH_CHECK(0 <= begin && begin <= end && end <= rows, "sdpa_memeff: expected ", name, " to rise within the ", rows,
+                " rows, but sequence ", sequence, " runs from ", begin, " to ", end);
+    longest = std::max(longest, end - begin);
+  }
+  return longest;
+}
+
+// The least that the bound on the keys must be. PyTorch's forward pass ignores that bound, so callers pass anything.
+int64_t check_bounds(const Call& call, const Sizes& sizes) {
+  if (call.query.is_cpu()) {
+    const int64_t queries = checked_longest(kQueryOffsetsName, read_spans(call.query_starts, {}), call.query.size(2));
+    TORCH_CHECK(queries <= sizes.queries, "sdpa_memeff: expected the longest query length (max_seqlen_q) to be at ",
+                "least ", queries, ", but it is ", sizes.queries);
+    return checked_longest(call.key_counts.defined() ? "the key offsets plus counts (seqlen_k)" : kKeyOffsetsName,
+                           read_spans(call.key_starts, call.key_counts), call.key.size(2));
+  }
+  if (!call.unverified || sizes.batch == 0) return 0;
+  TORCH_CHECK(sizes.queries > 0 || call.query.size(2) == 0,
+              "sdpa_memeff: expected the longest query length (max_seqlen_q) to be at least 1, but it is 0");
+  // The kernels cope with any positive bound, but plan their work by it. That of a mask or a bias is part of its shape.
+  const int64_t mean = ceil_div(call.key.size(2), sizes.batch);
+  return call.mask.defined() || call.bias.defined() ? std::min<int64_t>(mean, 1) : mean;
 }
 
 }  // namespace
-
-void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& query) {
-  TORCH_CHECK(tensor.device() == query.device(), "sdpa_memeff: expected ", name, " on query's device, ", query.device(),
-              ", but it is on ", tensor.device());
-}
 
 void check_storage(const char* name, const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.numel() == 0) return;
@@ -103,14 +221,14 @@ at::SymDimVector check_user_call(const UserCall& call) {
   for (const auto& [name, tensor] : {std::pair{"key", &call.key}, {"value", &call.value}}) {
     if (call.enable_gqa) {
       TORCH_CHECK(call.query.dim() >= 3 && tensor->dim() >= 3 && divides(tensor->sym_size(-3), shape.back()),
-                  "sdpa_memeff: with enable_gqa, expected ", name, "'s number of heads to divide query's, but their ",
+                  "sdpa_memeff: for grouped heads, expected ", name, "'s number of heads to divide query's, but their ",
                   "shapes are ", tensor->sym_sizes(), " and ", call.query.sym_sizes());
     }
     for (int64_t dim = -dims; dim < (call.enable_gqa ? -3 : -2); ++dim) {
       const c10::SymInt size = broadcast_size(*tensor, dim);
       c10::SymInt& common = shape[dims + dim];
       if (same(common, 1)) common = size;
-      TORCH_CHECK(same(size, 1) || size.sym_eq(common).expect_true(__FILE__, __LINE__), "sdpa_memeff: expected ", name,
+      TORCH_CHECK(same(size, 1) || expect_same(size, common), "sdpa_memeff: expected ", name,
                   "'s leading dimensions to broadcast with ", c10::SymIntArrayRef(shape), ", but its shape is ",
                   tensor->sym_sizes(), dim == -3 ? ". For grouped heads, pass enable_gqa=True" : "");
     }
@@ -128,46 +246,60 @@ at::SymDimVector check_user_call(const UserCall& call) {
   return shape;
 }
 
-Sizes check_call(const Call& call) {
-  const at::Tensor &query = call.query, &key = call.key, &value = call.value;
-  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4,
-              "sdpa_memeff: expected query, key and value to have 4 dimensions, but their shapes are ", query.sizes(),
-              ", ", key.sizes(), " and ", value.sizes());
-  check_operands(query, key, value, call.dropout_p);
-  TORCH_CHECK(is_supported_dtype(query.scalar_type()),
-              "sdpa_memeff: expected query to be float32, float16 or bfloat16, but it is ", query.scalar_type());
-  TORCH_CHECK(key.size(0) == query.size(0) && value.size(0) == query.size(0),
-              "sdpa_memeff: expected key and value to have query's batch size, ", query.size(0), ", but they have ",
-              key.size(0), " and ", value.size(0));
-  TORCH_CHECK(key.size(1) == value.size(1) && divides(key.size(1), query.size(1)),
-              "sdpa_memeff: expected key and value to have one number of heads that divides query's, ", query.size(1),
-              ", but they have ", key.size(1), " and ", value.size(1));
-  TORCH_CHECK(call.key_starts.defined() == call.packed() && (call.packed() || !call.key_counts.defined()),
-              "sdpa_memeff: packed sequences need both the query offsets (cu_seqlens_q) and the key offsets "
-              "(cu_seqlens_k)");
+at::SymDimVector check_unfolded_call(const Call& call, bool enable_gqa) {
+  const at::SymDimVector leading = check_user_call(
+      {call.query, call.key, call.value, kUndefined, call.dropout_p, /*is_causal=*/false, call.scale, enable_gqa});
+  at::SymDimVector scores = leading;
+  scores.append({call.query.sym_size(-2), call.key.sym_size(-2)});
+  for (const auto& [name, tensor] : {std::pair{"mask", &call.mask}, {"bias", &call.bias}}) {
+    if (!tensor->defined()) continue;
+    check_storage_if_plain(name, *tensor);
+    check_device(name, *tensor, call.query);
+    check_fits_scores(name, tensor->sym_sizes(), scores);
+  }
+  return leading;
+}
 
-  for (const auto& [name, tensor] :
-       {std::pair{"query", &query}, {"key", &key}, {"value", &value}, {"mask", &call.mask}, {"bias", &call.bias}}) {
+Sizes check_call(const Call& call) {
+  ScoreShape scores = check_form(call);
+  for (const auto& [name, tensor] : {std::pair{"query", &call.query},
+                                     {"key", &call.key},
+                                     {"value", &call.value},
+                                     {"mask", &call.mask},
+                                     {"bias", &call.bias},
+                                     {kQueryOffsetsName, &call.query_starts},
+                                     {kKeyOffsetsName, &call.key_starts},
+                                     {kKeyCountsName, &call.key_counts}}) {
     check_storage(name, *tensor);
   }
-
-  const Sizes sizes =
-      call.packed() ? check_packing(call) : Sizes{query.size(0), query.size(1), query.size(2), key.size(2)};
-  check_limits(call, sizes);
-  const c10::SymInt scores[] = {sizes.batch, sizes.heads, sizes.queries, sizes.keys};
-  if (call.mask.defined()) check_mask(call, scores);
-  if (call.bias.defined()) {
-    TORCH_CHECK(is_bias_dtype(call.bias, query), "sdpa_memeff: expected bias to be float32 or of query's dtype, ",
-                query.scalar_type(), ", but it is ", call.bias.scalar_type());
-    check_device("bias", call.bias, query);
-    check_fits_scores("bias", call.bias.sym_sizes(), scores);
-  }
+  Sizes sizes{scores[0].expect_int(), scores[1].expect_int(), scores[2].expect_int(), scores[3].expect_int()};
+  if (call.packed()) scores[3] = sizes.keys = std::max(sizes.keys, check_bounds(call, sizes));
+  check_limits(call, scores);
+  check_mask(call, scores);
+  check_bias(call, scores);
   return sizes;
 }
 
-int band_reach(const char* name, std::optional<int64_t> bound) {
-  TORCH_CHECK(bound.value_or(0) >= 0, "sdpa_memeff: expected ", name, " to be at least 0, but it is ", *bound);
-  return static_cast<int>(std::min<int64_t>(bound.value_or(Band::kUnbounded), Band::kUnbounded));
+void check_call_without_data(const Call& call) {
+  ScoreShape scores = check_form(call);
+  check_limits(call, scores);
+  // Only the offsets' contents could say how many keys there are.
+  const auto scores_for = [&](const at::Tensor& tensor) {
+    if (call.packed() && call.unverified && tensor.defined()) scores[3] = broadcast_size(tensor, -1);
+    return scores;
+  };
+  check_mask(call, scores_for(call.mask));
+  check_bias(call, scores_for(call.bias));
+}
+
+void check_keys_are_disjoint(const Call& call) {
+  if (!call.key_counts.defined() || !call.query.is_cpu()) return;
+  std::vector<Span> spans = read_spans(call.key_starts, call.key_counts);
+  std::erase_if(spans, [](const Span& span) { return span.begin == span.end; });
+  std::ranges::sort(spans, {}, &Span::begin);
+  const auto shared = std::ranges::adjacent_find(spans, [](const Span& a, const Span& b) { return b.begin < a.end; });
+  TORCH_CHECK(shared == spans.end(), "sdpa_memeff: gradients need sequences that share no key, but ", kKeyCountsName,
+              " give row ", shared[1].begin, " to two of them");
 }
 
 }  // namespace sdpa_memeff::ops

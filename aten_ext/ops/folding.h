@@ -1,4 +1,4 @@
-// Brings inputs of any rank to the four dimensions that the ops take, and the output back.
+// Brings a call of any rank to the four dimensions that the ops take, and its results back.
 #pragma once
 
 #include "ops/call.h"
@@ -7,20 +7,30 @@ namespace sdpa_memeff::ops {
 
 class Folding {
  public:
-  // `leading` is what check_user_call() returned.
-  Folding(const UserCall& call, c10::SymIntArrayRef leading);
+  // `leading` is what the call's check returned. Offsets of packed sequences are those within each sample.
+  Folding(Call call, c10::SymIntArrayRef leading);
 
-  at::Tensor unfold(const at::Tensor& out) const;
+  // False if the mask and the bias vary along such different axes that fold() would write one out at a larger size.
+  bool spares_mask_and_bias() const { return spares(call_.mask) && spares(call_.bias); }
+  // The call for each index of the first axis.
+  std::vector<Call> unbind() const;
 
-  at::Tensor query;  // [batch, heads, queries, head_dim]
-  at::Tensor key;    // [batch, key_heads, keys, head_dim]
-  at::Tensor value;  // [batch, key_heads, keys, value_dim]
-  at::Tensor mask;   // 4-D and not expanded further, or undefined.
+  Call fold() const;
+  at::Tensor unfold(at::Tensor out) const;
+  at::Tensor unfold_logsumexp(const at::Tensor& logsumexp, const Call& folded) const;
 
  private:
-  void group_axes(bool grouped_heads);
+  void group_axes(const at::Tensor& scores);
+  bool is_mixed(const at::Tensor& scores, c10::IntArrayRef axes) const;
+  bool spares(const at::Tensor& scores) const;
   at::Tensor merge_axes(const at::Tensor& tensor) const;
+  at::Tensor merge_axes_of_scores(const at::Tensor& scores) const;
+  c10::IntArrayRef batch_axes() const { return c10::IntArrayRef(order_).slice(0, batch_axes_); }
+  c10::IntArrayRef head_axes() const {
+    return c10::IntArrayRef(order_).slice(batch_axes_, leading_.size() - batch_axes_);
+  }
 
+  Call call_;  // With Q, K and V expanded, and the mask and the bias of their rank.
   c10::SymIntArrayRef leading_;
   at::DimVector order_;  // Every axis: the batch's, the heads', and the last two. Empty if the inputs are 4-D.
   size_t batch_axes_ = 0;

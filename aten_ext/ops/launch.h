@@ -1,13 +1,10 @@
 // The one launcher behind every op: checks a call, allocates its results in PyTorch's layouts, and runs a back end.
 #pragma once
 
-#include <array>
 #include <atomic>
-#include <string>
-#include <vector>
 
 #include "ops/backend.h"
-#include "ops/call.h"
+#include "ops/checks.h"
 
 namespace sdpa_memeff::ops {
 
@@ -17,30 +14,29 @@ struct Attended {
   RandomState random;
 };
 
-struct Gradients {
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
-  at::Tensor bias;
+struct ForwardOptions {
+  bool keep_logsumexp;
+  float empty_logsumexp = -INFINITY;  // Of a row that sees no key.
+  at::IntArrayRef out_strides;        // If empty, the output is dense with the heads inside the queries.
 };
 
 // How often this process has called a back end, which lets a test prove that our kernels ran.
 inline std::atomic<int64_t> forward_launches = 0;
 inline std::atomic<int64_t> backward_launches = 0;
 
-Attended run_forward(const Call& call, bool keep_logsumexp);
+Attended run_forward(const Call& call, const ForwardOptions& options);
 
-// Gradients of Q, K, V and the bias, in the layouts that PyTorch's metas promise. Those not needed are undefined.
-Gradients empty_gradients(const Call& call, std::array<bool, 4> needed);
+// In the layouts that PyTorch's metas promise.
+FourTensors empty_gradients(const Call& call, std::array<bool, 4> needed);
 
-// Fills the gradients that are defined. `grad_logsumexp` may be undefined.
-void run_backward(const Call& call, const Attended& saved, const at::Tensor& grad_out, const at::Tensor& grad_logsumexp,
-                  const Gradients& gradients);
+// Fills the gradients that are defined.
+void run_backward(const Call& call, const BackwardInputs& inputs, const FourTensors& gradients);
 
-// Fills a contiguous fp32 [batch, heads, queries, keys] tensor, whose first row stands for `first_query`.
-void fill_dropout_uniforms(const at::Tensor& uniforms, const RandomState& random, int64_t first_query);
+inline bool has_work(const Call& call, const Sizes& sizes) {
+  return std::min({sizes.batch, sizes.heads, sizes.queries, sizes.keys, call.query.size(2), call.key.size(2)}) > 0;
+}
 
-// See plan::describe. Adds a phrase to `copies` for each input that run_forward() would copy first.
-std::string describe_plans(const Call& call, bool keep_logsumexp, std::vector<std::string>& copies);
+// Checks the state that a forward pass on the device has returned.
+Dropout dropout_of(double probability, const RandomState& random, c10::Device device);
 
 }  // namespace sdpa_memeff::ops

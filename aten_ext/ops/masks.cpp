@@ -6,7 +6,6 @@
 
 #include <atomic>
 
-#include "ops/arguments.h"
 #include "ops/backend.h"
 #include "ops/python_hooks.h"
 

@@ -140,10 +140,9 @@ at::Tensor OutputLayout::apply(const at::Tensor& out) const {
     return at::constant_pad_nd_symint(out, {0, pitch() - channels}, 0).contiguous().slice_symint(-1, 0, channels);
   }
   if (std::ranges::is_sorted(order_)) return out.contiguous();
-  at::DimVector order = order_, inverse(rank());
+  at::DimVector order = order_;
   order.push_back(rank() - 1);
-  for (int64_t place = 0; place < rank(); ++place) inverse[order[place]] = place;
-  return out.permute(order).contiguous().permute(inverse);
+  return out.permute(order).contiguous().permute(inverse_of(order));
 }
 
 // For tests without a GPU: the strides that one of PyTorch's backends gives there.

@@ -123,19 +123,19 @@ class History {
 
 }  // namespace
 
-DropoutCall::DropoutCall(const at::Tensor& query, const at::Tensor& key) {
-  if (is_tracing() || c10::InferenceMode::is_enabled()) return;
+NotedCall::NotedCall(const at::Tensor& query, const at::Tensor& key, bool draws) {
+  if (!draws || is_tracing() || c10::InferenceMode::is_enabled()) return;
   const std::optional<uint64_t> state = backend_for(query.device()).generator_fingerprint();
   const auto elements = [](const at::Tensor& t) { return t.sym_numel().maybe_as_int().value_or(0); };
   if (state) fingerprint_ = c10::hash_combine(*state, c10::get_hash(elements(query), elements(key)));
 }
 
-Precedent DropoutCall::precedent() const {
+Precedent NotedCall::precedent() const {
   const std::optional<Moment> node = running_node();
   return node ? History::get().precedent(*node, fingerprint_) : Precedent{is_enabled()};
 }
 
-void DropoutCall::note(bool ours, bool has_node) const {
+void NotedCall::note(bool ours, bool has_node) const {
   if (!fingerprint_) return;
   Moment moment = Moment::now();
   if (has_node && moment.number > 0) --moment.number;

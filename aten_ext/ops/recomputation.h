@@ -1,8 +1,9 @@
-// Keeps the recomputation of a checkpointed call with dropout on the backend that ran it first, whatever the switch
-// says by then. The backends' dropout streams differ, so any other would give the gradients of another mask.
+// Keeps the recomputation of a checkpointed call on the backend that ran it first, whatever the switch says by then.
+// Another backend would save other tensors and, worse, draw another dropout mask.
 //
 // A recomputation runs inside a backward pass, from the generator's state that the first call started from. So each
-// call with dropout is noted under that state, and one that is made inside a backward pass looks for its note.
+// call with dropout is noted under that state, and one that is made inside a backward pass looks for its note. Any
+// other goes by the switch as it stood in the forward pass.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,10 +18,10 @@ struct Precedent {
   std::optional<bool> ours;  // Unknown if the generator was not restored, or cannot be read.
 };
 
-// A call with dropout that is about to run, on a device that we have kernels for.
-class DropoutCall {
+// A call that is about to run. It `draws` if it has dropout, on a device that we have kernels for.
+class NotedCall {
  public:
-  DropoutCall(const at::Tensor& query, const at::Tensor& key);
+  NotedCall(const at::Tensor& query, const at::Tensor& key, bool draws);
 
   Precedent precedent() const;
   // `has_node` says that autograd has already made the call's node, as it has by the time that a kernel runs.

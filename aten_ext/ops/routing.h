@@ -1,22 +1,50 @@
-// Gathers the facts of a call to F.scaled_dot_product_attention, from which plan/route.h decides who gets it.
+// Every choice between our kernels and PyTorch's. The rules for a call of SDPA are in plan/route.h.
 #pragma once
 
-#include <optional>
+#include <utility>
 
-#include "ops/call.h"
+#include "ops/efficient_op.h"
 #include "plan/route.h"
 
 namespace sdpa_memeff::ops {
 
-using plan::Route;
+struct Decision {
+  plan::Route route;
+  at::SymDimVector leading;  // The output's sizes without its last two, if the call is ours.
+};
 
-// Whether our kernels could run the call if it is well formed, whatever the switch and the flags say.
-bool is_within_reach(const UserCall& call);
+// For a call of SDPA that is about to run. Both check a call that we may take.
+Decision decide_route(const UserCall& call);
+// For one that is not, with the switch in this position.
+Decision foresee_route(const UserCall& call, bool enabled);
 
-// The route of a call that we may not take, however well formed it is.
-std::optional<Route> rule_out(const UserCall& call, bool enabled);
+// For a call of an efficient op on a GPU, where PyTorch has a kernel too.
+bool runs_on_our_kernel(const EfficientOp& op);
 
-// The route of any other call, once it has been checked.
-Route choose(const UserCall& call);
+enum class Kernel { undecided, ours, stock };
+
+// What the shim tells the efficient op, which has no arguments for it.
+struct Handoff {
+  Kernel kernel = Kernel::undecided;
+  const c10::TensorImpl* query = nullptr;  // The output for this query is to get these strides.
+  at::IntArrayRef out_strides;
+};
+
+// Holds for the forward passes on this thread while it lives.
+class HandoffScope {
+ public:
+  explicit HandoffScope(const Handoff& handoff) : before_(std::exchange(current_, handoff)) {}
+  ~HandoffScope() { current_ = before_; }
+
+  static Kernel kernel() { return current_.kernel; }
+  // Empty if the shim has no wish.
+  static at::IntArrayRef out_strides(const at::Tensor& query) {
+    return current_.query == query.unsafeGetTensorImpl() ? current_.out_strides : at::IntArrayRef();
+  }
+
+ private:
+  static inline thread_local Handoff current_;
+  Handoff before_;
+};
 
 }  // namespace sdpa_memeff::ops

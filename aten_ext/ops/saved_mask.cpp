@@ -1,10 +1,10 @@
 #include "ops/saved_mask.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
 #include "ops/backend.h"
+#include "ops/checks.h"
 #include "ops/masks.h"
 #include "ops/staging.h"
 
@@ -31,27 +31,25 @@ at::Tensor pack_mask(const at::Tensor& mask) {
 
 // A mode gets bits too, because a checkpoint must save the same tensors whether or not one watches its recomputation.
 at::Tensor pack_visibly(const at::Tensor& mask) {
-  static const auto op =
-      c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_memeff::pack_mask", "").typed<decltype(pack_mask)>();
+  static const auto op = find_op("sdpa_memeff::pack_mask").typed<decltype(pack_mask)>();
   return under_mode() ? op.call(mask) : pack_mask(mask);
 }
 
-at::Tensor own_copy(const at::Tensor& mask, Arguments operands, bool may_pack) {
+at::Tensor own_copy(const at::Tensor& mask, const Arguments& arguments, bool may_pack) {
   if (is_tracing()) return pad_and_slice(with_rank(mask, 1));  // A compiler would drop a clone.
-  const at::Tensor& key = operands[1].toTensor();
+  const at::Tensor& key = arguments.tensor("key");
   // Bits do not tell how many keys they stand for, so a mask of another width stays bool, for the op to judge.
-  const bool packs = may_pack && is_concrete(mask) && !any_tensor(operands, std::not_fn(is_plain)) &&
+  const bool packs = may_pack && is_concrete(mask) && !arguments.any_tensor(std::not_fn(is_plain)) &&
                      is_packable(mask) && key.dim() == 4 && mask.size(-1) == key.size(2);
   return packs ? pack_visibly(mask) : mask.clone();
 }
 
 }  // namespace
 
-void take_over_mask(c10::IValue& argument, Arguments operands, bool may_pack) {
-  if (!argument.isTensor() || argument.toTensor().scalar_type() != at::kBool) return;
+void take_over_mask(c10::IValue& argument, const Arguments& arguments, bool may_pack) {
   const at::Tensor mask = argument.toTensor();
   check_storage_if_plain("mask", mask);
-  const at::Tensor small = unexpanded(mask), copy = own_copy(small, operands, may_pack);
+  const at::Tensor small = unexpanded(mask), copy = own_copy(small, arguments, may_pack);
   if (small.is_same(mask)) {
     argument = copy;
     return;

@@ -5,11 +5,10 @@
 
 namespace sdpa_memeff::ops {
 
-// The dtype of a tensor of DType::bits, whose last dimension counts words. No user's mask has it.
-inline constexpr at::ScalarType kBitsDtype = at::kUInt32;
+inline bool is_bool(const c10::IValue& mask) { return mask.isTensor() && mask.toTensor().scalar_type() == at::kBool; }
 
-// Replaces the bool mask of a call that autograd is about to save by one of our own, at its unexpanded size. `operands`
-// are the query, the key and the value. The copy is packed to bits if `may_pack`, and if the call is on real data.
-void take_over_mask(c10::IValue& mask, Arguments operands, bool may_pack);
+// Replaces the bool mask among the arguments of a call that autograd is about to save by one of our own, at its
+// unexpanded size. The copy is packed to bits if `may_pack`, and if the call is on real data.
+void take_over_mask(c10::IValue& mask, const Arguments& arguments, bool may_pack);
 
 }  // namespace sdpa_memeff::ops

@@ -39,6 +39,12 @@ StatView stat_view(const at::Tensor& stats) {
   return stats.defined() ? StatView{static_cast<float*>(address(stats)), stats.size(2)} : StatView{};
 }
 
+Problem with_shared_heads_merged(Problem problem, bool trains) {
+  if (trains && problem.dtype == DType::f32) return problem;
+  if (problem.key.head_stride == 0 && problem.value.head_stride == 0) problem.key_heads = 1;
+  return problem;
+}
+
 int64_t Staging::width(const at::Tensor& tensor) {
   return round_up<int64_t>(std::max<int64_t>(tensor.size(3), 1), kRowAlignment / tensor.element_size());
 }
@@ -92,6 +98,37 @@ ScoreView Staging::mask(const at::Tensor& tensor) {
 
 const int32_t* Staging::integers(const at::Tensor& tensor) {
   return tensor.defined() ? inputs_.emplace_back(tensor.contiguous()).const_data_ptr<int32_t>() : nullptr;
+}
+
+Problem Staging::problem(const Call& call, const Sizes& sizes, const Dropout& dropout) {
+  const auto narrow = [](int64_t size) { return static_cast<int>(size); };
+  const auto reach = [](const std::optional<c10::SymInt>& bound) {
+    return static_cast<int>(std::min<int64_t>(bound ? bound->expect_int() : Band::kUnbounded, Band::kUnbounded));
+  };
+  const int64_t query_rows = call.query.size(2), key_rows = call.key.size(2);
+  return {.dtype = kernel_dtype(call.query.scalar_type()),
+          .batch = narrow(sizes.batch),
+          .heads = narrow(sizes.heads),
+          .key_heads = narrow(call.key.size(1)),
+          .queries = narrow(std::min(sizes.queries, query_rows)),
+          .keys = narrow(std::min(sizes.keys, key_rows)),
+          .head_dim = narrow(width(call.query)),
+          .value_dim = narrow(width(call.value)),
+          .score = call.score(),
+          .query = input(call.query),
+          .key = input(call.key),
+          .value = input(call.value),
+          .varlen = !call.packed() ? Varlen{}
+                                   : Varlen{.query_starts = integers(call.query_starts),
+                                            .key_starts = integers(call.key_starts),
+                                            .key_counts = integers(call.key_counts),
+                                            .query_rows = narrow(query_rows),
+                                            .key_rows = narrow(key_rows),
+                                            .unverified = call.unverified && !call.query.is_cpu()},
+          .band = {reach(call.before), reach(call.after), call.bottom_right},
+          .mask = mask(call.mask),
+          .bias = score_view(call.bias),
+          .dropout = dropout};
 }
 
 void Staging::copy_outputs_back() const {

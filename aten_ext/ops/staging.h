@@ -6,8 +6,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
-#include "core/views.h"
 #include "ops/backend.h"
+#include "ops/checks.h"
 
 namespace sdpa_memeff::ops {
 
@@ -19,6 +19,10 @@ ScoreView score_view(const at::Tensor& scores);
 // Takes a contiguous [batch, heads, length] tensor, or an undefined one.
 StatView stat_view(const at::Tensor& stats);
 
+// K and V that were expanded over the heads are one head, which lets a kernel share its tiles among the query heads.
+// The backward pass cannot merge them, and in fp32 the two passes must choose their kernels alike.
+Problem with_shared_heads_merged(Problem problem, bool trains);
+
 // Owns the copies that one launch needs. Tensors are [batch, heads, rows, channels], with at least one row.
 class Staging {
  public:
@@ -28,17 +32,18 @@ class Staging {
   static int64_t width(const at::Tensor& tensor);
   static bool needs_copy(const at::Tensor& tensor);
 
+  Problem problem(const Call& call, const Sizes& sizes, const Dropout& dropout);
   RowView input(const at::Tensor& tensor);
   // An undefined tensor gives an absent view. Rows that belong to no packed sequence become zeros.
   RowView output(const at::Tensor& tensor);
-  // Bits are copied if they have lost their alignment, as they may in a saved-tensor hook.
-  ScoreView mask(const at::Tensor& tensor);
-  const int32_t* integers(const at::Tensor& tensor);
 
   // Call after the launch.
   void copy_outputs_back() const;
 
  private:
+  // Bits are copied if they have lost their alignment, as they may in a saved-tensor hook.
+  ScoreView mask(const at::Tensor& tensor);
+  const int32_t* integers(const at::Tensor& tensor);
   at::Tensor buffer_for(const at::Tensor& tensor) const;
   RowView view(const at::Tensor& tensor) const;
 

@@ -19,13 +19,14 @@ void register_overrides() {
     return libraries.emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   };
 
-  override_kernels(library_for(CPU));
-  override_derivatives(library_for(AutogradCPU), AutogradCPU);
+  const auto override_device = [&](c10::DispatchKey device, c10::DispatchKey autograd) {
+    override_kernels(library_for(device), device);
+    override_dropout_mask(library_for(device));
+    override_derivatives(library_for(autograd), autograd);
+  };
+  override_device(CPU, AutogradCPU);
+  if constexpr (kWithCuda) override_device(CUDA, AutogradCUDA);
   override_metas(library_for(Meta));
-  if constexpr (kWithCuda) {
-    override_kernels(library_for(CUDA));
-    override_derivatives(library_for(AutogradCUDA), AutogradCUDA);
-  }
   // vmap holds its own pointers to PyTorch's composite.
   for (const c10::DispatchKey key : {CompositeImplicitAutograd, FuncTorchBatchedDecomposition, FuncTorchVmapMode}) {
     override_composite(library_for(key));

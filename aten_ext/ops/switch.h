@@ -27,7 +27,8 @@ inline bool is_enabled() { return switches.enabled.load(std::memory_order_relaxe
 
 // Each adds its kernels to a library of aten implementations for one dispatch key.
 void override_composite(torch::Library& library);
-void override_kernels(torch::Library& library);
+void override_dropout_mask(torch::Library& library);
+void override_kernels(torch::Library& library, c10::DispatchKey key);
 void override_metas(torch::Library& library);
 void override_derivatives(torch::Library& library, c10::DispatchKey key);
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_memeff._attention import attention
+from sdpa_memeff._attention import attend
 from sdpa_memeff._explain import DIRECT, OURS
 from sdpa_memeff._measure import median_ms, peak_mib, relative_error
 from sdpa_memeff._record import Arguments, Call, Recording, format_table
@@ -116,12 +116,12 @@ def _compare_one(call: Call, arguments: Arguments) -> tuple[list[float], list[fl
     device, leaves = arguments.query.device, [t for t in arguments.tensors if t.requires_grad]
     grad = torch.randn_like(_through_sdpa(arguments, 0.0)) if leaves else None
 
-    def measure(attend: Callable[[Arguments, float], Tensor]) -> tuple[float, float, list[Tensor]]:
+    def measure(run: Callable[[Arguments, float], Tensor]) -> tuple[float, float, list[Tensor]]:
         def step(dropout_p: float) -> list[Tensor]:
-            out = attend(arguments, dropout_p)
+            out = run(arguments, dropout_p)
             return [out, *(torch.autograd.grad(out, leaves, grad) if leaves else ())]
 
-        recorded = functools.partial(step, arguments.dropout_p)
+        recorded = functools.partial(step, arguments.options["dropout_p"])
         return median_ms(recorded, device), peak_mib(recorded, device), [t.detach() for t in step(0.0)]
 
     stock_ms, stock_mib, expected = measure(_through_sdpa)
@@ -132,13 +132,14 @@ def _compare_one(call: Call, arguments: Arguments) -> tuple[list[float], list[fl
 
 
 def _through_attention(a: Arguments, dropout_p: float) -> Tensor:
-    return attention(
-        a.query, a.key, a.value, mask=a.mask, bias=a.bias, dropout_p=dropout_p, is_causal=a.is_causal, scale=a.scale
-    )
+    return attend(a.query, a.key, a.value, a.mask, a.bias, a.is_causal, a.options | {"dropout_p": dropout_p})[0]
 
 
 def _through_sdpa(a: Arguments, dropout_p: float) -> Tensor:
-    """Whatever `attention` took apart is written out as the one mask that PyTorch accepts."""
+    """Whatever `attention` took apart is written out as the one mask that PyTorch accepts.
+
+    PyTorch raises for an option that it lacks, and the call is then not compared.
+    """
     mask, is_causal, where = a.mask, a.is_causal, (a.query.size(-2), a.key.size(-2), a.query.device)
     if isinstance(mask, Structure):
         mask = mask.materialize(*where)
@@ -147,10 +148,9 @@ def _through_sdpa(a: Arguments, dropout_p: float) -> Tensor:
         mask = visible if mask is None else mask.where(visible, False if mask.dtype == torch.bool else -torch.inf)
     if a.bias is not None:
         mask = (a.bias if mask is None else a.bias.where(mask, -torch.inf)).to(a.query.dtype)
-    grouped = a.query.dim() > 2 and a.query.size(-3) > a.key.size(-3)
-    return F.scaled_dot_product_attention(
-        a.query, a.key, a.value, mask, dropout_p, is_causal, scale=a.scale, enable_gqa=grouped
-    )
+    options = {name: option for name, option in a.options.items() if option is not None} | {"dropout_p": dropout_p}
+    options["enable_gqa"] &= not a.query.shape[-3:-2] == a.key.shape[-3:-2] == a.value.shape[-3:-2]
+    return F.scaled_dot_product_attention(a.query, a.key, a.value, mask, is_causal=is_causal, **options)
 
 
 def _restore(item: Any) -> Any:

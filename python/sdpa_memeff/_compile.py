@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sdpa_memeff import _library
-from sdpa_memeff._ops import ops
+from sdpa_memeff._ops import Call, ops
 from sdpa_memeff._patches import Patch, private_names_of, wrap
 
 aten = torch.ops.aten
@@ -25,11 +25,8 @@ def _never_merge_calls(compile_utils: Any) -> None:
 
 
 def _has_dropout(node: torch.fx.Node) -> bool:
-    op: Any = node.target
-    if getattr(op, "overloadpacket", None) not in _forward_ops():
-        return False
-    arguments = dict(zip((argument.name for argument in op._schema.arguments), node.args)) | node.kwargs
-    return bool(arguments.get("dropout_p"))
+    op = getattr(node.target, "overloadpacket", None)
+    return op in _forward_ops() and bool(Call.of(op, node.args).replace(**node.kwargs).dropout_p)
 
 
 def _never_redraw_dropout(partitioners: Any) -> None:

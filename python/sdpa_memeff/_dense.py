@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from sdpa_memeff._ops import BITS, Call
+from sdpa_memeff._structure import within_band
 
 
 class _Rows:
@@ -52,9 +53,9 @@ def _with_true_bound(call: Call) -> Call:
         return call
     counts = call.key_starts.diff() if call.key_counts is None else call.key_counts
     if not is_fake(counts):
-        return call._replace(max_keys=max(call.max_keys, int(torch.func.debug_unwrap(counts).max())))
+        return call.replace(max_keys=max(call.max_keys, int(torch.func.debug_unwrap(counts).max())))
     widths = [t.size(-1) for t in (call.mask, call.bias) if t is not None and t.dim() > 0 and t.size(-1) != 1]
-    return call._replace(max_keys=widths[0] if widths else call.key.size(2))
+    return call.replace(max_keys=widths[0] if widths else call.key.size(2))
 
 
 class Dense:
@@ -80,7 +81,9 @@ class Dense:
 
     def operands(self, tensors: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Converts Q, K, V and the bias, or a direction for them. What is absent becomes zeros."""
-        query, key, value = (torch.zeros_like(like) if t is None else t for t, like in zip(tensors, self.call[:3]))
+        query, key, value = (
+            torch.zeros_like(like) if t is None else t for t, like in zip(tensors[:3], self.call.differentiable)
+        )
         bias = query.new_zeros(()) if tensors[3] is None else tensors[3]
         return self.to_queries(query), self.to_keys(key), self.to_keys(value), _four_dims(bias)
 
@@ -89,10 +92,8 @@ class Dense:
         call, queries, keys = self.call, self._queries, self._keys
         rows = queries.positions.view(1, 1, -1, 1)
         diagonal = rows + (keys.counts - queries.counts if call.bottom_right else 0)
-        first = torch.zeros_like(rows) if call.before is None else diagonal - call.before
         end = torch.where(rows < queries.counts, keys.counts, 0)
-        if call.after is not None:
-            end = torch.minimum(end, diagonal + call.after + 1)
+        first, end = within_band(torch.zeros_like(rows), end, diagonal, call.before, call.after)
         mask = rows.new_ones((), dtype=torch.bool) if call.mask is None else call.mask
         if mask.dtype == BITS:
             mask = _unpacked(mask, call.key.size(2))

@@ -9,22 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_memeff._ops import define
+from sdpa_memeff._ops import Call, define
 from sdpa_memeff._patches import Patch, wrap
 
-_FORWARD = torch.ops.aten._scaled_dot_product_efficient_attention.default
-_BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
-_QUERY = {_FORWARD: 0, _BACKWARD: 1}  # Its place among each op's arguments. The key follows it.
-_NEEDED = 10  # The place of grad_input_mask among the backward op's.
+_FORWARD = torch.ops.aten._scaled_dot_product_efficient_attention
+_BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward
 _HEADS = 1  # The dimension.
 
 
 def _with_every_gradient(propagate: Callable[..., Any], propagator: Any, schema: Any) -> Any:
     """Before torch 2.14, sharding propagation fails unless the backward op returns a gradient for its mask. Let it plan
     for one; DTensor copes when the real op then returns none."""
-    if schema.op is _BACKWARD:
-        arguments = (*schema.args_schema[:_NEEDED], [True] * 4, *schema.args_schema[_NEEDED + 1 :])
-        schema = type(schema)(schema.op, arguments, schema.kwargs_schema)
+    if schema.op is _BACKWARD.default:
+        call = Call.of(_BACKWARD, schema.args_schema).replace(grad_input_mask=[True] * 4)
+        schema = type(schema)(schema.op, tuple(call), schema.kwargs_schema)
     return propagate(propagator, schema)
 
 
@@ -36,10 +34,10 @@ def _head_shards(spec: Any) -> int:
 def _with_whole_groups(select: Callable[..., Any], strategy: Any, schema: Any = None) -> Any:
     """DTensor cuts the heads of Q and of K each on their own. Unless the ranks divide the K/V heads, a rank then gets
     query heads whose K/V head is on another, so those ways to shard are taken out of its choice."""
-    if schema is not None and schema.op in _QUERY:
-        place = _QUERY[schema.op]
-        heads, key_heads = (spec.shape[_HEADS] for spec in schema.args_schema[place : place + 2])
-        if heads != key_heads:
+    if schema is not None and schema.op in (_FORWARD.default, _BACKWARD.default):
+        call = Call.of(schema.op.overloadpacket, schema.args_schema)
+        key_heads, place = call.key.shape[_HEADS], list(vars(call)).index("query")
+        if call.query.shape[_HEADS] != key_heads:
             strategy = copy.copy(strategy)
             strategy.strategies = [
                 s for s in strategy.strategies if key_heads % _head_shards(s.input_specs[place]) == 0

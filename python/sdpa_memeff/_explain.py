@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from sdpa_memeff import _devices, _library, _ops
-from sdpa_memeff._attention import Mask, attend, broadcast_heads, check_arguments, must_materialize, separate
+from sdpa_memeff._attention import Mask, must_materialize, separate
 from sdpa_memeff._autocast import autocast
 from sdpa_memeff._structure import Structure
 
@@ -74,9 +74,14 @@ def explain(
     if isinstance(attn_mask, Structure) and must_materialize(query):
         attn_mask = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
     if isinstance(attn_mask, Structure):
-        route = _route_of_mask_object([query, key, value], attn_mask, dropout_p, scale, enable_gqa)
-        if not route.ours:
-            return Explanation("PyTorch", route.reason)
+        if query.is_meta or not _devices.has_kernels(query.device):
+            return Explanation("PyTorch", "this build has no kernels for the device")
+        options = attn_mask._op_arguments(query, key) | {
+            "dropout_p": dropout_p,
+            "scale": scale,
+            "enable_gqa": enable_gqa,
+        }
+        route = _ops.Explanation(*_ops.ops.explain_attend(query, key, value, **options))._replace(reason=DIRECT)
     else:
         route = _ops.explain(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         if not route.ours:
@@ -88,31 +93,6 @@ def explain(
     skipped = _empty_share(structure, dense, lengths, tile, query.device)
     family = {"cpu": "cpu", "hopper_forward": "hopper"}.get(kernels[0]["kernel"], "portable")
     return Explanation(OURS, route.reason, family, tuple(route.copies), skipped, tuple(kernels))
-
-
-def _route_of_mask_object(
-    inputs: list[Tensor], structure: Structure, dropout_p: float, scale: float | None, enable_gqa: bool
-) -> _ops.Explanation:
-    """Takes the call's own path, as far as the op."""
-    query, key, value = broadcast_heads(inputs[0], inputs[1], inputs[2], enable_gqa)
-    check_arguments(query, key, value, structure, None, None)
-    if query.is_meta or not _devices.has_kernels(query.device):
-        return _ops.Explanation(False, "this build has no kernels for the device", [])
-    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    routes = []
-
-    def describe(*arguments: Any, **_: Any) -> tuple[Tensor, None]:
-        copies, plans = _ops.ops.describe_attention(*arguments, wants_logsumexp=trains)
-        reshaped = [
-            f"{name} is copied to bring it to shape {list(after.shape)}"
-            for name, before, after in zip(_ops.Call._fields, inputs, arguments)
-            if before.untyped_storage() is not after.untyped_storage()
-        ]
-        routes.append(_ops.Explanation(True, DIRECT, reshaped + copies, plans))
-        return query.new_empty(()).expand(*arguments[0].shape[:3], value.size(-1)), None
-
-    attend([query, key, value, None, None], structure, (describe, dropout_p, scale), want_lse=False)
-    return routes[0]
 
 
 def stock_backend(

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from sdpa_memeff import _compile, _patches
-from sdpa_memeff._checks import check_call
-from sdpa_memeff._ops import BIAS_GRADIENT_PADDING, BITS, LOGSUMEXP_PADDING, Call, round_up
+from sdpa_memeff._ops import BIAS_GRADIENT_PADDING, BITS, LOGSUMEXP_PADDING, Call, ops, round_up
 
 aten = torch.ops.aten
 _aten_metas = torch.library.Library("aten", "IMPL")
@@ -34,8 +33,8 @@ def _empty_gradients(inputs: Sequence[Any], needed: Sequence[bool]) -> tuple[Ten
 
 def _attention(*arguments: Any, wants_logsumexp: bool = True) -> tuple[Tensor, ...]:
     _patches.require(*_compile.DROPOUT)  # A compiler may be tracing the op while the backend is disabled.
-    call = Call(*arguments)
-    check_call(call)
+    call = Call.of(ops.attention, arguments)
+    call.check()
     batch, heads, queries, _ = call.scores_shape
     length = round_up(queries, LOGSUMEXP_PADDING) if wants_logsumexp else 0
     logsumexp = call.query.new_empty(batch, heads, length, dtype=torch.float32)
@@ -44,9 +43,9 @@ def _attention(*arguments: Any, wants_logsumexp: bool = True) -> tuple[Tensor, .
 
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    needed, *call = arguments[6:]
-    check_call(Call(*call))
-    return _empty_gradients(Call(*call).differentiable, needed)
+    call = Call.of(ops.attention_backward, arguments)
+    call.check()
+    return _empty_gradients(call.differentiable, call.needed)
 
 
 def _dropout_uniforms(like: Tensor, seed: Tensor, offset: Tensor, shape: Sequence[int], first_query: int) -> Tensor:
@@ -58,16 +57,20 @@ def _pack_mask(mask: Tensor) -> Tensor:
 
 
 def _top_level_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor | None, ...]:
-    return _empty_gradients(arguments[1:5], (True, True, True, arguments[10][3]))
+    call = Call.of(aten._scaled_dot_product_efficient_attention_backward, arguments)
+    return _empty_gradients(
+        (call.query, call.key, call.value, call.attn_bias), (True, True, True, call.grad_input_mask[3])
+    )
 
 
 def _low_level_backward(*arguments: Any, shared_storage_dqdkdv: bool = False, **_: Any) -> tuple[Tensor | None, ...]:
-    (query, key, value, bias), bias_requires_grad = arguments[1:5], arguments[15]
+    call = Call.of(aten._efficient_attention_backward, arguments)
+    query, key, value, bias = call.differentiable
     if shared_storage_dqdkdv:
         gradients = query.new_empty(*query.shape[:2], 3, *query.shape[2:]).unbind(2)
     else:
         gradients = [torch.empty_like(tensor) for tensor in (query, key, value)]
-    return *gradients, _empty_bias_gradient(bias) if bias_requires_grad and bias is not None else None
+    return *gradients, _empty_bias_gradient(bias) if call.bias_requires_grad and bias is not None else None
 
 
 def _correct_aten_metas(_: Any) -> None:

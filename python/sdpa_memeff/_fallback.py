@@ -7,17 +7,19 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention  # Context parallel replaces the module's attribute.
 
 from sdpa_memeff._autocast import autocast, autocast_bias
-from sdpa_memeff._checks import check_call
-from sdpa_memeff._ops import Call
+from sdpa_memeff._ops import Call, ops
 from sdpa_memeff._structure import Structure
 
+_KNOWN_ARGUMENTS = "query", "key", "value", "mask", "bias", "before", "after", "bottom_right", "dropout_p", "scale"
 
-def attention(*arguments: Any, wants_logsumexp: bool) -> tuple[Tensor, Tensor | None]:
-    """Takes no packed sequences. Returns the output and, if it is wanted, the logsumexp."""
-    query, key, value, mask, bias, *rest = arguments
-    call = Call(autocast(query), autocast(key), autocast(value), mask, autocast_bias(bias), *rest)
-    if not torch.compiler.is_compiling():
-        check_call(call)
+
+def _attention(*arguments: Any, wants_logsumexp: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns the output and, if it is wanted, the logsumexp."""
+    call = Call.of(ops.attention, arguments)
+    call.refuse_all_but(_KNOWN_ARGUMENTS, "PyTorch's attention, which stands in for ours on this device,")
+    query, key, value = map(autocast, (call.query, call.key, call.value))
+    call = call.replace(query=query, key=key, value=value, bias=autocast_bias(call.bias))
+    call.check()
     with torch.autocast(query.device.type, enabled=False):
         out, logsumexp = _attend(call, wants_logsumexp)
     token_major = out.transpose(1, 2).contiguous().transpose(1, 2)  # As our kernels lay it out.
@@ -29,7 +31,7 @@ def _attend(call: Call, wants_logsumexp: bool) -> tuple[Tensor, Tensor | None]:
     query, key, value = call.query.to(dtype), call.key.to(dtype), call.value.to(dtype)
     if key.size(1) != query.size(1):  # PyTorch's efficient kernel takes no grouped heads before torch 2.14.
         key, value = (tensor.repeat_interleave(query.size(1) // key.size(1), 1) for tensor in (key, value))
-    scale = max(query.size(3), 1) ** -0.5 if call.scale is None else float(call.scale)
+    scale = call.score_scale
 
     needs_no_mask = call.before is None and (call.after is None or (call.after == 0 and not call.bottom_right))
     if needs_no_mask and call.mask is None and call.bias is None and not wants_logsumexp:
@@ -59,3 +61,7 @@ def _combined_bias(call: Call, dtype: torch.dtype) -> Tensor:
         band = Structure(call.before, call.after, call.bottom_right)
         bias = bias.where(band.materialize(queries, keys, bias.device), -torch.inf)
     return bias
+
+
+def register(library: torch.library.Library) -> None:
+    library.impl("attention_on_pytorch", _attention, "CompositeImplicitAutograd")

@@ -4,7 +4,6 @@ Like PyTorch's own, they count every score of a sequence, hidden or not.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from sdpa_memeff._ops import Call, ops
 from sdpa_memeff._patches import Patch
 
 aten = torch.ops.aten
-_Shape = Sequence[int]
 
 
 def _forward(scores: int, head_dim: int, value_dim: int) -> int:
@@ -26,8 +24,8 @@ def _backward(scores: int, head_dim: int, value_dim: int) -> int:
     return 2 * scores * (3 * head_dim + 2 * value_dim)
 
 
-def _dense_sizes(query: _Shape, key: _Shape, value: _Shape) -> tuple[int, int, int]:
-    return math.prod(query[:3]) * key[2], query[3], value[3]
+def _dense_sizes(shapes: Call) -> tuple[int, int, int]:
+    return math.prod(shapes.query[:3]) * shapes.key[2], shapes.query[3], shapes.value[3]
 
 
 def _sizes(call: Call) -> tuple[int, int, int]:
@@ -40,15 +38,13 @@ def _sizes(call: Call) -> tuple[int, int, int]:
 
 
 def _count_private_ops(flop_counter: Any) -> None:
-    call_start = [argument.name for argument in ops.attention_backward.default._schema.arguments].index("query")
-
     @flop_counter.register_flop_formula(ops.attention, get_raw=True)
     def forward(*arguments: Any, **_: Any) -> int:
-        return _forward(*_sizes(Call(*arguments)))
+        return _forward(*_sizes(Call.of(ops.attention, arguments)))
 
     @flop_counter.register_flop_formula(ops.attention_backward, get_raw=True)
     def backward(*arguments: Any, **_: Any) -> int:
-        return _backward(*_sizes(Call(*arguments[call_start:])))
+        return _backward(*_sizes(Call.of(ops.attention_backward, arguments)))
 
 
 def _count_grouped_heads(flop_counter: Any) -> None:
@@ -56,8 +52,10 @@ def _count_grouped_heads(flop_counter: Any) -> None:
     forward = aten._scaled_dot_product_efficient_attention
     backward = aten._scaled_dot_product_efficient_attention_backward
     del flop_counter.flop_registry[forward], flop_counter.flop_registry[backward]
-    flop_counter.register_flop_formula(forward)(lambda *shapes, **_: _forward(*_dense_sizes(*shapes[:3])))
-    flop_counter.register_flop_formula(backward)(lambda *shapes, **_: _backward(*_dense_sizes(*shapes[1:4])))
+    flop_counter.register_flop_formula(forward)(lambda *shapes, **_: _forward(*_dense_sizes(Call.of(forward, shapes))))
+    flop_counter.register_flop_formula(backward)(
+        lambda *shapes, **_: _backward(*_dense_sizes(Call.of(backward, shapes)))
+    )
 
 
 PRIVATE_OPS = Patch("torch.utils.flop_counter", _count_private_ops)

@@ -1,9 +1,11 @@
 """Typed access to the library's private ops."""
 
+import functools
 import json
 import os
+import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,36 +20,52 @@ BIAS_GRADIENT_PADDING = 16
 # The dtype of a mask that a forward pass has packed for its backward pass. Key k is bit k % 32 of word k // 32.
 BITS = torch.uint32
 
+DIFFERENTIABLE = "query", "key", "value", "bias"
 
-class Call(NamedTuple):
-    """The arguments of sdpa_memeff::attention, which are also the last ones of its backward op."""
 
-    query: Tensor  # [batch, heads, queries, head dim]; when packed, [1, heads, rows, head dim]
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None = None  # The mask and the bias each broadcast to [batch or sequences, heads, queries, keys].
-    bias: Tensor | None = None
-    query_starts: Tensor | None = None
-    key_starts: Tensor | None = None
-    key_counts: Tensor | None = None
-    max_queries: int | None = None
-    max_keys: int | None = None
-    before: int | None = None  # How far a query sees on either side of its diagonal.
-    after: int | None = None
-    bottom_right: bool = False
-    dropout_p: float = 0.0
-    scale: float | None = None
-    unverified: bool = False  # The longest lengths are the caller's word, and max_keys may be too small.
+@functools.cache
+def defaults_of(op: Any) -> dict[str, Any]:
+    """An op's positional arguments, in their order."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments if not argument.kwarg_only}
+
+
+class Call(types.SimpleNamespace):
+    """An op's positional arguments, or something for each of them, by the names in its schema.
+
+    aten_ext/ops/call.h lists those of the private ops.
+    """
 
     @classmethod
-    def of_efficient_op(cls, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> "Call":
-        """PyTorch's ops have one argument that is our mask or our bias, by its dtype."""
-        hides = mask is not None and mask.dtype in (torch.bool, BITS)
-        return cls(query, key, value, mask if hides else None, None if hides else mask, **options)
+    def of(cls, op: Any, arguments: Iterable[Any]) -> "Call":
+        """The dispatcher leaves out trailing arguments that have their default values."""
+        defaults = defaults_of(op.default)
+        return cls(**defaults | dict(zip(defaults, arguments)))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(vars(self).values())
+
+    def replace(self, **changes: Any) -> "Call":
+        return Call(**vars(self) | changes)
+
+    def check(self) -> None:
+        """The library's checks, for a call that will not reach its kernels. No mode sees them."""
+        op = ops.check_attention.default
+        op.decompose(*(getattr(self, name) for name in defaults_of(op)))
+
+    def refuse_all_but(self, known: Iterable[str], what: str) -> None:
+        """For code that works out the scores by itself, and so could overlook a new argument."""
+        for name, default in defaults_of(ops.attention.default).items():
+            given = getattr(self, name)
+            if name not in known and (given is not None if default is None else given != default):
+                raise NotImplementedError(f"sdpa_memeff: {what} cannot take the argument {name}")
 
     @property
-    def differentiable(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        return self.query, self.key, self.value, self.bias
+    def differentiable(self) -> list[Any]:
+        return [getattr(self, name) for name in DIFFERENTIABLE]
+
+    @property
+    def score_scale(self) -> float:
+        return max(self.query.size(3), 1) ** -0.5 if self.scale is None else self.scale
 
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:

@@ -28,9 +28,8 @@ class Arguments:
     value: Tensor
     mask: Mask
     bias: Tensor | None
-    dropout_p: float
     is_causal: bool
-    scale: float | None
+    options: dict[str, Any]  # dropout_p, scale and the like.
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -53,7 +52,8 @@ class Arguments:
                 parts.append(f"{_dtype(mask)} {name} {_shape(mask)}")
             elif mask is not None:
                 parts.append(f"{name} {mask!r}")
-        flags = {"causal": self.is_causal, f"dropout {self.dropout_p:g}": self.dropout_p, "training": self.trains}
+        dropout_p = self.options["dropout_p"]
+        flags = {"causal": self.is_causal, f"dropout {dropout_p:g}": dropout_p, "training": self.trains}
         return ", ".join(parts + [flag for flag, present in flags.items() if present])
 
 
@@ -138,14 +138,15 @@ def _listen() -> None:
 
 def _on_sdpa(*observed: Any) -> None:
     *call, ours, reason = observed
-    query, key, value, mask, dropout_p, is_causal, scale, _ = call
-    arguments = Arguments(query, key, value, mask, None, dropout_p, is_causal, scale)
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = call
+    options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
+    arguments = Arguments(query, key, value, mask, None, is_causal, options)
     _publish(arguments, OURS if ours else "PyTorch" if arguments.traced else stock_backend(*call), reason)
 
 
-def _on_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, bias: Tensor | None, *options: Any) -> None:
+def _on_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, bias: Tensor | None, *rest: Any) -> None:
     query, key, value = map(autocast, (query, key, value))  # The shim sees a call after autocast; this is before it.
-    _publish(Arguments(query, key, value, mask, autocast_bias(bias), *options), OURS, DIRECT)
+    _publish(Arguments(query, key, value, mask, autocast_bias(bias), *rest), OURS, DIRECT)
 
 
 def _publish(arguments: Arguments, backend: str, reason: str) -> None:

@@ -4,22 +4,13 @@ torch.library.register_autograd has no forward mode and refuses torch.func's tra
 kernel once for each level, as they do for PyTorch's own ops, so a kernel records one level and passes the call on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-
-
-def wants_gradient(arguments: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
-
-
-def wants_tangent(arguments: Sequence[Any]) -> bool:
-    # There is only level 0. It is named, because a compiled graph enters it without telling forward_ad.
-    return any(isinstance(a, Tensor) and torch._unpack_dual(a, 0)[1] is not None for a in arguments)
 
 
 class Derivatives(torch.autograd.function._SingleLevelFunction):
@@ -38,28 +29,13 @@ class Derivatives(torch.autograd.function._SingleLevelFunction):
         raise NotImplementedError
 
     @classmethod
-    def record(cls, run: Callable[[], Sequence[Any]], arguments: Sequence[Any]) -> Any:
-        """Calls `run` below autograd, and makes its results a differentiable function of `arguments`."""
-        if not wants_gradient(arguments) and not wants_tangent(arguments):
-            with torch._C._AutoDispatchBelowAutograd():
-                return run()
-        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-
-        def run_below() -> tuple[Any, ...]:
-            # apply() switches both modes off, which would hide the op from the outer levels.
-            with (
-                torch.set_grad_enabled(modes[0]),
-                forward_ad._set_fwd_grad_enabled(modes[1]),
-                torch._C._AutoDispatchBelowAutograd(),
-            ):
-                return tuple(run())
-
+    def record(cls, results: Sequence[Any], *arguments: Any) -> Any:
+        """Makes what an op gave below autograd a differentiable function of its arguments."""
         with enable_single_level_autograd_function():
-            return cls.apply(run_below, *arguments)  # type: ignore[attr-defined]
+            return cls.apply(results, *arguments)  # type: ignore[attr-defined]
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
-        results = run()
+    def forward(ctx: Any, results: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
         values = (*arguments, *results)
         tensors = [value if isinstance(value, Tensor) else None for value in values]
         ctx.constants = [None if isinstance(value, Tensor) else value for value in values]
@@ -67,7 +43,7 @@ class Derivatives(torch.autograd.function._SingleLevelFunction):
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
-        return results
+        return tuple(results)
 
     @classmethod
     def backward(cls, ctx: Any, *grads: Any) -> tuple[Any, ...]:  # type: ignore[override]

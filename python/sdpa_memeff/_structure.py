@@ -4,9 +4,9 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 Device = torch.device | str | None
@@ -28,21 +28,6 @@ class Blocks:
         starts = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
         return Blocks(starts, max(counts), sum(counts))
 
-    def starts_on(self, device: Device, batch: int = 1) -> Tensor:
-        """The starts when `batch` samples, each divided in this way, are themselves laid end to end."""
-        starts = self.starts.to(device)
-        if batch == 1:
-            return starts
-        samples = torch.arange(batch, dtype=torch.int32, device=starts.device)[:, None]
-        return F.pad((starts[1:] + self.total * samples).flatten(), (1, 0))
-
-    def locate(self, device: Device, batch: int = 1) -> tuple[Tensor, Tensor]:
-        """Each row's sequence, and its position in that sequence."""
-        starts = self.starts_on(device, batch)
-        rows = torch.arange(batch * self.total, dtype=torch.int32, device=starts.device)
-        sequence = torch.searchsorted(starts, rows, right=True) - 1
-        return sequence, (rows - starts[sequence]).long()
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Structure:
@@ -59,6 +44,16 @@ class Structure:
         columns = torch.arange(keys, device=first.device)
         return (first[:, None] <= columns) & (columns < end[:, None])
 
+    def _op_arguments(self, query: Tensor, key: Tensor) -> dict[str, Any]:
+        """The same in the terms of sdpa_memeff::attend."""
+        arguments: dict[str, Any] = {"before": self._before, "after": self._after, "bottom_right": self._bottom_right}
+        if self._blocks is not None:
+            self._check_lengths(query.size(-2), key.size(-2))
+            queries, keys = self._blocks
+            arguments.update(query_starts=queries.starts.to(query.device), max_queries=queries.longest)
+            arguments.update(key_starts=keys.starts.to(query.device), max_keys=keys.longest)
+        return arguments
+
     def _key_ranges(self, queries: int, keys: int, device: Device) -> tuple[Tensor, Tensor]:
         """For each query, the first key it sees and the one after its last."""
         self._check_lengths(queries, keys)
@@ -66,15 +61,14 @@ class Structure:
             diagonal = torch.arange(queries, device=device) + (keys - queries if self._bottom_right else 0)
             first, end = torch.zeros_like(diagonal), torch.full_like(diagonal, keys)
         else:
-            sequence, position = self._blocks[0].locate(device)
-            query_starts, key_starts = (blocks.starts_on(position.device).long() for blocks in self._blocks)
+            query_starts, key_starts = (blocks.starts.to(device).long() for blocks in self._blocks)
+            rows = torch.arange(queries, device=query_starts.device)
+            sequence = torch.searchsorted(query_starts, rows, right=True) - 1
             first, end = key_starts[sequence], key_starts[sequence + 1]
-            diagonal = position + (end - query_starts.diff()[sequence] if self._bottom_right else first)
-        if self._before is not None:
-            first = first.maximum(diagonal - self._before)
-        if self._after is not None:
-            end = end.minimum(diagonal + self._after + 1)
-        return first, end
+            diagonal = rows + (
+                end - query_starts[sequence + 1] if self._bottom_right else first - query_starts[sequence]
+            )
+        return within_band(first, end, diagonal, self._before, self._after)
 
     def _check_lengths(self, queries: int, keys: int) -> None:
         if self._blocks is not None and (queries != self._blocks[0].total or keys != self._blocks[1].total):
@@ -90,6 +84,16 @@ class Structure:
         elif self._after is not None:
             parts.append("causal")
         return f"<{', '.join(parts + ['bottom right'] * self._bottom_right)}>"
+
+
+def within_band(
+    first: Tensor, end: Tensor, diagonal: Tensor, before: int | None, after: int | None
+) -> tuple[Tensor, Tensor]:
+    """Narrows each query's range of keys to the band around its diagonal."""
+    return (
+        first if before is None else first.maximum(diagonal - before),
+        end if after is None else end.minimum(diagonal + after + 1),
+    )
 
 
 def count(name: str, value: int) -> int:

@@ -16,13 +16,13 @@ from sdpa_memeff import (
     _devices,
     _dtensor,
     _fakes,
+    _fallback,
     _flops,
     _library,
     _ops,
     _patches,
     _tangents,
     _vmap,
-    _vmap_routing,
 )
 
 _PRIVATE_OP_PATCHES = [_flops.PRIVATE_OPS, _devices.CONSTANT_IN_GRAPHS]
@@ -34,7 +34,7 @@ _PATCHES = [
     _dtensor.PROPAGATION,
     _fakes.ATEN_METAS,
     _flops.ATEN_OPS,
-    _vmap_routing.ATEN_RULES,
+    _vmap.ATEN_RULES,
 ]
 
 
@@ -61,7 +61,7 @@ def load(and_enable: bool) -> None:
     """
     try:
         _library.require()
-        for module in (_ops, _fakes, _dtensor, _tangents, _autograd, _vmap):
+        for module in (_ops, _fakes, _dtensor, _tangents, _autograd, _vmap, _fallback):
             module.register(_python_kernels)
         _patches.on_late_failure.append(disable)
         _patches.require(*_PRIVATE_OP_PATCHES)

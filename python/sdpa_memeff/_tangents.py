@@ -13,7 +13,12 @@ from torch import Tensor
 
 from sdpa_memeff._dense import Dense
 from sdpa_memeff._ops import Call, ops
-from sdpa_memeff._single_level import Derivatives, wants_tangent
+from sdpa_memeff._single_level import Derivatives
+
+_KNOWN_ARGUMENTS = (
+    *("query", "key", "value", "mask", "bias", "before", "after", "bottom_right", "dropout_p", "scale"),
+    *("query_starts", "key_starts", "key_counts", "max_queries", "max_keys", "unverified"),
+)
 
 # A chunk holds a dozen temporaries, so it takes a small share of the scores, within these bounds on their number.
 _CHUNKS = 32
@@ -108,15 +113,19 @@ class Recomputed(Derivatives):
 
 
 def _chunk_autograd(*arguments: Any) -> list[Tensor]:
-    if wants_tangent(arguments):
+    # There is only level 0. It is named, because a compiled graph enters it without telling forward_ad.
+    if any(isinstance(a, Tensor) and torch._unpack_dual(a, 0)[1] is not None for a in arguments):
         return _compose(*arguments)
-    return list(Recomputed.record(lambda: ops.chunk_tangents.default(*arguments), arguments))
+    with torch._C._AutoDispatchBelowAutograd():
+        results = ops.chunk_tangents.default(*arguments)
+    return list(Recomputed.record(results, *arguments))
 
 
 def _run_chunks(
-    dense: Dense, direction: Sequence[Tensor | None], seed: Tensor, offset: Tensor, grads: Sequence[Tensor | None]
+    dense: Dense, direction: Sequence[Tensor | None], grads: Sequence[Tensor | None]
 ) -> Iterator[list[Tensor]]:
     call = dense.call
+    call.refuse_all_but(_KNOWN_ARGUMENTS, "forward mode and second derivatives")
     batch, heads, queries, keys = call.scores_shape
     scores = min(max(batch * heads * queries * keys // _CHUNKS, _FEWEST_SCORES), _MOST_SCORES)
     rows = max(scores // max(batch * heads * keys, 1), 1)
@@ -127,44 +136,46 @@ def _run_chunks(
 
     query, key, value, bias = dense.operands(call.differentiable)
     d_query, d_key, d_value, d_bias = dense.operands(direction)
-    scale = max(call.query.size(3), 1) ** -0.5 if call.scale is None else call.scale
     by_rows = map(split, (query, bias, d_query, d_bias, *grads, *dense.visibility()))
     for first, (q, b, d_q, d_b, *rest) in zip(firsts, zip(*by_rows)):
         yield ops.chunk_tangents(
-            q, key, value, b, d_q, d_key, d_value, d_b, *rest, seed, offset, first, call.dropout_p, scale
+            q,
+            key,
+            value,
+            b,
+            d_q,
+            d_key,
+            d_value,
+            d_b,
+            *rest,
+            call.seed,
+            call.offset,
+            first,
+            call.dropout_p,
+            call.score_scale,
         )
 
 
-def result_tangents(
-    call: Call, direction: Sequence[Tensor | None], seed: Tensor, offset: Tensor, logsumexp_length: int
-) -> tuple[Tensor, Tensor]:
-    """How the output and the logsumexp change as Q, K, V and the bias move in `direction`."""
+def result_tangents(call: Call, direction: Sequence[Tensor | None], logsumexp_length: int) -> tuple[Tensor, Tensor]:
+    """How the output and the logsumexp change as Q, K, V and the bias move in `direction`.
+
+    The call holds its forward pass's seed and offset too.
+    """
     dense = Dense(call)
-    d_out, d_logsumexp = (
-        torch.cat(rows, 2) for rows in zip(*_run_chunks(dense, direction, seed, offset, (None, None)))
-    )
+    d_out, d_logsumexp = (torch.cat(rows, 2) for rows in zip(*_run_chunks(dense, direction, (None, None))))
     return dense.from_queries(d_out), F.pad(d_logsumexp[..., 0], (0, logsumexp_length - d_logsumexp.size(2)))
 
 
-def gradient_tangents(
-    call: Call,
-    direction: Sequence[Tensor | None],
-    seed: Tensor,
-    offset: Tensor,
-    grad_out: Tensor,
-    grad_logsumexp: Tensor | None,
-) -> list[Any]:
-    """How the gradients of Q, K, V and the bias change as those four move in `direction`."""
+def gradient_tangents(call: Call, direction: Sequence[Tensor | None]) -> list[Any]:
+    """How a backward call's gradients of Q, K, V and the bias change as those four move in `direction`."""
     dense = Dense(call)
-    grad_out = dense.to_queries(grad_out)
+    grad_out, grad_logsumexp = dense.to_queries(call.grad_out), call.grad_logsumexp
     queries = grad_out.size(2)
     grad_rows = grad_out.new_zeros(1, 1, 1, 1) if grad_logsumexp is None else grad_logsumexp[..., :queries, None]
     d_query, d_bias = [], []
     d_key: Any = 0
     d_value: Any = 0
-    for query_rows, key_part, value_part, bias_rows in _run_chunks(
-        dense, direction, seed, offset, (grad_out, grad_rows)
-    ):
+    for query_rows, key_part, value_part, bias_rows in _run_chunks(dense, direction, (grad_out, grad_rows)):
         d_query.append(query_rows)
         d_bias.append(bias_rows)
         d_key, d_value = d_key + key_part, d_value + value_part

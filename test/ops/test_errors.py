@@ -50,7 +50,7 @@ expected key to have query's head dim, 32, but its shape is [2, 4, 50, 16]
 expected value to have key's length, 50, but its shape is [2, 4, 40, 32]
 expected key's leading dimensions to broadcast with [2, 4], but its shape is [2, 2, 50, 32]. For grouped
     heads, pass enable_gqa=True
-with enable_gqa, expected value's number of heads to divide query's, but their shapes are [2, 3, 50, 32] and
+for grouped heads, expected value's number of heads to divide query's, but their shapes are [2, 3, 50, 32] and
     [2, 4, 30, 32]
 expected key's leading dimensions to broadcast with [2, 4], but its shape is [4, 4, 50, 32]
 expected attn_mask to broadcast to the scores' shape, [2, 4, 30, 50], but its shape is [30, 49]

@@ -140,6 +140,17 @@ def test_without_the_generators_state_the_switch_counts_as_it_was(device, first)
     assert (_ops.launches() != before) == first
 
 
+@each_direction
+def test_a_call_without_dropout_is_recomputed_under_the_switch_as_it_was(device, first):
+    """Another backend would save other tensors, which the checkpoint refuses."""
+    with switched(first):
+        step = Step(device, False, lambda q, v: sdpa(q[None], q[None], v[None])[0])
+    before = _ops.launches()
+    with switched(not first):
+        step.check_backward()
+    assert (_ops.launches() != before) == first
+
+
 def test_under_vmap_it_is_an_error(device):
     with sdpa_memeff.enabled():
         step = Step(device, True, lambda q, v: torch.vmap(drop, randomness="different")(q[None], v[None])[0])

@@ -4,13 +4,12 @@ import contextlib
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import sdpa_memeff
 from sdpa_memeff import _ops
-from support import FP32, assert_close, sdpa, textbook
+from support import FP32, assert_close, sdpa
 
 pytestmark = pytest.mark.one_family
 EFFICIENT, FLASH, MATH = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH
@@ -90,13 +89,10 @@ def test_under_default_flags_we_take_masked_and_float32_calls(make):
 
 
 @pytest.mark.gpu
-def test_under_default_flags_hopper_takes_unmasked_calls_unless_wide_heads_train(make):
-    on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    narrow, wide = (torch.randn(1, 2, 64, dim, dtype=torch.bfloat16, device="cuda") for dim in (128, 256))
-    assert is_ours(wide, wide, wide) == on_hopper
-    assert is_ours(narrow.requires_grad_(), narrow, narrow) == on_hopper
-    assert not is_ours(wide.requires_grad_(), wide, wide)
-    assert is_ours(wide[..., :192], wide[..., :192], narrow) == on_hopper
+@pytest.mark.parametrize("dim", [128, 256])
+def test_under_default_flags_hopper_takes_unmasked_training(make, dim):
+    q = make.randn(1, 2, 256, dim).requires_grad_()
+    assert is_ours(q, q, q) == (torch.cuda.get_device_capability() == (9, 0))
 
 
 @pytest.mark.gpu
@@ -106,53 +102,6 @@ def test_under_default_flags_hopper_takes_unmasked_calls_unless_wide_heads_train
 def test_under_default_flags_short_inference_with_wide_heads_stays_with_pytorch(make, keys, dim, ours):
     on_hopper = torch.cuda.get_device_capability() == (9, 0)
     assert is_ours(*make.qkv(2, 4, 256, keys, dim)) == (ours and on_hopper)
-
-
-@pytest.mark.gpu
-def test_under_default_flags_pytorchs_kernel_keeps_the_float32_calls_that_it_wins(make):
-    shape = (4, 8, 128, 256)
-    q, k, v = (torch.randn(shape, device=make.device, requires_grad=True) for _ in range(3))
-    before = _ops.launches()
-    (grad,) = torch.autograd.grad(sdpa(q, k, v).square().sum(), q)
-    assert _ops.launches() == before
-    assert_close(grad, torch.autograd.grad(textbook(q.double(), k.double(), v.double()).square().sum(), q)[0])
-
-    assert not is_ours(q, k, v)
-    assert is_ours(q, k, v, dropout_p=0.1)
-    assert is_ours(q, k, v, q.new_full((1, shape[2]), torch.finfo(FP32).min))
-    with sdpa_kernel(EFFICIENT):
-        assert is_ours(q, k, v)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("queries", "keys", "dim", "trains", "ours"),
-    [
-        (256, 256, 256, True, True),
-        (256, 256, 1024, True, False),
-        (1, 512, 256, False, True),
-        (1, 512, 512, False, False),
-    ],
-)
-def test_under_default_flags_wide_float32_heads_are_ours_unless_short(make, queries, keys, dim, trains, ours):
-    q, k = (torch.empty(4, 8, n, dim, device=make.device, requires_grad=trains) for n in (queries, keys))
-    assert is_ours(q, k, k) == ours
-
-
-@pytest.mark.gpu
-def test_a_call_that_is_left_to_pytorchs_kernel_still_has_tangents(make):
-    q, k = (torch.randn(4, 8, n, 512, device=make.device) for n in (1, 512))
-    assert not is_ours(q, k, k)
-    with forward_ad.dual_level():
-        tangent = forward_ad.unpack_dual(sdpa(q, k, forward_ad.make_dual(k, 2 * k))).tangent
-    assert_close(tangent, 2 * textbook(q.double(), k.double(), k.double()))  # The output is linear in V.
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(70000, 1, 4, 136), (1, 70000, 4, 136)], ids=["samples", "heads"])
-def test_under_default_flags_we_keep_what_is_too_large_for_pytorchs_kernel(make, shape):
-    q = torch.randn(shape, device=make.device, requires_grad=True)
-    assert is_ours(q, q, q)
 
 
 @pytest.mark.parametrize(("length", "dim"), [(128, 128), (77, 96), (256, 224), (256, 256)])

@@ -1,6 +1,7 @@
 """sdpa_memeff.attention: a mask beside a bias, and a logsumexp that gradients flow through."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention.bias import causal_upper_left
 from torch.utils._pytree import tree_map_only
 
-from sdpa_memeff import attention, explain, masks
+from sdpa_memeff import _ops, attention, explain, masks
 from sdpa_memeff._single_level import Derivatives
 from support import BF16, FP32, assert_close, band, check, textbook
 
@@ -30,6 +31,41 @@ def test_triangle_attention_keeps_mask_and_bias_apart(make, dtype, batch):
 
     check(q, k, v, bias, grads="qkvm", run=run, reference=lambda *inputs: textbook(*inputs, visible=mask))
     assert (residues, heads, residues, residues) not in saved
+
+
+@pytest.mark.one_family
+@pytest.mark.parametrize("mask_rows", [1, 9], ids=["padding", "square"])
+def test_five_dimensions_take_one_launch_unless_that_would_write_out_a_square(make, mask_rows):
+    q, k, v = (make.randn(2, 3, heads, 9, 8, dtype=FP32) for heads in (4, 2, 2))
+    patterns = list(itertools.product((1, 2), (1, 3), (1, 4)))
+    launches = {}
+    for mask_axes, bias_axes in itertools.product(patterns, patterns):
+        mask, bias = make.coin(*mask_axes, mask_rows, 9), make.randn(*bias_axes, 9, 9, dtype=FP32)
+        mask[..., 0], squares = True, []
+
+        def keep(tensor, squares=squares):
+            squares += [tensor.shape[:2].numel()] * (tensor.dim() == 4 and tensor.shape[2:] in ((9, 9), (9, 4)))
+            return tensor
+
+        def run(q, k, v, bias, mask=mask, keep=keep):
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                return attention(q, k, v, mask=mask, bias=bias, return_logsumexp=True)
+
+        before = _ops.launches()[0]
+        reference = functools.partial(textbook, visible=mask, enable_gqa=True, with_lse=True)
+        out = check(q, k, v, bias, grads="qkvm", run=run, reference=reference)["out"]
+        launches[mask_axes, bias_axes] = _ops.launches()[0] - before
+        assert out.is_contiguous() and max(squares) <= max(bias.numel(), mask.numel() * (mask_rows > 1)) // 81
+    assert set(launches.values()) == ({1} if mask_rows == 1 else {1, 2})
+    assert all(launches[axes, axes] == launches[axes, (1, 1, 1)] == launches[(1, 1, 1), axes] == 1 for axes in patterns)
+
+
+@pytest.mark.one_family
+@pytest.mark.parametrize("leading", [(4,), (2, 4), (2, 3, 4)], ids=str)
+def test_the_heads_lie_inside_the_rows_at_any_rank(make, leading):
+    q = make.randn(*leading, 9, 8)
+    for mask in (None, masks.block_diagonal([4, 5])):
+        assert attention(q, q, q, mask=mask).transpose(-2, -3).is_contiguous()
 
 
 @pytest.mark.one_family
@@ -183,18 +219,17 @@ Q = torch.zeros(2, 4, 6, 8)
         ((Q, Q, Q), {"mask": torch.zeros(6, 6)}, "additive values go in bias"),
         ((Q, Q, Q), {"mask": "causal"}, "mask must be a bool tensor or a mask object, not str"),
         ((Q, Q, Q), {"bias": torch.zeros(6, 6).bool()}, "bias must be a floating-point tensor, not torch.bool"),
-        ((Q[0], Q[0], Q[0]), {"bias": torch.zeros(1, 1, 6, 6)}, "bias has 4 dimensions, but query has only 3"),
+        ((Q[0], Q[0], Q[0]), {"bias": torch.zeros(1, 1, 6, 6)}, "bias to broadcast to the scores' shape"),
         ((Q, Q, Q), {"bias": torch.zeros(6, 6), "mask": masks.block_diagonal([6])}, "cannot go with a bias"),
-        ((Q[None], Q[None], Q[None]), {"bias": torch.zeros(3, 1, 1, 6, 8)}, "does not broadcast to a batch of 1"),
+        ((Q[None], Q[None], Q[None]), {"bias": torch.zeros(3, 1, 1, 6, 8)}, "bias to broadcast to the scores' shape"),
         ((Q, Q, Q), {"bias": torch.zeros(6, 8)}, "bias"),
         ((Q, Q, Q), {"dropout_p": 2.0}, "dropout_p between 0 and 1"),
         ((Q, Q, Q), {"mask": torch.zeros(3, 1, 6, 6).bool()}, "mask to broadcast to the scores' shape"),
         ((Q, Q, Q), {"bias": torch.zeros(6, 6).half()}, "bias to be float32 or of query's dtype"),
         ((Q, Q[..., :3], Q), {}, "key to have query's head dim"),
         ((Q, Q, Q[:, :, :5]), {}, "value to have key's length"),
-        ((Q, Q[:, :3], Q[:, :3]), {}, "one number of heads that divides query's"),
-        ((Q, Q[:, :0], Q[:, :0]), {}, "one number of heads that divides query's"),
-        ((Q, Q[:, :2], Q), {}, "one number of heads that divides query's"),
+        ((Q, Q[:, :3], Q[:, :3]), {}, "number of heads to divide query's"),
+        ((Q, Q[:, :0], Q[:, :0]), {}, "number of heads to divide query's"),
         ((Q, Q, Q.half()), {}, "value to have query's dtype"),
         ((Q.double(),) * 3, {}, "query to be float32, float16 or bfloat16"),
     ],

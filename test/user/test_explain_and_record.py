@@ -76,14 +76,15 @@ def test_explain_and_record_see_a_call_as_autocast_leaves_it(make):
 
 def test_explain_plans_a_mask_object_with_its_band_and_changes_no_setting(monkeypatch):
     """Other threads would see the switch and the flags change."""
-    describe, seen = _ops.ops.describe_attention, []
+    describe, seen = _ops.ops.explain_attend, []
 
     def look_around(*arguments, **options):
-        call = _ops.Call(*arguments)
-        seen.append((sdpa_memeff.is_enabled(), torch.backends.cuda.flash_sdp_enabled(), call.before, call.after))
+        seen.append(
+            (sdpa_memeff.is_enabled(), torch.backends.cuda.flash_sdp_enabled(), options["before"], options["after"])
+        )
         return describe(*arguments, **options)
 
-    monkeypatch.setattr(_ops.ops, "describe_attention", look_around)
+    monkeypatch.setattr(_ops.ops, "explain_attend", look_around)
     before = _ops.launches()
     explanation = explain(Q, Q, Q, masks.sliding_window(5, 2))
     assert (explanation.taken, explanation.family, explanation.copies) == (True, "cpu", ())
@@ -94,7 +95,7 @@ def test_explain_follows_a_mask_objects_call_through_its_copies_and_errors():
     blocks = masks.block_diagonal([20, 4])
     assert explain(Q[:1], Q[:1], Q[:1], blocks).copies == explain(Q[0, 0], Q[0, 0], Q[0, 0], blocks).copies == ()
     assert explain(Q, Q, Q, blocks).copies[0] == "query is copied to bring it to shape [1, 4, 48, 8]"
-    with pytest.raises(ValueError, match="needs enable_gqa=True"):
+    with pytest.raises(RuntimeError, match="pass enable_gqa=True"):
         explain(Q, Q[:, :2], Q[:, :2], blocks)
     with pytest.raises(ValueError, match="lengths add up to 20"):
         explain(Q, Q, Q, masks.block_diagonal([20]))

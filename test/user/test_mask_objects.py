@@ -158,7 +158,7 @@ Q = torch.zeros(1, 4, 6, 8)
         (lambda: masks.block_diagonal([1, 2], [3]), ValueError, "lengths has 2 sequences, but key_lengths has 1"),
         (lambda: sdpa(Q, Q, Q, masks.block_diagonal([2, 3])), ValueError, "add up to 5 queries .* there are 6 queries"),
         (lambda: sdpa(Q, Q, Q, masks.causal(), is_causal=True), ValueError, "is_causal must be False"),
-        (lambda: sdpa(Q, Q[:, :2], Q[:, :2], masks.causal()), ValueError, "needs enable_gqa=True"),
+        (lambda: sdpa(Q, Q[:, :2], Q[:, :2], masks.causal()), RuntimeError, "pass enable_gqa=True"),
         (lambda: torch.add(Q, masks.causal()), TypeError, "materialize"),
     ],
 )
@@ -182,4 +182,5 @@ def test_exports_at_any_batch_beside_keys_that_lack_one():
     kv, batch = torch.randn(4, 9, 8), torch.export.Dim("batch", min=2, max=64)
     exported = torch.export.export(Attend(), (torch.randn(3, 4, 9, 8), kv), dynamic_shapes=({0: batch}, None))
     q = torch.randn(4, 4, 9, 8)
-    torch.testing.assert_close(exported.module()(q, kv), sdpa(q, kv, kv, is_causal=True))
+    for program in (exported, exported.run_decompositions({}), exported.run_decompositions()):
+        torch.testing.assert_close(program.module()(q, kv), sdpa(q, kv, kv, is_causal=True))
