@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from sdpa_memeff._measure import default_device, device_name
+from sdpa_memeff._diagnostics.measure import default_device, device_name
 
 BACKENDS = {"math": SDPBackend.MATH, "sdpa_memeff": SDPBackend.EFFICIENT_ATTENTION}
 DTYPES = ("float32", "bfloat16")

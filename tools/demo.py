@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from sdpa_memeff._measure import default_device, device_name, median_ms, peak_mib, relative_error
+from sdpa_memeff._diagnostics.measure import default_device, device_name, median_ms, peak_mib, relative_error
 
 DROPOUT = 0.1
 

@@ -22,7 +22,7 @@ from torch import Tensor
 import sdpa_memeff
 import sdpa_memeff.transformers
 from benchmarks.report import table
-from sdpa_memeff._measure import Step, default_device, device_name, mean_ms, peak_mib
+from sdpa_memeff._diagnostics.measure import Step, default_device, device_name, mean_ms, peak_mib
 
 MODES = {"stock": "Stock", "enabled": "enable()", "registered": "attn_implementation"}
 TURNS = 7

@@ -3,8 +3,8 @@
 from _sdpa_memeff_autoload import environment as _environment
 from sdpa_memeff import _switch, masks
 from sdpa_memeff._attention import attention
-from sdpa_memeff._explain import explain
-from sdpa_memeff._record import record
+from sdpa_memeff._diagnostics.explain import explain
+from sdpa_memeff._diagnostics.record import record
 from sdpa_memeff._switch import disable, enable, enabled, is_enabled
 
 __all__ = ["attention", "disable", "enable", "enabled", "explain", "is_enabled", "masks", "record"]

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from sdpa_memeff import _library, enable
-from sdpa_memeff._compare import ComparingRecording
-from sdpa_memeff._doctor import examine
-from sdpa_memeff._record import MAX_ROWS, Recording, record_into
+from sdpa_memeff._diagnostics.compare import ComparingRecording
+from sdpa_memeff._diagnostics.doctor import examine
+from sdpa_memeff._diagnostics.record import MAX_ROWS, Recording, record_into
 
 
 def run(args: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from sdpa_memeff import _library
-from sdpa_memeff._patches import Patch
+from sdpa_memeff._torch.patches import Patch
 
 Capability = tuple[int, int]
 

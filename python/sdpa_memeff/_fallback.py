@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention  # Context parallel replaces the module's attribute.
 
-from sdpa_memeff._autocast import autocast, autocast_bias
 from sdpa_memeff._ops import Call, ops
 from sdpa_memeff._structure import Structure
+from sdpa_memeff._torch.autocast import autocast, autocast_bias
 
 _KNOWN_ARGUMENTS = "query", "key", "value", "mask", "bias", "before", "after", "bottom_right", "dropout_p", "scale"
 

@@ -9,32 +9,19 @@ from collections.abc import Iterator
 
 import torch
 
-from sdpa_memeff import (
-    _autograd,
-    _compile,
-    _context_parallel,
-    _devices,
-    _dtensor,
-    _fakes,
-    _fallback,
-    _flops,
-    _library,
-    _ops,
-    _patches,
-    _tangents,
-    _vmap,
-)
+from sdpa_memeff import _devices, _fallback, _library, _ops
+from sdpa_memeff._torch import autograd, compiler, context_parallel, dtensor, fakes, flops, patches, tangents, vmap
 
-_PRIVATE_OP_PATCHES = [_flops.PRIVATE_OPS, _devices.CONSTANT_IN_GRAPHS]
+_PRIVATE_OP_PATCHES = [flops.PRIVATE_OPS, _devices.CONSTANT_IN_GRAPHS]
 _PATCHES = [
     *_PRIVATE_OP_PATCHES,
-    *_compile.DROPOUT,
-    _compile.CPP_WRAPPER,
-    _context_parallel.RING,
-    _dtensor.PROPAGATION,
-    _fakes.ATEN_METAS,
-    _flops.ATEN_OPS,
-    _vmap.ATEN_RULES,
+    *compiler.DROPOUT,
+    compiler.CPP_WRAPPER,
+    context_parallel.RING,
+    dtensor.PROPAGATION,
+    fakes.ATEN_METAS,
+    flops.ATEN_OPS,
+    vmap.ATEN_RULES,
 ]
 
 
@@ -61,13 +48,13 @@ def load(and_enable: bool) -> None:
     """
     try:
         _library.require()
-        for module in (_ops, _fakes, _dtensor, _tangents, _autograd, _vmap, _fallback):
+        for module in (_ops, fakes, dtensor, tangents, autograd, vmap, _fallback):
             module.register(_python_kernels)
-        _patches.on_late_failure.append(disable)
-        _patches.require(*_PRIVATE_OP_PATCHES)
+        patches.on_late_failure.append(disable)
+        patches.require(*_PRIVATE_OP_PATCHES)
         if and_enable:
             enable()
-    except (_library.LibraryError, _patches.PatchError) as problem:
+    except (_library.LibraryError, patches.PatchError) as problem:
         warnings.warn(str(problem), RuntimeWarning, stacklevel=2)
 
 
@@ -81,8 +68,8 @@ def enable() -> None:
         if is_enabled():
             return
         _devices.warn_of_gpus_without_kernels()
-        _patches.require(*_PATCHES)
-        _while_enabled.enter_context(_compile.separate_caches())
+        patches.require(*_PATCHES)
+        _while_enabled.enter_context(compiler.separate_caches())
         _ops.ops.set_enabled(True)
 
 

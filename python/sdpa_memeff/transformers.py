@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sdpa_memeff._attention import attention
-from sdpa_memeff._autocast import autocast
+from sdpa_memeff._torch.autocast import autocast
 
 try:
     from transformers import AttentionInterface

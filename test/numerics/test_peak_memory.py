@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sdpa_memeff._measure import peak_mib
+from sdpa_memeff._diagnostics.measure import peak_mib
 from support import sdpa
 
 pytestmark = pytest.mark.usefixtures("efficient")

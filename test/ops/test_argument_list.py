@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from sdpa_memeff import _fallback, _ops, _tangents, attention
+from sdpa_memeff import _fallback, _ops, attention
+from sdpa_memeff._torch import tangents
 
 NAMES = list(_ops.defaults_of(_ops.ops.attention.default))
 Q = torch.ones(1, 1, 4, 8)
@@ -22,7 +23,7 @@ def test_an_unknown_argument_is_refused_unless_it_has_its_default(monkeypatch, n
     def on_pytorch(**options):
         return _ops.ops.attend(Q, Q, Q, **options, enable_gqa=False, on_pytorch=True)
 
-    for module, run in ((_tangents, with_a_tangent), (_fallback, on_pytorch)):
+    for module, run in ((tangents, with_a_tangent), (_fallback, on_pytorch)):
         run(**{name: value})
         monkeypatch.setattr(module, "_KNOWN_ARGUMENTS", set(module._KNOWN_ARGUMENTS) - {name})
         run()

@@ -8,14 +8,15 @@ import pytest
 import torch
 
 import sdpa_memeff
-from sdpa_memeff import _compile, _context_parallel, _devices, _dtensor, _flops, _patches, _switch
+from sdpa_memeff import _devices, _switch
+from sdpa_memeff._torch import compiler, context_parallel, dtensor, flops, patches
 
 
 @pytest.fixture(autouse=True)
 def failures_are_forgotten(monkeypatch):
     with sdpa_memeff.enabled():  # So that the real patches are on record.
         pass
-    monkeypatch.setattr(_patches, "_failures", dict(_patches._failures))
+    monkeypatch.setattr(patches, "_failures", dict(patches._failures))
     yield
     sdpa_memeff.disable()
 
@@ -23,25 +24,25 @@ def failures_are_forgotten(monkeypatch):
 def remove(monkeypatch, patch, name):
     *owners, last = name.split(".")
     monkeypatch.delattr(functools.reduce(getattr, owners, importlib.import_module(patch.module)), last)
-    del _patches._failures[patch]
+    del patches._failures[patch]
 
 
 def assert_cannot_be_enabled(complaint):
     for _ in range(2):
-        with pytest.raises(_patches.PatchError, match=complaint), sdpa_memeff.enabled():
+        with pytest.raises(patches.PatchError, match=complaint), sdpa_memeff.enabled():
             pass
         assert not sdpa_memeff.is_enabled() and "sdpa_memeff" not in torch.compiler.config.cache_key_tag
 
 
 NAMES = {
-    "rand_ops": _compile.DROPOUT[0],
-    "choose_saved_values_set": _compile.DROPOUT[1],
-    "must_recompute": _compile.DROPOUT[1],
-    "FallbackKernel": _compile.CPP_WRAPPER,
-    "_templated_ring_attention": _context_parallel.RING,
-    "_select_min_cost_strategy": _dtensor.PROPAGATION,
-    "flop_registry": _flops.ATEN_OPS,
-    "register_flop_formula": _flops.PRIVATE_OPS,
+    "rand_ops": compiler.DROPOUT[0],
+    "choose_saved_values_set": compiler.DROPOUT[1],
+    "must_recompute": compiler.DROPOUT[1],
+    "FallbackKernel": compiler.CPP_WRAPPER,
+    "_templated_ring_attention": context_parallel.RING,
+    "_select_min_cost_strategy": dtensor.PROPAGATION,
+    "flop_registry": flops.ATEN_OPS,
+    "register_flop_formula": flops.PRIVATE_OPS,
     "assume_constant_result": _devices.CONSTANT_IN_GRAPHS,
 }
 
@@ -55,13 +56,13 @@ def test_a_name_that_has_gone_stops_enable(monkeypatch, name):
 def test_so_does_the_cache_tags(monkeypatch):
     with monkeypatch.context() as without_it:
         without_it.delitem(torch.compiler.config._config, "cache_key_tag")
-        with pytest.raises(_patches.PatchError, match="cache_key_tag"):
+        with pytest.raises(patches.PatchError, match="cache_key_tag"):
             sdpa_memeff.enable()
     assert not sdpa_memeff.is_enabled()
 
 
 def test_so_does_a_module_that_has_gone(monkeypatch):
-    monkeypatch.setattr(_switch, "_PATCHES", [_patches.Patch("torch._functorch.renamed", print)])
+    monkeypatch.setattr(_switch, "_PATCHES", [patches.Patch("torch._functorch.renamed", print)])
     assert_cannot_be_enabled("torch._functorch.renamed.*has gone")
 
 
@@ -76,7 +77,7 @@ def test_attention_is_not_compiled_without_the_patches_for_its_dropout(monkeypat
 def late_module(tmp_path, monkeypatch):
     """A module of torch's that has not been imported, and a patch that appends to its `names`."""
     monkeypatch.setattr(torch, "__path__", [*torch.__path__, str(tmp_path)])
-    monkeypatch.setattr(_switch, "_PATCHES", [_patches.Patch("torch._late", lambda late: late.names.append("ours"))])
+    monkeypatch.setattr(_switch, "_PATCHES", [patches.Patch("torch._late", lambda late: late.names.append("ours"))])
     yield tmp_path / "_late.py"
     del sys.modules["torch._late"], torch._late
 

@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_upper_left
 from torch.utils._pytree import tree_map_only
 
 from sdpa_memeff import _ops, attention, explain, masks
-from sdpa_memeff._single_level import Derivatives
+from sdpa_memeff._torch.single_level import Derivatives
 from support import BF16, FP32, assert_close, band, check, textbook
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*align")

@@ -14,7 +14,7 @@ import sdpa_memeff
 from benchmarks import host, random_calls, random_workloads, scaling, suites, workloads
 from benchmarks import report as reports
 from benchmarks.trial import Trial
-from sdpa_memeff._measure import default_device
+from sdpa_memeff._diagnostics.measure import default_device
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SMALL = workloads.Workload(

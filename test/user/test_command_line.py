@@ -10,8 +10,9 @@ import torch
 
 import sdpa_memeff
 from _sdpa_memeff_autoload import environment as variable
-from sdpa_memeff import _doctor, _library
+from sdpa_memeff import _library
 from sdpa_memeff.__main__ import main
+from sdpa_memeff._diagnostics import doctor
 
 ATTEND = "import sys, torch; q = torch.ones(1, 2, 8, 8); torch.nn.functional.scaled_dot_product_attention(q, q, q{})\n"
 TAKEN, PASSED_ON = ATTEND.format(", dropout_p=0.1"), ATTEND.format("")
@@ -98,8 +99,8 @@ def test_doctor_and_run_report_a_library_that_did_not_load(run, monkeypatch, cap
 
 def test_doctor_notices_wrong_results(monkeypatch):
     sdpa = torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(_doctor.F, "scaled_dot_product_attention", lambda *a: sdpa(*a[: 3 + (a[0].itemsize == 8)]))
-    assert not _doctor._self_test(torch.device("cpu")).ok
+    monkeypatch.setattr(doctor.F, "scaled_dot_product_attention", lambda *a: sdpa(*a[: 3 + (a[0].itemsize == 8)]))
+    assert not doctor._self_test(torch.device("cpu")).ok
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_doctor_notices_wrong_results(monkeypatch):
 def test_doctor_notices_a_variable_that_has_no_effect(monkeypatch, variables, advice):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    finding = _doctor._examine_switch()
+    finding = doctor._examine_switch()
     assert not finding.ok and advice in finding.text
 
 

@@ -7,8 +7,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from sdpa_memeff import _compare, _ops, explain, masks, record
-from sdpa_memeff._record import MAX_ROWS, record_into
+from sdpa_memeff import _ops, explain, masks, record
+from sdpa_memeff._diagnostics import compare
+from sdpa_memeff._diagnostics.record import MAX_ROWS, record_into
 from support import FP32, sdpa
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*align")
@@ -132,7 +133,7 @@ def test_recording_says_loudly_that_we_took_nothing():
 @pytest.mark.usefixtures("efficient")
 def test_recording_sees_through_compile_and_vmap_without_disturbing_them():
     compiled = torch.compile(lambda q: sdpa(q, q, q), backend="aot_eager", fullgraph=True, dynamic=True)
-    with record_into(_compare.ComparingRecording()) as recording:
+    with record_into(compare.ComparingRecording()) as recording:
         torch.testing.assert_close(compiled(Q), torch.vmap(lambda q: sdpa(q, q, q))(Q))
         with torch.compiler.set_stance("fail_on_recompile"):
             compiled(torch.randn(3, 5, 30, 8))
@@ -144,7 +145,7 @@ def test_recording_sees_through_compile_and_vmap_without_disturbing_them():
 def test_a_replay_has_the_layout_and_the_mask_of_the_call(make):
     mask = make.coin(3, 50, 51)[1, 1:, 2:].expand(2, 1, -1, -1)
     expected = mask.clone()
-    saved = _compare.SavedTensor.of(mask, keep_values=True)
+    saved = compare.SavedTensor.of(mask, keep_values=True)
     mask[0].fill_(False)
     restored = saved.restore()
     assert torch.equal(restored, expected)
@@ -155,13 +156,13 @@ def test_a_replay_has_the_layout_and_the_mask_of_the_call(make):
 def test_compare_replays_each_distinct_call(make, monkeypatch):
     q, k, v = (t.requires_grad_() for t in make.qkv(2, 4, 48, 48, 16, FP32, key_heads=2))
     bias = make.randn(1, 4, 48, 48, dtype=FP32).requires_grad_()
-    with sdpa_memeff.enabled(), record_into(_compare.ComparingRecording()) as recording:
+    with sdpa_memeff.enabled(), record_into(compare.ComparingRecording()) as recording:
         for _ in range(2):
             sdpa(q, k, v, make.coin(48, 48), 0.1, enable_gqa=True)
         sdpa_memeff.attention(q, k, v, mask=make.coin(2, 1, 1, 48), bias=bias, is_causal=True)
         with torch.inference_mode():
             sdpa(q, k, v, masks.block_diagonal([40, 8]), enable_gqa=True)
-        monkeypatch.setattr(_compare, "MAX_KEPT_BYTES", 0)
+        monkeypatch.setattr(compare, "MAX_KEPT_BYTES", 0)
         sdpa(q, k, v, make.coin(1, 48), enable_gqa=True)
     _, *rows, summary, left_out = recording.compare(MAX_ROWS).splitlines()
     assert [row.split()[0] for row in rows] == ["2", "1", "1"]

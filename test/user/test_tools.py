@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import convergence
-from sdpa_memeff._measure import peak_mib
+from sdpa_memeff._diagnostics.measure import peak_mib
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

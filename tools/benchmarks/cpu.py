@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.options import machine
 from benchmarks.timing import in_turns, using
-from sdpa_memeff._measure import peak_mib
+from sdpa_memeff._diagnostics.measure import peak_mib
 
 CPU = torch.device("cpu")
 

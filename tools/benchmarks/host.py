@@ -13,7 +13,7 @@ from benchmarks.timing import in_turns
 from benchmarks.trial import Trial, sdpa
 from benchmarks.workloads import BF16, FP32, Workload, causal
 from sdpa_memeff import masks
-from sdpa_memeff._measure import Step
+from sdpa_memeff._diagnostics.measure import Step
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 TURNS, TINY_TURNS, CALLS = 15, 61, 100

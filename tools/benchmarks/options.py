@@ -8,7 +8,7 @@ import torch
 
 import sdpa_memeff
 from benchmarks.workloads import SUITES, Workload
-from sdpa_memeff._measure import device_name
+from sdpa_memeff._diagnostics.measure import device_name
 
 
 def add_names(parser: argparse.ArgumentParser) -> None:

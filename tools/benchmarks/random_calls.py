@@ -27,7 +27,7 @@ from benchmarks.options import add_score_std, machine, require_stock_pytorch_on_
 from benchmarks.random_workloads import draw
 from benchmarks.trial import AGREEMENT, Trial, sdpa
 from benchmarks.workloads import Workload
-from sdpa_memeff._measure import Step, mean_ms
+from sdpa_memeff._diagnostics.measure import Step, mean_ms
 
 GPU = torch.device("cuda")
 NOISE = 1.05

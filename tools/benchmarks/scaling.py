@@ -10,7 +10,7 @@ from benchmarks.options import add_names, chosen_workloads, machine
 from benchmarks.timing import in_turns, using
 from benchmarks.trial import Trial, sdpa
 from benchmarks.workloads import Workload, window
-from sdpa_memeff._measure import default_device, peak_mib
+from sdpa_memeff._diagnostics.measure import default_device, peak_mib
 
 TURNS = 9
 NARROW = Workload("window", 1, 32, 16384, 16384, 128, mask=partial(window, size=400))

@@ -23,7 +23,7 @@ from benchmarks.options import add_names, add_score_std, chosen_workloads, machi
 from benchmarks.report import Report, Row, draw_chart, markdown
 from benchmarks.trial import AGREEMENT, Attend, Trial, sdpa
 from benchmarks.workloads import Workload
-from sdpa_memeff._measure import default_device, relative_error
+from sdpa_memeff._diagnostics.measure import default_device, relative_error
 
 PEERS: dict[str, dict[str, SDPBackend | None]] = {
     "cuda": {

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from sdpa_memeff._measure import Step, mean_ms
+from sdpa_memeff._diagnostics.measure import Step, mean_ms
 
 STOCK = {"math": SDPBackend.MATH, "cuDNN": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.workloads import BF16, FP16, FP32, Workload, offsets
-from sdpa_memeff._measure import median_ms, peak_mib, relative_error
+from sdpa_memeff._diagnostics.measure import median_ms, peak_mib, relative_error
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 

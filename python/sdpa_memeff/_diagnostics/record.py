@@ -12,8 +12,8 @@ from torch import Tensor
 
 from sdpa_memeff import _attention, _library, _ops
 from sdpa_memeff._attention import Mask
-from sdpa_memeff._autocast import autocast, autocast_bias
-from sdpa_memeff._explain import DIRECT, OURS, stock_backend
+from sdpa_memeff._diagnostics.explain import DIRECT, OURS, stock_backend
+from sdpa_memeff._torch.autocast import autocast, autocast_bias
 
 MAX_ROWS = 40  # Generation makes a new shape for every token.
 _DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}

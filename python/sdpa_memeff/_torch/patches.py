@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sdpa_memeff._imports import torch_has_module, when_imported
+from sdpa_memeff._torch.imports import torch_has_module, when_imported
 
 
 class PatchError(RuntimeError):

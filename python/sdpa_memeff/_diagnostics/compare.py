@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_memeff._attention import attend
-from sdpa_memeff._explain import DIRECT, OURS
-from sdpa_memeff._measure import median_ms, peak_mib, relative_error
-from sdpa_memeff._record import Arguments, Call, Recording, format_table
+from sdpa_memeff._diagnostics.explain import DIRECT, OURS
+from sdpa_memeff._diagnostics.measure import median_ms, peak_mib, relative_error
+from sdpa_memeff._diagnostics.record import Arguments, Call, Recording, format_table
 from sdpa_memeff._structure import Structure
 from sdpa_memeff._switch import disable, enabled
 from sdpa_memeff.masks import causal
@@ -148,7 +148,8 @@ def _through_sdpa(a: Arguments, dropout_p: float) -> Tensor:
         mask = visible if mask is None else mask.where(visible, False if mask.dtype == torch.bool else -torch.inf)
     if a.bias is not None:
         mask = (a.bias if mask is None else a.bias.where(mask, -torch.inf)).to(a.query.dtype)
-    options = {name: option for name, option in a.options.items() if option is not None} | {"dropout_p": dropout_p}
+    options = {name: option for name, option in a.options.items() if option is not None}
+    options["dropout_p"] = dropout_p
     options["enable_gqa"] &= not a.query.shape[-3:-2] == a.key.shape[-3:-2] == a.value.shape[-3:-2]
     return F.scaled_dot_product_attention(a.query, a.key, a.value, mask, is_causal=is_causal, **options)
 

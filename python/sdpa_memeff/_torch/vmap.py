@@ -10,7 +10,7 @@ from torch._functorch.autograd_function import custom_function_call_vmap_helper
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from sdpa_memeff._ops import Call, defaults_of, ops
-from sdpa_memeff._patches import Patch, overriding_quietly
+from sdpa_memeff._torch.patches import Patch, overriding_quietly
 
 _FORWARD = torch.ops.aten._scaled_dot_product_efficient_attention.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default

@@ -9,7 +9,7 @@ import torch
 
 from sdpa_memeff import _library
 from sdpa_memeff._ops import Call, ops
-from sdpa_memeff._patches import Patch, private_names_of, wrap
+from sdpa_memeff._torch.patches import Patch, private_names_of, wrap
 
 aten = torch.ops.aten
 _TOP_LEVEL_OPS = aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_efficient_attention_backward

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sdpa_memeff._ops import Call, ops
-from sdpa_memeff._patches import Patch
+from sdpa_memeff._torch.patches import Patch
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_memeff import _compile, _patches
 from sdpa_memeff._ops import BIAS_GRADIENT_PADDING, BITS, LOGSUMEXP_PADDING, Call, ops, round_up
+from sdpa_memeff._torch import compiler, patches
 
 aten = torch.ops.aten
 _aten_metas = torch.library.Library("aten", "IMPL")
@@ -32,7 +32,7 @@ def _empty_gradients(inputs: Sequence[Any], needed: Sequence[bool]) -> tuple[Ten
 
 
 def _attention(*arguments: Any, wants_logsumexp: bool = True) -> tuple[Tensor, ...]:
-    _patches.require(*_compile.DROPOUT)  # A compiler may be tracing the op while the backend is disabled.
+    patches.require(*compiler.DROPOUT)  # A compiler may be tracing the op while the backend is disabled.
     call = Call.of(ops.attention, arguments)
     call.check()
     batch, heads, queries, _ = call.scores_shape
@@ -80,13 +80,13 @@ def _correct_aten_metas(_: Any) -> None:
         (aten._scaled_dot_product_efficient_attention_backward.default, _top_level_backward),
         (aten._efficient_attention_backward.default, _low_level_backward),
     ):
-        with _patches.overriding_quietly():
+        with patches.overriding_quietly():
             _aten_metas.impl(op, meta, "Meta", allow_override=True)
         op.py_kernels[torch._C.DispatchKey.Meta] = meta  # The Python dispatcher keeps a table of its own.
         op._dispatch_cache.clear()
 
 
-ATEN_METAS = _patches.Patch("torch._ops", _correct_aten_metas)
+ATEN_METAS = patches.Patch("torch._ops", _correct_aten_metas)
 
 
 def register(library: torch.library.Library) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sdpa_memeff._ops import Call, define
-from sdpa_memeff._patches import Patch, wrap
+from sdpa_memeff._torch.patches import Patch, wrap
 
 _FORWARD = torch.ops.aten._scaled_dot_product_efficient_attention
 _BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdpa_memeff._dense import Dense
 from sdpa_memeff._ops import Call, ops
-from sdpa_memeff._single_level import Derivatives
+from sdpa_memeff._torch.dense import Dense
+from sdpa_memeff._torch.single_level import Derivatives
 
 _KNOWN_ARGUMENTS = (
     *("query", "key", "value", "mask", "bias", "before", "after", "bottom_right", "dropout_p", "scale"),

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from _sdpa_memeff_autoload import environment
 from sdpa_memeff import _library
-from sdpa_memeff._explain import explain
-from sdpa_memeff._measure import device_name, relative_error
+from sdpa_memeff._diagnostics.explain import explain
+from sdpa_memeff._diagnostics.measure import device_name, relative_error
 from sdpa_memeff._switch import enabled
 
 # Several times the rounding error of each type, and far below what a wrong kernel gives.

@@ -1,7 +1,7 @@
 """Forward mode, torch.func and higher derivatives. The library has run the op, and asks us to record how.
 
 The backward op is the gradient of <grad_out, out> + <grad_logsumexp, logsumexp>. Its Jacobian is therefore a Hessian,
-and symmetric, so that the two tangents of `_tangents` give every second derivative.
+and symmetric, so that the two tangents of `tangents.py` give every second derivative.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from sdpa_memeff._ops import DIFFERENTIABLE, Call, ops
-from sdpa_memeff._single_level import Derivatives
-from sdpa_memeff._tangents import gradient_tangents, result_tangents
+from sdpa_memeff._torch.single_level import Derivatives
+from sdpa_memeff._torch.tangents import gradient_tangents, result_tangents
 
 
 def _backward_op(call: Call, grad_out: Tensor | None, grad_logsumexp: Tensor | None) -> Any:

@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend
 
 from sdpa_memeff import _devices, _library, _ops
 from sdpa_memeff._attention import Mask, must_materialize, separate
-from sdpa_memeff._autocast import autocast
 from sdpa_memeff._structure import Structure
+from sdpa_memeff._torch.autocast import autocast
 
 OURS = "sdpa_memeff"
 DIRECT = "mask objects and attention() always run on our kernels"

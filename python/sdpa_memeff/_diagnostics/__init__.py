@@ -1,0 +1,1 @@
+"""Seeing what ran, whether it helped, and whether the installation works."""

@@ -1,0 +1,1 @@
+"""What PyTorch needs to know about our ops, and every patch to it."""
