@@ -35,7 +35,7 @@ def test_gradients_flow_through_the_logsumexp(make, dtype, head_dim):
 
     def run(q, k, v, bias):
         out, lse, *_ = torch.ops.sdpa_memeff.attention(q, k, v, visible, bias)
-        return out, lse[..., :150]
+        return out, lse.masked_fill(lse.isneginf(), 0)[..., :150]  # As the reference has it.
 
     tensors, bias = make.qkv(2, 2, 150, 270, head_dim, dtype), make.randn(1, 2, 150, 270, dtype=dtype)
     check(*tensors, bias, grads="qkvm", run=run, reference=partial(textbook, visible=visible, with_lse=True))

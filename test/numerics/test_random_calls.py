@@ -85,7 +85,7 @@ def test_any_mix_of_mask_bias_window_dropout_and_logsumexp(make, data):
     def run(q, k, v, bias):
         torch.manual_seed(1)
         out, lse, *_ = torch.ops.sdpa_memeff.attention(q, k, v, mask, bias, dropout_p=p, **reach)
-        return out, lse[..., : shape[2]]
+        return out, lse.masked_fill(lse.isneginf(), 0)[..., : shape[2]]  # As the reference has it.
 
     visible = mask & band(*shape[2:], make.device, **reach)
     reference = partial(textbook, enable_gqa=True, visible=visible, keep=keep, with_lse=True)
