@@ -3,9 +3,9 @@
 import dataclasses
 from functools import partial
 
-import programs
 import pytest
 import torch.distributed as dist
+import wrappers
 from drawn_calls import MISTAKES, Call, calls
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -22,23 +22,23 @@ def examples(device, on_the_cpu):
 
 
 def test_plain_calls(device):
-    assert_same_on_drawn_calls(programs.plain, calls(), device, examples(device, 150))
+    assert_same_on_drawn_calls(wrappers.plain, calls(), device, examples(device, 150))
 
 
 @pytest.mark.parametrize(
     "program",
     [
-        programs.autocast,
-        programs.no_grad,
-        programs.inference_mode,
-        programs.checkpointed,
-        programs.reentrant_checkpoint,
-        programs.checkpoint_under_autocast,
-        programs.saved_on_cpu,
-        programs.flops_counted,
-        programs.bool_mask_refilled,
-        programs.bool_mask_from_inference_mode,
-        programs.output_changed_in_place,
+        wrappers.autocast,
+        wrappers.no_grad,
+        wrappers.inference_mode,
+        wrappers.checkpointed,
+        wrappers.reentrant_checkpoint,
+        wrappers.checkpoint_under_autocast,
+        wrappers.saved_on_cpu,
+        wrappers.flops_counted,
+        wrappers.bool_mask_refilled,
+        wrappers.bool_mask_from_inference_mode,
+        wrappers.output_changed_in_place,
     ],
 )
 def test_eager_programs(device, program):
@@ -47,7 +47,7 @@ def test_eager_programs(device, program):
 
 @pytest.mark.parametrize(
     "program",
-    [programs.compiled, partial(programs.compiled, dynamic=True), programs.exported, programs.exported_before_enable],
+    [wrappers.compiled, partial(wrappers.compiled, dynamic=True), wrappers.exported, wrappers.exported_before_enable],
     ids=["compiled", "dynamic", "exported", "exported_before_enable"],
 )
 def test_traced_programs(device, program):
@@ -56,13 +56,13 @@ def test_traced_programs(device, program):
 
 @pytest.mark.gpu
 def test_inductor(device):
-    assert_same_on_drawn_calls(partial(programs.compiled, backend="inductor"), calls(), device, 6)
+    assert_same_on_drawn_calls(partial(wrappers.compiled, backend="inductor"), calls(), device, 6)
 
 
 def test_data_parallel(device):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        assert_same_on_drawn_calls(programs.data_parallel_twice, calls(), device, examples(device, 25))
+        assert_same_on_drawn_calls(wrappers.data_parallel_twice, calls(), device, examples(device, 25))
     finally:
         dist.destroy_process_group()
 
@@ -98,7 +98,7 @@ def test_malformed_calls(device, call, mistake):
     ids=str,
 )
 def test_odd_calls(device, oddity, dropout_p):
-    assert_same(programs.plain, dataclasses.replace(Call(value_dim=8, dropout_p=dropout_p), **oddity), device)
+    assert_same(wrappers.plain, dataclasses.replace(Call(value_dim=8, dropout_p=dropout_p), **oddity), device)
 
 
 def test_what_only_pytorchs_math_backend_allows_is_an_error(device):
