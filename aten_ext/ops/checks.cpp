@@ -71,6 +71,7 @@ void check_integers(const char* name, const at::Tensor& integers, const c10::Sym
               "sdpa_memeff: expected ", name, " to be an int32 tensor of shape [", count, "], but it is ",
               integers.scalar_type(), " of shape ", integers.sym_sizes());
   check_device(name, integers, query);
+  check_storage_if_plain(name, integers);
 }
 
 // Returns the scores' shape, with the bounds as the caller gave them.
@@ -266,10 +267,7 @@ Sizes check_call(const Call& call) {
                                      {"key", &call.key},
                                      {"value", &call.value},
                                      {"mask", &call.mask},
-                                     {"bias", &call.bias},
-                                     {kQueryOffsetsName, &call.query_starts},
-                                     {kKeyOffsetsName, &call.key_starts},
-                                     {kKeyCountsName, &call.key_counts}}) {
+                                     {"bias", &call.bias}}) {
     check_storage(name, *tensor);
   }
   Sizes sizes{scores[0].expect_int(), scores[1].expect_int(), scores[2].expect_int(), scores[3].expect_int()};

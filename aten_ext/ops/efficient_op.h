@@ -9,10 +9,10 @@ namespace sdpa_memeff::ops {
 class EfficientOp : public Arguments {
  public:
   EfficientOp(const c10::OperatorHandle& op, c10::Stack& stack)
-      : Arguments(op, stack), stack_(stack), is_low_level_(has("custom_mask_type")) {}
+      : Arguments(op, stack), stack_(stack), is_low_level_(has("custom_mask_type")), is_backward_(has("grad_out_")) {}
 
   bool is_low_level() const { return is_low_level_; }
-  bool is_backward() const { return has("grad_out_"); }
+  bool is_backward() const { return is_backward_; }
   c10::IValue& mask() const { return (*this)[is_low_level_ ? "bias" : "attn_bias"]; }
 
   // Takes Q, K, V, the output or a gradient of one from the op's order of dimensions to ours, or back.
@@ -80,6 +80,7 @@ class EfficientOp : public Arguments {
  private:
   c10::Stack& stack_;
   bool is_low_level_;
+  bool is_backward_;
 };
 
 }  // namespace sdpa_memeff::ops

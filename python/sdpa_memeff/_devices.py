@@ -34,10 +34,10 @@ def _why_no_kernels(device: torch.device) -> str | None:
         return None if device.type in ("cpu", "meta") else "it has kernels only for the CPU and CUDA."
     if (device.index or 0) >= torch.cuda.device_count():  # A fake tensor, in a graph for another machine.
         return None
-    return _why_not_built(torch.cuda.get_device_capability(device))
+    return why_not_built(torch.cuda.get_device_capability(device))
 
 
-def _why_not_built(capability: Capability) -> str | None:
+def why_not_built(capability: Capability) -> str | None:
     """Machine code runs on later minor versions of its own major version."""
     major, minor = capability
     if any(built // 10 == major and built % 10 <= minor for built in _library.build_info().architectures):
@@ -54,7 +54,7 @@ def warn_of_gpus_without_kernels() -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if torch.version.cuda is None or visible in ("", "-1"):
         return
-    problems = [_why_not_built(capability) for capability in sorted(_installed_gpus())]
+    problems = [why_not_built(capability) for capability in sorted(_installed_gpus())]
     if any(problems) and (visible is None or all(problems)):
         reasons = " ".join(filter(None, problems))
         warnings.warn(f"sdpa_memeff can take no attention call on a GPU of this machine: {reasons}", stacklevel=3)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from _sdpa_memeff_autoload import environment
-from sdpa_memeff import _library
+from sdpa_memeff import _devices, _library
 from sdpa_memeff._diagnostics.explain import explain
 from sdpa_memeff._diagnostics.measure import device_name, relative_error
 from sdpa_memeff._switch import enabled
@@ -49,7 +49,7 @@ def examine() -> Iterator[Finding]:
     if not torch.cuda.is_available():
         yield Finding("GPU", "none that torch can use")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        yield from _examine_gpu(torch.device("cuda", index), build)
+        yield from _examine_gpu(torch.device("cuda", index))
 
 
 def _examine_switch() -> Finding:
@@ -67,17 +67,11 @@ def _examine_switch() -> Finding:
     return Finding("switch", f"SDPA_MEMEFF is set, but {cause}, or import sdpa_memeff in the script.", ok=False)
 
 
-def _examine_gpu(device: torch.device, build: _library.BuildInfo) -> Iterator[Finding]:
+def _examine_gpu(device: torch.device) -> Iterator[Finding]:
     major, minor = torch.cuda.get_device_capability(device)
     topic, name = f"GPU {device.index}", f"{device_name(device)}, sm{major}{minor}"
-    probe = torch.empty(1, 1, 8, 8, device=device)
-    with enabled(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        route = explain(probe, probe, probe) if build.cuda and major >= 8 else None
-    if major < 8:
-        yield Finding(topic, f"{name}: older than sm80, so it keeps PyTorch's kernels")
-    elif route is None or not route.taken:
-        fix = f"With nvcc on PATH and TORCH_CUDA_ARCH_LIST={major}.{minor}, run: {_library.REBUILD}"
-        yield Finding(topic, f"{name}: this build has no kernels for it.\n{fix}", ok=False)
+    if problem := _devices.why_not_built((major, minor)):
+        yield Finding(topic, f"{name} keeps PyTorch's kernels: {problem}", ok=major < 8)
     else:
         yield Finding(topic, name)
         yield _self_test(device)

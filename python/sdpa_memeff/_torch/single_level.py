@@ -4,7 +4,7 @@ torch.library.register_autograd has no forward mode and refuses torch.func's tra
 kernel once for each level, as they do for PyTorch's own ops, so a kernel records one level and passes the call on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,19 +14,10 @@ from torch.autograd import forward_ad
 
 
 class Derivatives(torch.autograd.function._SingleLevelFunction):
-    """Subclasses define `gradients` and `tangents`. Both see the op's arguments and results as flat sequences."""
+    """Subclasses define these two as static methods. Both see the op's arguments and results as flat sequences."""
 
-    @staticmethod
-    def gradients(
-        arguments: Sequence[Any], results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Any:
-        """One gradient or None for each argument."""
-        raise NotImplementedError
-
-    @staticmethod
-    def tangents(arguments: Sequence[Any], results: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        """One tangent or None for each result."""
-        raise NotImplementedError
+    gradients: Callable[..., Any]  # (arguments, results, grads, needed) -> a gradient or None for each argument
+    tangents: Callable[..., Any]  # (arguments, results, tangents) -> a tangent or None for each result
 
     @classmethod
     def record(cls, results: Sequence[Any], *arguments: Any) -> Any:

@@ -5,7 +5,7 @@ its inputs for a further derivative, so that memory stays a fraction of the scor
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,30 +24,8 @@ _KNOWN_ARGUMENTS = (
 _CHUNKS = 32
 _FEWEST_SCORES, _MOST_SCORES = 2**16, 2**24
 
-
-class Chunk(NamedTuple):
-    """Some rows of a call, in float32 and with one K/V head for each query head. `d_` marks the direction."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    bias: Tensor
-    d_query: Tensor
-    d_key: Tensor
-    d_value: Tensor
-    d_bias: Tensor
-    grad_out: Tensor | None  # With these two, the gradients are differentiated instead of the results.
-    grad_logsumexp: Tensor | None
-    mask: Tensor
-    first_key: Tensor  # The range of keys that each row sees.
-    end_key: Tensor
-    seed: Tensor
-    offset: Tensor
-    first_query: int
-    dropout_p: float
-    scale: float
-
-
+# Some rows of a call, in float32 and with one K/V head for each query head. `d_` marks the direction. With grad_out and
+# grad_logsumexp, the gradients are differentiated instead of the results. A row sees keys first_key to end_key - 1.
 _CHUNK_SCHEMA = (
     "chunk_tangents(Tensor query, Tensor key, Tensor value, Tensor bias, Tensor d_query, Tensor d_key, Tensor d_value, "
     "Tensor d_bias, Tensor? grad_out, Tensor? grad_logsumexp, Tensor mask, Tensor first_key, Tensor end_key, "
@@ -55,7 +33,7 @@ _CHUNK_SCHEMA = (
 )
 
 
-def _probabilities(c: Chunk) -> Tensor:
+def _probabilities(c: Call) -> Tensor:
     keys = torch.arange(c.key.size(2), device=c.key.device)
     visible = c.mask & (c.first_key <= keys) & (keys < c.end_key)
     scores = torch.where(visible, c.scale * c.query @ c.key.mT + c.bias, -torch.inf)
@@ -63,7 +41,7 @@ def _probabilities(c: Chunk) -> Tensor:
     return torch.where(sees_nothing, 0, torch.where(sees_nothing, 0, scores).softmax(-1))
 
 
-def _dropout_factors(c: Chunk, shape: Sequence[int]) -> Tensor | float:
+def _dropout_factors(c: Call, shape: Sequence[int]) -> Tensor | float:
     if c.dropout_p in (0, 1):
         return 1 - c.dropout_p
     return (ops.dropout_uniforms(c.query.detach(), c.seed, c.offset, shape, c.first_query) > c.dropout_p) / (
@@ -71,7 +49,7 @@ def _dropout_factors(c: Chunk, shape: Sequence[int]) -> Tensor | float:
     )
 
 
-def _product_rule(c: Chunk) -> list[Tensor]:
+def _product_rule(c: Call) -> list[Tensor]:
     """The tangents of (out, logsumexp), or of the gradients of (Q, K, V, bias)."""
     p = _probabilities(c)
     kept = _dropout_factors(c, p.shape)
@@ -96,7 +74,7 @@ def _product_rule(c: Chunk) -> list[Tensor]:
 
 def _compose(*arguments: Any) -> list[Tensor]:
     with torch._C._DisableAutocast():
-        return [tangent.contiguous() for tangent in _product_rule(Chunk(*arguments))]
+        return [tangent.contiguous() for tangent in _product_rule(Call.of(ops.chunk_tangents, arguments))]
 
 
 class Recomputed(Derivatives):
