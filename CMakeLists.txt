@@ -2,10 +2,10 @@ cmake_minimum_required(VERSION 3.25)
 project(sdpa_memeff LANGUAGES CXX)
 
 set(cuda_default ON)
-if(DEFINED ENV{SDPA_MEMEFF_CUDA})
+if(NOT "$ENV{SDPA_MEMEFF_CUDA}" STREQUAL "")
   set(cuda_default $ENV{SDPA_MEMEFF_CUDA})
 endif()
-option(SDPA_MEMEFF_CUDA "Build the CUDA kernels when torch and the toolkit allow it" ${cuda_default})
+option(SDPA_MEMEFF_CUDA "Build the CUDA kernels if torch has CUDA" ${cuda_default})
 option(SDPA_MEMEFF_INPLACE "Copy the library into python/sdpa_memeff after each build" OFF)
 set(SDPA_MEMEFF_CUDA_LIBRARY "" CACHE FILEPATH "libsdpa_memeff_cuda.a from another build, to use instead of compiling")
 

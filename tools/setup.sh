@@ -44,12 +44,32 @@ print(*(r for r in sys.argv[1:] if not importlib.util.find_spec(re.split("[<>]",
   [[ -z $missing ]] || install $missing
 }
 
+# Where no nvcc suits torch, fetches NVIDIA's compiler wheels, unless nothing here could run what they compile.
+find_nvcc() {
+  local toolkit=tools/build_backend/toolkit.py cuda wheels
+  cuda=$("$python" $toolkit lacking)
+  [[ -n $cuda ]] || return 0
+  if [[ -z ${SDPA_MEMEFF_CUDA:-}${TORCH_CUDA_ARCH_LIST:-} && ${CMAKE_ARGS:-} != *SDPA_MEMEFF_CUDA* ]] &&
+    "$python" -c 'import torch; raise SystemExit(torch.cuda.is_available())'; then
+    echo "With no GPU and no nvcc for CUDA $cuda, only the CPU kernels are built. SDPA_MEMEFF_CUDA=ON builds them all."
+    SDPA_MEMEFF_CUDA=OFF
+    return
+  fi
+  wheels=$("$python" $toolkit wheels "$cuda")
+  [[ -z $wheels ]] || install "$wheels"
+  CUDACXX=$("$python" $toolkit link "$cuda" "$build/toolkit")
+  [[ -z $CUDACXX ]] || export CUDACXX
+}
+
 build_library() {
   need 'torch>=2.11,<2.15' numpy
+  find_nvcc
   command -v ninja >/dev/null || install ninja
   printf 'cmake version 3.25.2\n%s\n' "$(cmake --version 2>/dev/null | head -1)" | sort -CV || install 'cmake>=3.25.2'
   hash -r
-  cmake -S . -B "$build/library" -G Ninja -DPython_EXECUTABLE="$python" ${CMAKE_ARGS:-}
+  # The switch is always given, or CMake would remember an OFF from an earlier run.
+  cmake -S . -B "$build/library" -G Ninja -DPython_EXECUTABLE="$python" -DSDPA_MEMEFF_CUDA="${SDPA_MEMEFF_CUDA:-ON}" \
+    ${CMAKE_ARGS:-}
   cmake --build "$build/library"
   # Also when nothing was rebuilt, since the last build may have been for another torch.
   cp --remove-destination "$build/library/libsdpa_memeff.so" python/sdpa_memeff/

@@ -1,73 +1,64 @@
-"""The build backend: scikit-build-core, building against the torch of the environment being installed into.
+"""The build backend: scikit-build-core, given the user's torch and an nvcc that suits it."""
 
-The library works only with the torch it was compiled against. pip's build isolation hides that torch, and naming torch
-as a build requirement would download another. pip isolates by environment variables alone, so the same interpreter
-sees the target environment again once they are undone.
-"""
-
+import contextlib
 import os
-import subprocess
-import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from scikit_build_core import build as scikit_build
 
+import toolkit
+import user_torch
+
 Settings = dict[str, Any] | None
 
-OLDEST_TORCH, FIRST_UNSUPPORTED_TORCH = (2, 11), (2, 15)
-TORCH_REQUIREMENT = "torch>={}.{},<{}.{}".format(*OLDEST_TORCH, *FIRST_UNSUPPORTED_TORCH)
+CUDA_OF_PYPI_TORCH = "13.0"
 
 
-def target_environment() -> dict[str, str]:
-    """The environment variables under which this interpreter sees what is installed outside the build."""
-    variables = dict(os.environ)
-    if "pip-build-env-" in variables.get("PYTHONPATH", ""):
-        del variables["PYTHONPATH"]
-        variables.pop("PYTHONNOUSERSITE", None)
-    return variables
+def lacks_nvcc(cuda: str, settings: Settings) -> bool:
+    return toolkit.lacking(cuda, " ".join(f"{key}={value}" for key, value in (settings or {}).items()))
 
 
-def target_has_torch() -> bool:
-    """Stops the installation if that torch is unsupported, because pip would go on to replace it."""
-    probe = [sys.executable, "-c", "from importlib.metadata import version; print(version('torch'))"]
-    version = subprocess.run(probe, env=target_environment(), capture_output=True, text=True).stdout.strip()
-    if version and not OLDEST_TORCH <= tuple(map(int, version.split(".")[:2])) < FIRST_UNSUPPORTED_TORCH:
-        sys.exit(f"sdpa_memeff needs {TORCH_REQUIREMENT}, and will not replace the torch {version} installed here.")
-    return bool(version)
+def torch_and_nvcc_if_missing(settings: Settings) -> list[str]:
+    """A torch is fetched only where the user is known to have none. pip then installs the same one for them."""
+    fetch_torch = user_torch.isolated_by_variables() and not user_torch.find(user_torch.user_variables())
+    cuda = CUDA_OF_PYPI_TORCH if fetch_torch else user_torch.to_build_for().cuda
+    return [user_torch.SUPPORTED] * fetch_torch + (toolkit.wheels(cuda) if cuda and lacks_nvcc(cuda, settings) else [])
 
 
-def torch_if_missing() -> list[str]:
-    """This resolves to the release that pip then installs as the run-time dependency."""
-    return [] if target_has_torch() else [TORCH_REQUIREMENT]
-
-
-def reveal_torch() -> None:
-    """Lets the Python that CMake starts import the target's torch."""
-    if target_has_torch():
-        variables = target_environment()
-        os.environ.clear()
+@contextlib.contextmanager
+def torch_and_nvcc_revealed(settings: Settings) -> Iterator[None]:
+    """Sets the environment that CMake inherits."""
+    cuda = user_torch.to_build_for().cuda
+    if user_torch.find(variables := user_torch.user_variables()):
         os.environ.update(variables)
-    os.environ.pop("SDPA_MEMEFF", None)  # That import would load the build that this one replaces.
+    os.environ.pop("SDPA_MEMEFF", None)  # CMake imports torch, which would load the build that this one replaces.
+    with tempfile.TemporaryDirectory() as folder:
+        if cuda and lacks_nvcc(cuda, settings) and (nvcc := toolkit.link(cuda, Path(folder, "toolkit"))):
+            os.environ["CUDACXX"] = str(nvcc)
+        yield
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return torch_if_missing() + scikit_build.get_requires_for_build_wheel(config_settings)
+    return torch_and_nvcc_if_missing(config_settings) + scikit_build.get_requires_for_build_wheel(config_settings)
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
-    return torch_if_missing() + scikit_build.get_requires_for_build_editable(config_settings)
+    return torch_and_nvcc_if_missing(config_settings) + scikit_build.get_requires_for_build_editable(config_settings)
 
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
-    reveal_torch()
-    return scikit_build.build_wheel(wheel_directory, config_settings, metadata_directory)
+    with torch_and_nvcc_revealed(config_settings):
+        return scikit_build.build_wheel(wheel_directory, config_settings, metadata_directory)
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    reveal_torch()
-    return scikit_build.build_editable(wheel_directory, config_settings, metadata_directory)
+    with torch_and_nvcc_revealed(config_settings):
+        return scikit_build.build_editable(wheel_directory, config_settings, metadata_directory)
 
 
 build_sdist = scikit_build.build_sdist
