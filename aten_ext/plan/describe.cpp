@@ -1,4 +1,4 @@
-// Plans as JSON, for explain(), the tests and tools/tune.
+// Plans as JSON, for explain(), the tests and `tools/benchmark tune`.
 #include <charconv>
 #include <stdexcept>
 

@@ -1,4 +1,4 @@
-// Every number in the planner that comes from measurements. tools/tune rewrites the values, so keep one to a line.
+// Every number in the planner that comes from measurements. `tools/benchmark tune` rewrites the values: keep one a line.
 // None can make a result wrong. Other GPUs use the same ones.
 #pragma once
 
