@@ -27,10 +27,11 @@ struct PortableVariant {
 
   constexpr int threads() const { return rows / 16 * 32; }
 
-  // Operands arrive in two slots. Behind them lie the block's own rows, unless chunked, and three statistics a column.
-  constexpr int slot_bytes() const { return (chunked ? rows + columns : columns) * width * element_bytes(features); }
+  // Operands arrive in two buffers. Behind them lie the block's own rows, unless chunked, and three statistics a
+  // column.
+  constexpr int buffer_bytes() const { return (chunked ? rows + columns : columns) * width * element_bytes(features); }
   constexpr int operand_bytes(Pass pass) const {
-    return 2 * slot_bytes() + (chunked ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * element_bytes(features);
+    return 2 * buffer_bytes() + (chunked ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * element_bytes(features);
   }
   constexpr int shared_bytes(Pass pass) const {
     return operand_bytes(pass) + (pass == Pass::key_gradient ? 3 * columns * 4 : 0) + kParkingBytes;

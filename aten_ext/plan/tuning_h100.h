@@ -1,5 +1,5 @@
-// Every number in the planner that comes from measurements. `tools/benchmark tune` rewrites the values: keep one a line.
-// None can make a result wrong. Other GPUs use the same ones.
+// Every number in the planner that comes from measurements. `tools/benchmark tune` rewrites the values: keep one a
+// line. None can make a result wrong. Other GPUs use the same ones.
 #pragma once
 
 namespace sdpa_memeff::plan {

@@ -22,7 +22,7 @@ struct Config {
   static constexpr bool kTransposed = kPass == Pass::key_gradient;
   static constexpr int kThreads = kVariant.threads();
   static constexpr int kBlocks = kVariant.blocks;
-  static constexpr int kSlotBytes = kVariant.slot_bytes();
+  static constexpr int kBufferBytes = kVariant.buffer_bytes();
   static constexpr int kOperandBytes = kVariant.operand_bytes(kPass);
   static constexpr int kSharedBytes = kVariant.shared_bytes(kPass);
 

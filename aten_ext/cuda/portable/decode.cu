@@ -48,12 +48,12 @@ class DecodeWarp {
   SDPA_DEVICE static typename C::Tile values() { return C::tile(2 + 2 * warp()); }
 
   SDPA_DEVICE static RowTotal& total_of(int warp, int row) {
-    return reinterpret_cast<RowTotal*>(C::slot(1 + 2 * warps()))[warp * kStrip + row];
+    return reinterpret_cast<RowTotal*>(C::buffer(1 + 2 * warps()))[warp * kStrip + row];
   }
 
   // A warp's sums take the place of its keys and values. Four successive rows start in different banks.
   SDPA_DEVICE static float* sums_of(int warp, int row, int channel) {
-    return reinterpret_cast<float*>(C::slot(1 + 2 * warp)) + row * C::kWidth + (channel ^ row % 4 * 8);
+    return reinterpret_cast<float*>(C::buffer(1 + 2 * warp)) + row * C::kWidth + (channel ^ row % 4 * 8);
   }
 
   SDPA_DEVICE static void wait_for_operand() {

@@ -1,8 +1,8 @@
 // Feeds a block's products from global memory, one step ahead of them.
 //
 // A step waits for its operands, starts the copy of the next step's, and multiplies. Its one barrier both publishes
-// what has arrived and frees the slot that the next copy fills. So each product is preceded by its fetch_ function, and
-// is handed a function that calls the following product's.
+// what has arrived and frees the buffer that the next copy fills. So each product is preceded by its fetch_ function,
+// and is handed a function that calls the following product's.
 #pragma once
 
 #include <bit>
@@ -17,8 +17,8 @@ namespace sdpa_memeff::portable {
 // Operands come in two pairs. Of each, one has the block's own rows, and the other has a tile's columns for rows.
 enum Pair { kQueryKey, kGradValue };
 
-// Unless chunked, the block's own rows stay in shared memory, and each pair has one slot to itself. Chunked, steps
-// alternate between the slots, and a product takes as many steps as its operands need.
+// Unless chunked, the block's own rows stay in shared memory, and each pair has one buffer to itself. Chunked, steps
+// alternate between the buffers, and a product takes as many steps as its operands need.
 template <class C>
 class Pipeline {
  public:
@@ -35,9 +35,9 @@ class Pipeline {
 
   template <Pair kPair, class Own>
   SDPA_DEVICE void fetch_contract(const Own& own, const Source& other, int first_channel = 0) const {
-    const int slot = slot_of(kPair);
-    if constexpr (C::kChunked) own_tile(slot).template copy_from<C::kThreads>(own, first_channel);
-    other_tile(slot).template copy_from<C::kThreads>(other, first_channel);
+    const int buffer = buffer_of(kPair);
+    if constexpr (C::kChunked) own_tile(buffer).template copy_from<C::kThreads>(own, first_channel);
+    other_tile(buffer).template copy_from<C::kThreads>(other, first_channel);
   }
 
   // Returns own * transpose(other).
@@ -47,14 +47,14 @@ class Pipeline {
     sums.clear();
     int first = 0;
     do {
-      const int slot = begin_step(kPair);
+      const int buffer = begin_step(kPair);
       if (C::kChunked && first + C::kWidth < other.channels) {
         fetch_contract<kPair>(own, other, first + C::kWidth);
       } else {
         fetch_next();
       }
       multiply([&]<Precision kPrecision>() {
-        multiply_over_channels<kPrecision, C::kTransposed>(sums, own_tile(slot), warp_row(), other_tile(slot),
+        multiply_over_channels<kPrecision, C::kTransposed>(sums, own_tile(buffer), warp_row(), other_tile(buffer),
                                                            other.channels - first);
       });
       first += C::kWidth;
@@ -66,7 +66,7 @@ class Pipeline {
   SDPA_DEVICE void fetch_accumulate(const Source& other) const {
     // In a backward pass, a tile that is not chunked is still there from contract().
     if constexpr (C::kChunked || C::kPass == Pass::forward) {
-      slice_tile(slot_of(kPair)).template copy_from<C::kThreads>(other);
+      slice_tile(buffer_of(kPair)).template copy_from<C::kThreads>(other);
     }
   }
 
@@ -76,42 +76,45 @@ class Pipeline {
                               Fetch fetch_next) {
 #pragma unroll
     for (int first = 0; first < C::kColumns; first += kSliceRows) {
-      const int slot = begin_step(kPair);
+      const int buffer = begin_step(kPair);
       if (first + kSliceRows < C::kColumns) {
         fetch_accumulate<kPair>(other.from(first + kSliceRows, 0));
       } else {
         fetch_next();
       }
       multiply([&]<Precision kPrecision>() {
-        multiply_over_rows<kPrecision>(sums, weights, first, slice_tile(slot), other.channels);
+        multiply_over_rows<kPrecision>(sums, weights, first, slice_tile(buffer), other.channels);
       });
     }
   }
 
  private:
-  static constexpr int kRowsPerSlot = C::kSlotBytes / (C::kSlice * size_of(C::kType));
-  static constexpr int kSliceRows = smaller<int>(C::kColumns, std::bit_floor<unsigned>(kRowsPerSlot));
+  static constexpr int kRowsPerBuffer = C::kBufferBytes / (C::kSlice * size_of(C::kType));
+  static constexpr int kSliceRows = smaller<int>(C::kColumns, std::bit_floor<unsigned>(kRowsPerBuffer));
 
   using OwnTile = SharedTile<C::kType, C::kRows, C::kWidth>;
   using OtherTile = SharedTile<C::kType, C::kColumns, C::kWidth>;
   using SliceTile = SharedTile<C::kType, kSliceRows, C::kSlice>;
 
   SDPA_DEVICE static uint32_t thread() { return C::kCrowded ? fresh_thread_index() : threadIdx.x; }
-  SDPA_DEVICE static unsigned char* slot_data(int slot) { return ptx::dynamic_shared_memory() + slot * C::kSlotBytes; }
-  SDPA_DEVICE static OwnTile own_tile(int slot) {
-    return {C::kChunked ? slot_data(slot) + OtherTile::kBytes : slot_data(2) + slot * OwnTile::kBytes, thread()};
+  SDPA_DEVICE static unsigned char* buffer_data(int buffer) {
+    return ptx::dynamic_shared_memory() + buffer * C::kBufferBytes;
   }
-  SDPA_DEVICE static OtherTile other_tile(int slot) { return {slot_data(slot), thread()}; }
-  SDPA_DEVICE static SliceTile slice_tile(int slot) { return {slot_data(slot), thread()}; }
-  SDPA_DEVICE int slot_of(Pair pair) const { return C::kChunked ? filling_ : pair; }
+  SDPA_DEVICE static OwnTile own_tile(int buffer) {
+    return {C::kChunked ? buffer_data(buffer) + OtherTile::kBytes : buffer_data(2) + buffer * OwnTile::kBytes,
+            thread()};
+  }
+  SDPA_DEVICE static OtherTile other_tile(int buffer) { return {buffer_data(buffer), thread()}; }
+  SDPA_DEVICE static SliceTile slice_tile(int buffer) { return {buffer_data(buffer), thread()}; }
+  SDPA_DEVICE int buffer_of(Pair pair) const { return C::kChunked ? filling_ : pair; }
 
-  // Returns the slot that holds the step's operands.
+  // Returns the buffer that holds the step's operands.
   SDPA_DEVICE int begin_step(Pair pair) {
     ptx::wait_for_copies();
     __syncthreads();
-    const int slot = slot_of(pair);
+    const int buffer = buffer_of(pair);
     filling_ ^= 1;
-    return slot;
+    return buffer;
   }
 
   template <class Function>

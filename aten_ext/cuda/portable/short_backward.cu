@@ -82,7 +82,7 @@ class ShortWarp {
   SDPA_DEVICE typename C::Tile values(int step) const { return C::tile(2 * (args_.plan.query_strips + step) + 1); }
 
   SDPA_DEVICE Square<C::kType> square(Product product, int strip, int step) const {
-    unsigned char* first = C::slot(2 * (args_.plan.query_strips + args_.plan.key_strips));
+    unsigned char* first = C::buffer(2 * (args_.plan.query_strips + args_.plan.key_strips));
     const int index = 2 * (strip * args_.plan.key_strips + step) + product;
     return {reinterpret_cast<uint32_t*>(first + index * Square<C::kType>::kBytes)};
   }

@@ -25,8 +25,8 @@ struct StripConfig {
   using Tile = SharedTile<kType, kStrip, kWidth>;
 
   // Shared memory starts with strips of Q, K, V or dO, each of which one warp fetches.
-  SDPA_DEVICE static unsigned char* slot(int index) { return ptx::dynamic_shared_memory() + index * Tile::kBytes; }
-  SDPA_DEVICE static Tile tile(int index) { return {slot(index), threadIdx.x % 32}; }
+  SDPA_DEVICE static unsigned char* buffer(int index) { return ptx::dynamic_shared_memory() + index * Tile::kBytes; }
+  SDPA_DEVICE static Tile tile(int index) { return {buffer(index), threadIdx.x % 32}; }
 };
 
 // Calls function.template operator()<StripConfig>() for a row of a table.
