@@ -67,7 +67,6 @@ std::string json(const HopperForward& plan) {
                  {"splits", plan.key_splits},
                  {"slices", plan.value_slices},
                  {"bias_summary", scores_per_row(plan.bias_summary)},
-                 {"cuts_pieces", plan.cuts_pieces},
                  {"schedule", json(plan.schedule)}});
 }
 

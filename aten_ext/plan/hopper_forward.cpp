@@ -120,10 +120,6 @@ std::optional<HopperForward> plan_hopper_forward(const Problem& problem, bool tr
       variant.can_stage_output() && !problem.varlen && plan.heads_per_item == 1 && plan.value_slices == 1;
   plan.epilogue = plan.key_splits > 1 ? Epilogue::split_k : can_stage ? Epilogue::staged : Epilogue::direct;
   plan.schedule = schedule_forward(problem, plan, target);
-
-  const int64_t keys = ceil_div<int>(key_tiles, plan.key_splits) * variant.key_tile;
-  plan.cuts_pieces = trains && variant.splits_queries() && plan.schedule.items() == plan.schedule.blocks &&
-                     keys * (problem.head_dim + problem.value_dim) <= tuning.numbers_cut_in_kernel;
   return plan;
 }
 

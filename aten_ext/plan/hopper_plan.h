@@ -17,7 +17,6 @@ struct HopperForward {
   Divisor value_slices;
   Divisor group;  // Query heads for each key head.
   BiasSummary bias_summary;
-  bool cuts_pieces;  // Each block has one item, and cuts bf16x3 pieces of its fp32 K and V itself.
   SlotOrder order;
   Schedule schedule;  // A slot's digits, the fastest first: slice, key split, sample and heads.
 };

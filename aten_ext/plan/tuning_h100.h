@@ -111,8 +111,6 @@ struct Tuning {
   double decode_wave_us = 2;
   double decode_merge_us = 2.5;
   double decode_straggle = 0.25;  // The share of its time by which a masked walk outlasts the others.
-
-  double numbers_cut_in_kernel = 16384;  // Of K and V, in a block of a small fp32 call.
 };
 // clang-format on
 

@@ -78,11 +78,6 @@ def test_fused_dq(order, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_forward_kernel_that_cuts_its_own_pieces(target):
-    passing_lines(program("kernel_check", target), CASES / "own_pieces.cases", FAMILIES["hopper"])
-
-
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("gpu", ["family=auto", "sm=86"])
 def test_strips(gpu, target):
     lines = passing_lines(program("kernel_check", target), CASES / "strips.cases", gpu)

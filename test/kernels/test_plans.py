@@ -130,10 +130,6 @@ def test_hopper_forward_plans_cover_the_call_once(plan, call, trains, row):
     assert call.h // call.kh % forward.heads_per_item == 0
     assert forward.heads_per_item == 1 or forward.heads_per_item * call.q <= forward.query_tile
     assert schedule.slots * forward.heads_per_item == call.b * call.h * forward.splits * forward.slices
-    if forward.cuts_pieces:
-        assert call.dtype == "f32"
-        assert schedule.blocks == schedule.tiles * schedule.slots
-        assert not schedule.dynamic
 
 
 @settings(max_examples=300)
@@ -275,7 +271,6 @@ def calls_in(name):
         ("block_sums", lambda plans: plans.hopper_backward.dq == "block_sum"),
         ("tall_tiles", lambda plans: plans.hopper_forward.query_tile >= 128),
         ("bias_summaries", lambda plans: plans.hopper_forward.bias_summary),
-        ("own_pieces", lambda plans: plans.hopper_forward.cuts_pieces),
     ],
 )
 def test_each_list_of_cases_reaches_the_path_that_it_is_for(plan, cases, reaches):

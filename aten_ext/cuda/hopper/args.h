@@ -5,7 +5,6 @@
 #include "cuda/hopper/tensor_map.h"
 #include "cuda/passes/grad_accum.h"
 #include "cuda/passes/merge.h"
-#include "cuda/passes/pieces.h"
 #include "cuda/passes/row_stats.h"
 #include "cuda/tile/summary.h"
 #include "plan/hopper_plan.h"
@@ -23,17 +22,12 @@ struct Inputs {
   const int* pieces;  // Of fp32 inputs, where the GPU chose between fp16x2 and bf16x3.
 };
 
-struct ForwardCuts {
-  passes::Cut tensors[2];  // K and V.
-};
-
 struct ForwardArgs {
   Inputs inputs;
   TensorMap out;  // A box of one warp's rows, for Epilogue::staged.
   ForwardParams params;
   plan::HopperForward plan;
   passes::PartialOutputs partial;  // For Epilogue::split_k.
-  ForwardCuts cuts;                // If the plan has the kernel cut its own pieces.
   passes::RowStats refined;        // For Epilogue::lse_low.
 };
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "cuda/hopper/forward_epilogue.cuh"
-#include "cuda/hopper/forward_pieces.cuh"
 #include "cuda/hopper/forward_producer.cuh"
 #include "cuda/hopper/kernel.cuh"
 #include "cuda/hopper/product.cuh"
@@ -373,9 +372,6 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
     if (args.inputs.pieces && uniform(*args.inputs.pieces) == tile::kFp16x2) {
       return run_forward_block<typename Block::Fp16x2>(args);
     }
-  }
-  if constexpr (Block::kSplitsQueries) {
-    if (args.plan.cuts_pieces) cut_own_pieces<Block>(args);
   }
   run_forward_block<Block>(args);
 }

@@ -31,10 +31,6 @@ Operands Operands::for_forward(const ForwardParams& params, const plan::HopperFo
   if (problem.dtype != DType::f32) return operands;
   const plan::ForwardVariant& variant = plan::kForwardVariants[plan.variant];
   auto& [key, value, query, _] = operands.tensors_;
-  if (plan.cuts_pieces) {
-    operands.cuts_ = {{passes::make_room_for_pieces(key, context), passes::make_room_for_pieces(value, context)}};
-    return operands;
-  }
   if (plan.arithmetic == plan::Arithmetic::fp16x2_if_accurate) {
     operands.piece_count_ =
         passes::split_fp16x2_if_accurate({query, key, value, problem.score.scale, variant.splits_queries()}, context);

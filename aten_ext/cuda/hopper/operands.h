@@ -5,12 +5,13 @@
 
 #include "cuda/context.h"
 #include "cuda/hopper/args.h"
+#include "cuda/passes/rows.h"
 
 namespace sdpa_memeff::hopper {
 
 class Operands {
  public:
-  // In fp32, these launch the passes that split the inputs, unless the plan leaves that to the kernel.
+  // In fp32, these launch the passes that split the inputs.
   static Operands for_forward(const ForwardParams& params, const plan::HopperForward& plan,
                               const cuda::Context& context);
   static Operands for_backward(const BackwardParams& params, const cuda::Context& context);
@@ -22,7 +23,6 @@ class Operands {
   TensorMap whole_query(Box box) const;  // In fp32, for a kernel that splits it.
 
   const int* piece_count() const { return piece_count_; }  // See Inputs::pieces.
-  const ForwardCuts& cuts() const { return cuts_; }
 
  private:
   Operands(const Problem& problem, const RowView& grad_out);
@@ -33,7 +33,6 @@ class Operands {
   const Problem& problem_;
   std::array<passes::RowTensor, 4> tensors_;
   const int* piece_count_ = nullptr;
-  ForwardCuts cuts_{};
 };
 
 // A bias or its gradient.

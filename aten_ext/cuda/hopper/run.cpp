@@ -71,10 +71,7 @@ ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForwa
                               .whole_query = variant.splits_queries(),
                               .bias_summary = plan.bias_summary,
                               .counter_to_clear = plan.schedule.dynamic ? context.scratch<int>(1) : nullptr};
-  return {.inputs = prepare_inputs(params.problem, operands, request, context),
-          .params = params,
-          .plan = plan,
-          .cuts = operands.cuts()};
+  return {.inputs = prepare_inputs(params.problem, operands, request, context), .params = params, .plan = plan};
 }
 
 // Runs the forward kernel again on the tiles that hold a large logsumexp. Usually there is none, and the kernel ends at

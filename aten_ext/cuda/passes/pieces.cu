@@ -1,11 +1,64 @@
 #include "cuda/passes/pass.cuh"
-#include "cuda/passes/pieces.cuh"
+#include "cuda/passes/pieces.h"
 
 namespace sdpa_memeff::passes {
 namespace {
 
 using tile::kBf16x3;
 using tile::kFp16x2;
+
+// A tensor and the place for its pieces. Piece p of head h is head p * heads + h there. A broadcast axis is cut once,
+// and has size 1.
+struct Cut {
+  static constexpr int kChannelStep = 8;  // Rows of pieces are padded with zeros to a multiple of this.
+
+  RowTensor from;
+  RowView to;
+};
+
+// The channels of a row that make one 16-byte store for each piece.
+struct Octet {
+  static constexpr int kCount = Cut::kChannelStep;
+
+  struct Place {
+    int64_t batch;
+    int head;
+    int row;
+    int channel;
+  };
+
+  float values[kCount];
+
+  // Zeros past the end of the tensor's rows or channels.
+  SDPA_DEVICE static Octet load(const RowTensor& from, const Place& at) {
+    using Chunk = tile::Chunk<DType::f32>;
+    Octet octet;
+#pragma unroll
+    for (int first = 0; first < kCount; first += Chunk::kCount) {
+      const int channel = at.channel + first;
+      const bool exists = at.row < from.rows && channel < from.channels;
+      const Chunk chunk = exists ? Chunk::load(from.view.row<float>(at.batch, at.head, at.row) + channel) : Chunk{};
+#pragma unroll
+      for (int i = 0; i < Chunk::kCount; ++i) octet.values[first + i] = chunk.values[i];
+    }
+    return octet;
+  }
+
+  template <int kPieces>
+  SDPA_DEVICE void store_pieces(const Cut& cut, const Place& at) const {
+    float rest[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rest[i] = values[i] * (kPieces == tile::kFp16x2 ? tile::kFp16InputScale : 1);
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      uint32_t pairs[kCount / 2];
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) pairs[i / 2] = tile::take_piece<DType::f32, kPieces>(rest[i], rest[i + 1]);
+      uint16_t* to = cut.to.row<uint16_t>(at.batch, int64_t{piece} * cut.from.heads + at.head, at.row) + at.channel;
+      *reinterpret_cast<uint4*>(to) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    }
+  }
+};
 
 constexpr int kMostTensors = 4;
 constexpr int kPatch = Octet::kCount;  // A thread takes so many channels of so many rows.
@@ -122,6 +175,16 @@ RowTensor without_broadcast(RowTensor tensor) {
   return tensor;
 }
 
+// Replaces a tensor with scratch memory for its pieces.
+Cut make_room_for_pieces(RowTensor& tensor, const cuda::Context& context) {
+  const RowTensor from = tensor = without_broadcast(tensor);
+  const int64_t row_size = round_up(from.channels, Cut::kChannelStep), head_size = from.rows * row_size;
+  const int64_t sample_size = kBf16x3 * (from.heads * head_size);
+  tensor.view = {context.scratch<uint16_t>(from.batch * sample_size), from.batch > 1 ? sample_size : 0, head_size,
+                 row_size};
+  return {from, tensor.view};
+}
+
 void add_job(SplitArgs& args, RowTensor& tensor, bool stays, Window window, const cuda::Context& context) {
   const Cut cut = stays ? Cut{without_broadcast(tensor)} : make_room_for_pieces(tensor, context);
   const RowTensor& from = cut.from;
@@ -133,15 +196,6 @@ void add_job(SplitArgs& args, RowTensor& tensor, bool stays, Window window, cons
 }
 
 }  // namespace
-
-Cut make_room_for_pieces(RowTensor& tensor, const cuda::Context& context) {
-  const RowTensor from = tensor = without_broadcast(tensor);
-  const int64_t row_size = round_up(from.channels, Cut::kChannelStep), head_size = from.rows * row_size;
-  const int64_t sample_size = kBf16x3 * (from.heads * head_size);
-  tensor.view = {context.scratch<uint16_t>(from.batch * sample_size), from.batch > 1 ? sample_size : 0, head_size,
-                 row_size};
-  return {from, tensor.view};
-}
 
 void split_bf16x3(std::span<RowTensor> tensors, const cuda::Context& context) {
   SplitArgs args{};

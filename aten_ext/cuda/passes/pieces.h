@@ -8,18 +8,6 @@
 
 namespace sdpa_memeff::passes {
 
-// A tensor and the place for its pieces. Piece p of head h is head p * heads + h there. A broadcast axis is cut once,
-// and has size 1.
-struct Cut {
-  static constexpr int kChannelStep = 8;  // Rows of pieces are padded with zeros to a multiple of this.
-
-  RowTensor from;
-  RowView to;
-};
-
-// Replaces a tensor with scratch memory for its pieces, which the caller must have cut.
-Cut make_room_for_pieces(RowTensor& tensor, const cuda::Context& context);
-
 // Replaces each of up to four tensors with its bf16x3 pieces.
 void split_bf16x3(std::span<RowTensor> tensors, const cuda::Context& context);
 
