@@ -118,7 +118,7 @@ def read_kernels(cuobjdump: Path, file: Path) -> Iterator[tuple[str, Kernel]]:
         output_of(cuobjdump, "--extract-elf", "all", file.resolve(), folder=folder)
         for listing in pool.map(disassemble, sorted(Path(folder).iterdir())):
             header, *kernels = listing.split("\t.section\t.text.")
-            architecture = re.findall(r"sm_\d+", header.lower())[0]
+            architecture = re.findall(r"sm_?\d+", header.lower())[0]
             yield from ((architecture, Kernel(kernel)) for kernel in kernels)
 
 

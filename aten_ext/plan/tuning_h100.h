@@ -104,7 +104,7 @@ struct Tuning {
   // ---- The portable kernels.
   double tiles_per_split = 4;  // The fewest that repay a block's start and its partial sums.
   double short_backward_warps = 12;  // That a multiprocessor surely holds at once.
-  double decode_steps_per_warp = 4;  // Longer walks get more warps, since a mask may make them uneven.
+  double decode_steps_per_warp = 8;  // Longer walks get more warps, since a mask may make them uneven.
   double decode_bytes_per_us = 23000;  // For each multiprocessor.
   double decode_step_us = 1.2;  // With the memory to itself.
   double decode_step_us_fp32 = 3;
