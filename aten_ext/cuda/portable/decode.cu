@@ -100,7 +100,7 @@ class DecodeWarp {
       if (next >= 0) keys().template copy_from<32>(key_rows.from(next * kStrip, 0));
       ptx::end_copy_group();
 
-      if (step >= 0) direct.finish(scores);
+      if (step >= 0) direct.finish_ignoring_hidden_nan(scores);
       // Hidden keys may be unwritten slots of a cache, whose NaN would survive a weight of 0.
       if (step >= 0 && any_differs(scores, -INFINITY)) {
         softmax_.step(scores, 1.f);

@@ -41,9 +41,15 @@ class DirectScores {
   // Afterwards each element is its score, which is -inf where the key is hidden.
   SDPA_DEVICE void finish(tile::Accumulator<kKeys>& scores) const {
     tile::to_scores(scores, problem_.score, bias_);
+    visible_.select(scores, -INFINITY);
+  }
+
+  // The same, also where a bias of -inf hides a key whose product is NaN.
+  SDPA_DEVICE void finish_ignoring_hidden_nan(tile::Accumulator<kKeys>& scores) const {
+    tile::to_scores(scores, problem_.score, bias_);
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) {
-      if (!visible_[i] || bias_[i] == -INFINITY) scores[i] = -INFINITY;  // Even where the product is NaN.
+      if (!visible_[i] || bias_[i] == -INFINITY) scores[i] = -INFINITY;
     }
   }
 
