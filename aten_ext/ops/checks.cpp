@@ -248,6 +248,14 @@ at::SymDimVector check_user_call(const UserCall& call) {
 }
 
 at::SymDimVector check_unfolded_call(const Call& call, bool enable_gqa) {
+  // Released programs may catch the three ValueErrors here, which are RuntimeErrors in F.scaled_dot_product_attention.
+  c10::SymInt heads = broadcast_size(call.query, -3);
+  for (const at::Tensor* tensor : {&call.key, &call.value}) {
+    const c10::SymInt own = broadcast_size(*tensor, -3);
+    if (same(heads, 1)) heads = own;
+    TORCH_CHECK_VALUE(enable_gqa || same(own, 1) || expect_same(own, heads), "sdpa_memeff: an input with ", own,
+                      " heads beside one with ", heads, " needs enable_gqa=True");
+  }
   const at::SymDimVector leading = check_user_call(
       {call.query, call.key, call.value, kUndefined, call.dropout_p, /*is_causal=*/false, call.scale, enable_gqa});
   at::SymDimVector scores = leading;
@@ -256,6 +264,13 @@ at::SymDimVector check_unfolded_call(const Call& call, bool enable_gqa) {
     if (!tensor->defined()) continue;
     check_storage_if_plain(name, *tensor);
     check_device(name, *tensor, call.query);
+    TORCH_CHECK_VALUE(tensor->dim() <= std::ssize(scores), "sdpa_memeff: ", name, " has ", tensor->dim(),
+                      " dimensions, but the scores have only ", scores.size());
+    for (int64_t dim = -tensor->dim(); dim < -4; ++dim) {
+      const c10::SymInt size = tensor->sym_size(dim), batch = scores.end()[dim];
+      TORCH_CHECK_VALUE(same(size, 1) || expect_same(size, batch), "sdpa_memeff: ", name, " of shape ",
+                        tensor->sym_sizes(), " does not broadcast to a batch of ", batch);
+    }
     check_fits_scores(name, tensor->sym_sizes(), scores);
   }
   return leading;

@@ -96,7 +96,7 @@ def test_explain_follows_a_mask_objects_call_through_its_copies_and_errors():
     blocks = masks.block_diagonal([20, 4])
     assert explain(Q[:1], Q[:1], Q[:1], blocks).copies == explain(Q[0, 0], Q[0, 0], Q[0, 0], blocks).copies == ()
     assert explain(Q, Q, Q, blocks).copies[0] == "query is copied to bring it to shape [1, 4, 48, 8]"
-    with pytest.raises(RuntimeError, match="pass enable_gqa=True"):
+    with pytest.raises(ValueError, match="needs enable_gqa=True"):
         explain(Q, Q[:, :2], Q[:, :2], blocks)
     with pytest.raises(ValueError, match="lengths add up to 20"):
         explain(Q, Q, Q, masks.block_diagonal([20]))

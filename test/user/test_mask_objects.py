@@ -158,7 +158,7 @@ Q = torch.zeros(1, 4, 6, 8)
         (lambda: masks.block_diagonal([1, 2], [3]), ValueError, "lengths has 2 sequences, but key_lengths has 1"),
         (lambda: sdpa(Q, Q, Q, masks.block_diagonal([2, 3])), ValueError, "add up to 5 queries .* there are 6 queries"),
         (lambda: sdpa(Q, Q, Q, masks.causal(), is_causal=True), ValueError, "is_causal must be False"),
-        (lambda: sdpa(Q, Q[:, :2], Q[:, :2], masks.causal()), RuntimeError, "pass enable_gqa=True"),
+        (lambda: sdpa(Q, Q[:, :2], Q[:, :2], masks.causal()), ValueError, "needs enable_gqa=True"),
         (lambda: torch.add(Q, masks.causal()), TypeError, "materialize"),
     ],
 )
