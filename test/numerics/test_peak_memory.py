@@ -37,7 +37,7 @@ def test_expanded_misaligned_mask_is_never_materialised(make):
 
 def test_bool_mask_is_not_converted(make):
     step = training_step(*make.qkv(1, 1, 4096, 4096, 16), make.coin(4096, 4096))
-    assert peak_mebibytes(make.device, step) < 12  # As bf16 it would take 32.
+    assert peak_mebibytes(make.device, step) < 12 + 2  # The bits saved for backward take 2; bf16 would take 32.
 
 
 def test_gradient_of_a_broadcast_bias_stays_small(make):

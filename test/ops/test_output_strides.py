@@ -63,7 +63,8 @@ def calls(make, layout, dtype, queries):
     yield "one K/V head", qkv(key_heads=1), {}
     q, k, v = qkv()
     yield "one query head", (layout(2, 1, queries, 32, dtype=dtype, device=make.device), k, v), {}
-    yield "strided channels", (q.mT.contiguous().mT, k, v), {}
+    if queries > 1:  # A lone row would have a stride of 1, which PyTorch's efficient backend accepts and then fails on.
+        yield "strided channels", (q.mT.contiguous().mT, k, v), {}
     yield "2-D", [t[0, 0] for t in qkv()], {}
     yield "3-D", [t[0] for t in qkv()], {}
     yield "3-D, grouped", [t[0] for t in qkv(key_heads=2)], {"enable_gqa": True}

@@ -41,8 +41,10 @@ def test_aot_inductor_runs_our_kernels(make, tmp_path):
     assert sdpa_memeff._ops.launches()[0] - before == 2
 
 
+# As an option of torch.compile, PyTorch has half forgotten it by the time it compiles a backward pass for a GPU.
+@torch._inductor.config.patch(cpp_wrapper=True)
 def test_the_cpp_wrapper_trains_on_our_kernels(make):
-    compiled = torch.compile(BothWaysIn(), fullgraph=True, options={"cpp_wrapper": True})
+    compiled = torch.compile(BothWaysIn(), fullgraph=True)
     before = sdpa_memeff._ops.launches()
     check(*example(make), run=compiled, reference=reference)
     assert sdpa_memeff._ops.launches() == (before[0] + 2, before[1] + 2)

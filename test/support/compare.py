@@ -42,10 +42,11 @@ def _rms(tensor, dim=None):
     return tensor.square().mean(dim).sqrt()
 
 
-def measure(got, want, floor=0.0, worst_rows=1):
+def measure(got, want, floor=0.0, worst_rows=1, may_cancel=False):
     """`floor` stands in for the size of an exact result that is smaller, as 1 does for one that is zero.
 
-    The peak and the row's error are each averaged over so many `worst_rows`.
+    The peak and the row's error are each averaged over so many `worst_rows`. A row whose terms `may_cancel` can
+    come out far smaller than they are, so its neighbours stand in for their size.
     """
     assert got.shape == want.shape, f"shape {tuple(got.shape)}, expected {tuple(want.shape)}"
     got, want = (torch.atleast_2d(t.detach()).flatten(0, -2) for t in (got, want.double()))
@@ -60,6 +61,8 @@ def measure(got, want, floor=0.0, worst_rows=1):
     median_row = size(row_sizes.where(row_sizes > 0, torch.nan).nanmedian())
     rms = _rms(error) / size(_rms(row_sizes))
     peak = _rms(worst(error.abs().amax(-1))) / size(want.abs().amax())
+    if may_cancel:
+        row_sizes = F.max_pool1d(row_sizes[None], 5, stride=1, padding=2)[0]
     row = worst(_rms(error, -1) / row_sizes.maximum(median_row)).mean()
     return Error(*torch.stack([rms, peak, row]).tolist())
 
@@ -74,7 +77,8 @@ def _where_worst(got, want):
 
 
 def _complaint(name, got, want, limit, floor, worst_rows=1):
-    error = measure(got, want, floor, worst_rows)
+    may_cancel = worst_rows == 1 and (name in CANCELLING or want.shape[-1:] == (1,))
+    error = measure(got, want, floor, worst_rows, may_cancel)
     return "" if error.within(limit) else f"{name}: {error}, allowed {limit}; {_where_worst(got, want)}"
 
 
