@@ -103,7 +103,8 @@ def assert_same(program, call, device):
     if stock.error:  # Section "Errors": we may take a call that PyTorch refuses.
         return ours.ours
 
-    assert {name: _form(t) for name, t in ours.tensors.items()} == {name: _form(t) for name, t in stock.tensors.items()}
+    our_forms, stock_forms = ({name: _form(t) for name, t in seen.tensors.items()} for seen in (ours, stock))
+    assert our_forms == stock_forms, f"{our_forms}, but PyTorch gives {stock_forms}"
     if call.dropout_p and ours.ours:
         _assert_one_dropout_mask(ours)
     elif ours.ours and (call.empty_rows or call.mask == "fp32"):  # PyTorch's backends disagree, and math is right.

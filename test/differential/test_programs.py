@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 
 import pytest
+import torch._inductor.config
 import torch.distributed as dist
 import wrappers
 from drawn_calls import MISTAKES, Call, calls
@@ -55,6 +56,7 @@ def test_traced_programs(device, program):
 
 
 @pytest.mark.gpu
+@torch._inductor.config.patch(shape_padding=False)  # Which pads the math backend's output if a timing says so.
 def test_inductor(device):
     assert_same_on_drawn_calls(partial(wrappers.compiled, backend="inductor"), calls(), device, 6)
 
