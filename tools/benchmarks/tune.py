@@ -48,7 +48,7 @@ def plan_of(trial: Trial) -> _ops.Explanation:
 
 def gpu_ms(trial: Trial, settings: Sequence[Setting]) -> list[float]:
     """The GPU's time alone under each setting, taking turns."""
-    marks = []
+    marks: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
     for _, setting in itertools.product(range(1 + TURNS), settings):
         setting()
         torch.cuda._sleep(HEAD_START_CYCLES)
