@@ -1,6 +1,7 @@
 #include "cpu/gradient_tile.h"
 
 #include <array>
+#include <cfloat>
 #include <numeric>
 
 namespace sdpa_memeff::cpu {
@@ -56,7 +57,14 @@ class SummaryWorker {
     }
     for (int row = 0; row < queries.count; ++row) {
       RowSummary& summary = summaries[row];
-      if (lost_its_sum(summary)) summary.factor = std::exp2(-low_part(summary.shift, softmax[row].total));
+      // Context parallelism passes the logsumexp over more keys than this call has. That one has to stand.
+      const RowTotal& total = softmax[row].total;
+      const bool is_ours =
+          std::abs(finish_row(total, problem_, -INFINITY).logsumexp / summary.shift - 1) <= 2 * FLT_EPSILON;
+      if (lost_its_sum(summary) && is_ours) {
+        summary.shift = total.max;
+        summary.factor = 1 / total.sum;
+      }
     }
   }
 

@@ -47,6 +47,7 @@ void run(const plan::BackwardPlan& plan, const BackwardParams& params, const Con
     if (plan.hopper) hopper::run(*plan.hopper, plan.hopper_refine_lse, params, context);
   }
   if (plan.portable) portable::run(*plan.portable, params, context);
+  if (params.problem.varlen.unverified) passes::mark_overlong_sequences(params, context);
 }
 
 }  // namespace sdpa_memeff::cuda

@@ -6,7 +6,8 @@
 
 namespace sdpa_memeff::passes {
 
-// After a forward pass: fills the output of each sequence that the kernels had to cut short with NaN.
+// After a pass: fills the results of each sequence that the kernels had to cut short with NaN.
 void mark_overlong_sequences(const ForwardParams& params, const cuda::Context& context);
+void mark_overlong_sequences(const BackwardParams& params, const cuda::Context& context);
 
 }  // namespace sdpa_memeff::passes

@@ -307,6 +307,10 @@ void Call::forward() {
 }
 
 void Call::backward() {
+  for (const char* name : {"dq", "dk", "dv"}) {
+    if (results.contains(name) && std::ranges::any_of(samples_, &Sample::overlong))
+      results.at(name).fill([](Index) { return 0.f; });
+  }
   // Scores that belong to no sequence are the caller's to zero.
   if (case_.packed() && results.contains("dbias")) results.at("dbias").fill([](Index) { return 0.f; });
   cuda::run(plan::plan_backward(params_, target()), params_,

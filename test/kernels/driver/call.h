@@ -16,7 +16,7 @@ namespace sdpa_memeff::check {
 struct Sample {
   int batch;  // The index in the first dimension of Q, K and V.
   int query_start, key_start, queries, keys;
-  bool overlong = false;  // Longer than the call allows for. Its output must be NaN, and its other results are void.
+  bool overlong = false;  // Longer than the call allows for. Its output and its rows of gradients must be NaN.
 };
 std::vector<Sample> samples_of(const Case& c);
 

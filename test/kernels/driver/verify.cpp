@@ -75,7 +75,7 @@ void compare(const Case& c, const std::string& name, const Array& actual, Refere
                            max_limit, low[0], high[0], low[1], high[1], low[2], high[2], low[3], high[3]);
 }
 
-// Checks that the output of each overlong sequence is NaN, and replaces its other results with those expected.
+// Checks that the rows of each overlong sequence are NaN, and replaces its results with those expected.
 void settle_overlong(const Case& c, const std::string& name, Array& actual, const Array& exact, Verdict& verdict) {
   const std::vector<Sample> samples = samples_of(c);
   for (int b = 0; b < c.batch; ++b) {
@@ -90,8 +90,8 @@ void settle_overlong(const Case& c, const std::string& name, Array& actual, cons
       numbers += !std::isnan(actual[i]);
       actual[i] = exact[i];
     });
-    if (name == "out" && numbers)
-      verdict.faults += format("\n  %ld outputs of overlong sequence %d are not NaN", numbers, b);
+    if (name != "lse" && name != "dbias" && numbers)
+      verdict.faults += format("\n  %ld elements of %s in overlong sequence %d are not NaN", numbers, name.c_str(), b);
   }
 }
 
