@@ -1,6 +1,7 @@
 // Our kernels, derivatives and meta kernels for PyTorch's efficient attention ops. These can be reached without the
 // shim, so they take any strides.
 #include <ATen/ops/empty_like.h>
+#include <torch/csrc/autograd/function.h>
 
 #include "ops/efficient_op.h"
 #include "ops/launch.h"
@@ -47,13 +48,26 @@ FourTensors empty_low_level_gradients(const EfficientOp& op, const at::Tensor& g
   return {all.select(2, 0), all.select(2, 1), all.select(2, 2), grad_bias};
 }
 
+// An output with its heads outside its rows stands in for math's, or for flash's or cuDNN's on inputs of that layout,
+// and their gradients are contiguous. Only PyTorch's own autograd node may get those: a graph expects the meta's.
+bool wants_contiguous_gradients(const at::Tensor& out) {
+  if (out.dim() != 4 || out.stride(1) < out.stride(2) || under_mode()) return false;
+  const auto node = torch::autograd::get_current_node();
+  return node && node->name() == "ScaledDotProductEfficientAttentionBackward0";
+}
+
 FourTensors efficient_backward(const EfficientOp& op) {
   if (!op.tensor("grad_out_").defined()) return {};
   const Call call = op.call();
   const BackwardInputs inputs = op.backward_inputs();
   // The meta promises dQ, dK and dV whatever is needed, and context parallelism adds up all three.
   const bool top_level = !op.is_low_level();
-  FourTensors results = empty_gradients(call, {top_level, top_level, top_level, inputs.needed[3]});
+  const bool contiguous = top_level && wants_contiguous_gradients(inputs.out), by_rows = top_level && !contiguous;
+  FourTensors results = empty_gradients(call, {by_rows, by_rows, by_rows, inputs.needed[3]});
+  if (contiguous) {
+    const auto like = [](const at::Tensor& t) { return at::empty_like(t, at::MemoryFormat::Contiguous); };
+    results = {like(call.query), like(call.key), like(call.value), results[3]};
+  }
   if (!top_level) results = empty_low_level_gradients(op, results[3]);
   FourTensors computed = op.swap_layout(results);
   for (size_t place = 0; place < computed.size(); ++place) {

@@ -66,7 +66,8 @@ void attend_op(const c10::OperatorHandle& op, c10::Stack* stack) {
     for (size_t added = axes; added < 2; ++added) result = result.squeeze(0);
     if (is_contiguous) result = result.contiguous();
   }
-  if (options.wants_logsumexp) results[1] = results[1].squeeze(-1);
+  // A copy, because the backward pass reads the original, whose rows are padded.
+  if (options.wants_logsumexp) results[1] = results[1].squeeze(-1).clone(at::MemoryFormat::Contiguous);
   give_results(arguments, *stack, c10::List<at::Tensor>(at::TensorList(results)));
 }
 

@@ -180,3 +180,19 @@ def test_export_takes_one_dynamic_length_for_queries_and_keys(make):
                 with our_kernels():
                     out = module(*tensors)
                 assert_close(out, textbook(*(t.double() for t in tensors[:3]), tensors[3]).flatten())
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.25])
+def test_contiguous_inputs_get_contiguous_gradients(make, dropout_p):
+    """A custom function's backward may view() them. Grouped heads in fp32 go to PyTorch's math backend."""
+    tensors = [t.contiguous().requires_grad_() for t in make.qkv(2, 4, 20, 24, 32, FP32, key_heads=2, value_dim=16)]
+
+    def gradients():
+        return torch.autograd.grad(sdpa(*tensors, dropout_p=dropout_p, enable_gqa=True).sum(), tensors)
+
+    stock = gradients()
+    with sdpa_memeff.enabled(), our_kernels(backward=True):
+        ours = gradients()
+    assert all(gradient.is_contiguous() for gradient in (stock[0], stock[2], *ours))
+    for own, theirs in zip(ours, stock) if dropout_p == 0 else ():
+        assert_close(own, theirs)

@@ -269,3 +269,15 @@ def test_pytorchs_mask_object_is_not_read_as_a_tensor():
         attention(Q, Q, Q, bias=causal_upper_left(6, 6))
     with pytest.raises(TypeError, match="masks.causal"):
         explain(Q, Q, Q, causal_upper_left(6, 6))
+
+
+@pytest.mark.parametrize("length", [50, 64])
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_logsumexp_is_contiguous_and_the_callers_to_change(make, length, packed):
+    q, k, v = (t.requires_grad_() for t in make.qkv(2, 4, length, length, 16, torch.float32))
+    mask = masks.block_diagonal([20, length - 20]) if packed else None
+    out, logsumexp = attention(q, k, v, mask=mask, return_logsumexp=True)
+    assert logsumexp.is_contiguous()
+    logsumexp -= 1
+    (expected,) = torch.autograd.grad(attention(q, k, v, mask=mask).sum(), v)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), v)[0], expected)
