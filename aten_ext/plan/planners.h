@@ -54,10 +54,11 @@ Grid grid_of_strips(const Problem& problem);
 std::optional<int> choose_backward_variant(const Problem& problem, const Target& target);
 
 // A backward pass needs bf16x3 for the range of its gradients, and must find the very scores that made the output.
+// Dropout needs it too: once a row has lost its dominant key, it is made of weights too small for fp16 pieces.
 inline Arithmetic hopper_arithmetic(const Problem& problem, bool trains, const Target& target) {
   if (problem.dtype != DType::f32) return Arithmetic::native;
   if (target.allow_tf32) return Arithmetic::bf16x2;
-  return trains ? Arithmetic::bf16x3 : Arithmetic::fp16x2_if_accurate;
+  return trains || problem.dropout ? Arithmetic::bf16x3 : Arithmetic::fp16x2_if_accurate;
 }
 
 inline bool may_skip_tiles(const Problem& problem) { return problem.mask || problem.band.bounded() || problem.varlen; }

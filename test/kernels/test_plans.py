@@ -213,6 +213,11 @@ def test_both_passes_of_a_float32_call_round_alike_whatever_their_batches(plan, 
         assert alone.forward.chunked == together.forward.chunked == hopper.chunked
 
 
+@pytest.mark.parametrize(("dropout", "arithmetic"), [(0, "fp16x2_if_accurate"), (0.1, "bf16x3")])
+def test_float32_inference_with_dropout_keeps_its_smallest_weights(plan, dropout, arithmetic):
+    assert plan(SimpleNamespace(dtype="f32", b=4, h=8, q=1024, lse=0, dropout=dropout)).forward.arithmetic == arithmetic
+
+
 @pytest.mark.parametrize("lacking", [{"bias": "normal", "bias_offset": 1}, {"bias": "normal", "bias_dtype": "f32"}])
 def test_a_kernel_that_lacks_a_feature_declines_the_call_even_if_forced(plan, lacking):
     call = SimpleNamespace(b=4, h=8, q=1024, kernel="hopper_forward")
