@@ -37,6 +37,11 @@ class Precision:
         squares = values.square()
         return squares * (torch.finfo(self.dtype).eps ** 2 / 12) + squares.clamp_(max=(underflow * gain) ** 2)
 
+    def storing(self, values: Tensor, variance: Tensor) -> Tensor:
+        """Of the last rounding. However small a result is, its earlier errors can carry it to fp16's first step."""
+        step = 2.0**-24 if self.dtype == torch.float16 else 0.0
+        return self.rounding(values) + (variance > 0) * (step**2 / 12)
+
     def dot(self, a: Tensor, b: Tensor) -> Exact:
         """a @ b.mT over the channels. Tensor cores truncate as they add, so the error grows with their number."""
         value, unit = a @ b.mT, _FP32 * (8 + a.size(-1) / 4) + self.operand
@@ -99,7 +104,7 @@ class Reference:
             self._add_chunk(chunk)
         for name, (value, variance) in self.results.items():
             if name != "lse":
-                variance += self.precision.rounding(value)
+                variance += self.precision.storing(value, variance)
         return self.results
 
     # The heads that share K and V are stacked along the queries, as [samples, key heads, group * queries, columns].
