@@ -77,7 +77,7 @@ def _where_worst(got, want):
 
 
 def _complaint(name, got, want, limit, floor, worst_rows=1):
-    may_cancel = worst_rows == 1 and (name in CANCELLING or want.shape[-1:] == (1,))
+    may_cancel = worst_rows == 1 and name in CANCELLING
     error = measure(got, want, floor, worst_rows, may_cancel)
     return "" if error.within(limit) else f"{name}: {error}, allowed {limit}; {_where_worst(got, want)}"
 
@@ -126,8 +126,10 @@ def switched_off():
             sdpa_memeff.enable()
 
 
-def _fixed_limit(name, dtype):
+def _fixed_limit(name, dtype, channels):
     limit = TOLERANCE[dtype]
+    if channels == 1:  # Such a row averages nothing, and is as unsteady as a peak.
+        limit = limit._replace(row=max(limit.row, limit.peak))
     return limit._replace(row=limit.row * ROOM_FOR_CANCELLING) if name in CANCELLING else limit
 
 
@@ -159,7 +161,10 @@ def check(
         results = differentiate(run, tensors, grads, grad_outs, **options)
     assert results["out"].dtype == q.dtype
 
-    limits, rows = {name: _fixed_limit(name, q.dtype) for name in exact}, 1
+    limits, rows = (
+        {name: _fixed_limit(name, q.dtype, want.size(-1) if want.dim() else 1) for name, want in exact.items()},
+        1,
+    )
     if peer:
         limits, rows = _peer_limits(peer, tensors, grads, grad_outs, exact, floor, options), ROWS_BESIDE_A_PEER
     complaints = [_complaint(name, results[name], want, limits[name], floor, rows) for name, want in exact.items()]
