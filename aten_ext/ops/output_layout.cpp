@@ -82,7 +82,7 @@ std::optional<OutputLayout> OutputLayout::of_stock(const UserCall& call, c10::Sy
     if (!common) common = std::move(layout);
     if (verdict == Verdict::accepts) return common;
   }
-  const auto accepts = [&](StockBackend backend, bool trains) { return stock_accepts(call, backend, trains); };
+  const auto accepts = [&](StockBackend backend, bool) { return stock_accepts(call, backend); };
   const StockBackend choice = plan::stock_choice(order, accepts, call.may_need_gradients());
   return choice == none ? std::nullopt : std::optional(layout_of(choice));
 }

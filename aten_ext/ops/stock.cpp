@@ -136,14 +136,16 @@ Verdict foresee(const UserCall& call, StockBackend backend) {
   return surely_accepts(call, backend) ? Verdict::accepts : Verdict::unknown;
 }
 
-bool stock_accepts(const UserCall& call, StockBackend backend, bool trains) {
+bool stock_accepts(const UserCall& call, StockBackend backend, std::optional<bool> if_training) {
   if (const Verdict verdict = foresee(call, backend); verdict != Verdict::unknown) return verdict == Verdict::accepts;
   const Backend& device = backend_for(call.query.device());
   const bool adds_batch = is_given_a_batch(call);
-  if (call.dropout_p == 0 && !adds_batch) return device.stock_accepts(backend, call);
+  const bool supposes = if_training && call.dropout_p > 0;
+  if (!supposes && !adds_batch) return device.stock_accepts(backend, call);
 
+  const bool trains = if_training.value_or(call.may_need_gradients());
   const at::AutoGradMode grad_mode(trains);
-  const bool mask_trains = call.mask.defined() && (call.dropout_p > 0 ? trains : call.mask.requires_grad());
+  const bool mask_trains = call.mask.defined() && (supposes ? trains : call.mask.requires_grad());
   const at::Tensor query = stand_in(call.query, 4, trains), key = stand_in(call.key, 4, false),
                    value = stand_in(call.value, 4, false), mask = stand_in(call.mask, adds_batch ? 4 : 0, mask_trains);
   return device.stock_accepts(backend,

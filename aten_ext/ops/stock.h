@@ -29,6 +29,6 @@ Verdict foresee(const UserCall& call, StockBackend backend);
 
 // Whether the backend is switched on and would accept the call, if gradients were needed or if they were not. For a
 // call without dropout, `trains` must be what the call itself says.
-bool stock_accepts(const UserCall& call, StockBackend backend, bool trains);
+bool stock_accepts(const UserCall& call, StockBackend backend, std::optional<bool> if_training = std::nullopt);
 
 }  // namespace sdpa_memeff::ops

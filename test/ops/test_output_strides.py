@@ -55,6 +55,7 @@ def calls(make, layout, dtype, queries):
     yield "3-D mask", (*qkv(), mask[None]), {}
     yield "learnt bias", (*qkv(), bias.requires_grad_()), {}
     yield "dropout", qkv(), {"dropout_p": 0.125}
+    yield "dropout and a fixed bias", (qkv()[0].requires_grad_(), *qkv()[1:], bias.detach()), {"dropout_p": 0.125}
     yield "narrow values", qkv(value_dim=16), {}
     yield "odd head dim", qkv(20), {}
     yield "wide heads", qkv(264), {}
