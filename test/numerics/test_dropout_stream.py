@@ -136,3 +136,14 @@ def test_counter_does_not_wrap_after_2_to_the_32_scores(make):
     q, k, v = (t.repeat(1, 2, 1, 1) for t in make.qkv(1, 1, 65536, 65536, 8, FP16))
     out = sdpa(q, k, v, dropout_p=0.5)
     assert not (out[0, 0] == out[0, 1]).all(-1).any(), "two heads drew the same mask for a row"
+
+
+def test_a_float32_row_that_loses_its_dominant_key_keeps_its_own_precision(make):
+    q, k, v = make.qkv(2, 2, 300, 300, 32, FP32)
+    bias = torch.zeros(1, 304, device=make.device).index_fill(1, torch.tensor([0], device=make.device), 25)[:, :300]
+    keep = dropout_factors((2, 2, 300, 300), 0.5, make.device, seed=1)
+    exact = textbook(q.double(), k.double(), v.double(), bias.double(), keep=keep)
+    torch.manual_seed(1)
+    errors = (sdpa(q, k, v, bias, 0.5) - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert exact.norm(dim=-1).min() < 1e-9
+    assert errors.max() < 1e-5
