@@ -21,7 +21,7 @@ struct ScoreMod {
 
   // Whether a kernel may skip score(), and leave the scale to the softmax's exponential, where it costs nothing.
   SDPA_HOST_DEVICE bool is_plain() const {
-    const auto& [factor] = *this;  // A new member does not compile until it has had its say here.
+    const auto& [factor] = *this;  // So a new member does not compile. Give it its part in every function here.
     return factor >= 1e-20f;
   }
 

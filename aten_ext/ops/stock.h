@@ -28,7 +28,7 @@ enum class Verdict { refuses, unknown, accepts };
 Verdict foresee(const UserCall& call, StockBackend backend);
 
 // Whether the backend is switched on and would accept the call, if gradients were needed or if they were not. For a
-// call without dropout, `trains` must be what the call itself says.
+// call without dropout, `if_training` must be what the call itself says. Without it, the call is taken as it is.
 bool stock_accepts(const UserCall& call, StockBackend backend, std::optional<bool> if_training = std::nullopt);
 
 }  // namespace sdpa_memeff::ops

@@ -1,4 +1,4 @@
-// The dropout stream of core/dropout.h, drawn for a strip of scores. GradAccum start on multiples of 16 both ways.
+// The dropout stream of core/dropout.h, drawn for a strip of scores. Strips start on multiples of 16 both ways.
 #pragma once
 
 #include "core/dropout.h"
