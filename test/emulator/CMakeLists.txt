@@ -11,6 +11,11 @@ project(sdpa_memeff_emulator CXX)
 option(EMULATOR_SANITIZE_ALL "Instrument every kernel in sanitized_kernel_check, not a sample" OFF)
 set(EMULATOR_SKIP "" CACHE STRING "Regular expression for kernel sources to leave out. A case that needs one crashes.")
 
+if(EMULATOR_SKIP)
+  add_compile_options(-fno-pie)  # Or the loader would look for the kernels that are left out.
+  add_link_options(-no-pie)
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 get_filename_component(root "${CMAKE_CURRENT_SOURCE_DIR}/../.." ABSOLUTE)
 
