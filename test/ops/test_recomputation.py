@@ -161,7 +161,7 @@ def test_under_vmap_it_is_an_error(device):
 def test_a_forward_pass_from_before_the_first_enable(device):
     script = f"""
 import concurrent.futures, sys
-sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}
+sys.path[:0] = {[str(folder) for folder in (*Path(__file__).parents[:2], Path(sdpa_memeff.__file__).parents[1])]}
 from test_recomputation import Step, sdpa_memeff
 with concurrent.futures.ThreadPoolExecutor(1) as thread:
     steps = [thread.submit(Step, {device!r}, True).result(), Step({device!r}, True), Step({device!r}, False)]
