@@ -17,7 +17,7 @@ struct Switches {
   std::atomic<bool> observed = false;  // The shim reports each call to Python.
   std::atomic<bool> force_portable = false;
   std::atomic<bool> force_tiles = false;
-  // For tools/tune and tests, which set them while no call runs.
+  // For the tuner and tests, which set them while no call runs.
   plan::Tuning tuning;
   std::optional<plan::Forced> forced;
 };

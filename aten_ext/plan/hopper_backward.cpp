@@ -32,7 +32,6 @@ BiasGradMode choose_bias_grad(const BackwardParams& params, bool deterministic) 
 struct Items {
   int64_t slots;
   int key_tiles;
-  int query_tiles;
   int visits;
 };
 
@@ -154,11 +153,10 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   const Items items{
       .slots = int64_t{problem.batch} * problem.key_heads * plan.slices,
       .key_tiles = ceil_div(problem.keys, variant.key_tile),
-      .query_tiles = query_tiles,
       .visits = static_cast<int>(std::min<int64_t>(int64_t{query_tiles} * problem.group(), INT32_MAX / 2))};
   const int splits = choose_splits(problem, variant, items, target);
   plan.head_splits = largest_divisor(problem.group(), splits);
-  plan.query_splits = std::min(splits / plan.head_splits, items.query_tiles);
+  plan.query_splits = std::min(splits / plan.head_splits, query_tiles);
   plan.heads_per_item = problem.group() / plan.head_splits;
 
   plan.block_sum_floats = int64_t{items.visits} * variant.query_tile * variant.dq_channels();
