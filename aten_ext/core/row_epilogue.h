@@ -18,9 +18,29 @@ struct RowResult {
   float logsumexp;
 };
 
-SDPA_HOST_DEVICE RowResult finish_row(const RowTotal& total, const Problem& problem, float empty_logsumexp) {
+// Adds the sink, if there is one, to the total of all a row's keys. Returns what that does to their weights.
+SDPA_HOST_DEVICE float add_sink(RowTotal& total, const Problem& problem, int batch, int head) {
+  const float sink = problem.sinks ? problem.sinks.at(batch, head) : -INFINITY;
+  if (sink == -INFINITY) return 1.f;
+  const float lesser = expf(-fabsf(total.max - sink));
+  if (total.max >= sink) {
+    total.sum += lesser;
+    return 1.f;
+  }
+  total = {sink, multiply_add(total.sum, lesser, 1.f)};
+  return lesser;
+}
+
+SDPA_HOST_DEVICE RowResult finish_row(RowTotal total, const Problem& problem, int batch, int head,
+                                      float empty_logsumexp) {
+  const float shrunk = add_sink(total, problem, batch, head);
   if (total.is_empty()) return {0.f, empty_logsumexp};
-  return {reciprocal(total.sum) * problem.dropout.keep_scale, total.max + logf(total.sum)};
+  return {reciprocal(total.sum) * shrunk * problem.dropout.keep_scale, total.max + logf(total.sum)};
+}
+
+// A row's share of its sink's gradient. `delta` is dO . O, less the gradient of the logsumexp.
+SDPA_HOST_DEVICE float grad_sink(float sink, float logsumexp, float delta) {
+  return sink == -INFINITY ? 0.f : -expf(sink - logsumexp) * delta;
 }
 
 // Past this magnitude an fp32 logsumexp has lost too much of log(sum) beside a row's largest score, as in a row whose
@@ -29,7 +49,8 @@ inline constexpr float kLargeLogsumexp = 256.f;
 
 // What a rounded logsumexp lacks, in log2 units. A gap that rounding cannot explain means that the logsumexp covers
 // more keys than this call, as in ring attention, and must stay as it is.
-SDPA_HOST_DEVICE float low_part(float logsumexp, const RowTotal& total) {
+SDPA_HOST_DEVICE float low_part(float logsumexp, RowTotal total, const Problem& problem, int batch, int head) {
+  add_sink(total, problem, batch, head);
   const float gap = (total.max - logsumexp) * kLog2e + log2f(total.sum);
   return fabsf(gap) <= fabsf(logsumexp) * 0x1p-20f ? gap : 0.f;
 }

@@ -84,13 +84,36 @@ struct ScoreView {
   }
 };
 
-// [batch, head, query] in fp32, contiguous: the logsumexp or its gradient.
+// [batch, head] in fp32: ALiBi's slopes, or the sinks. A broadcast dimension has stride 0.
+struct HeadView {
+  const float* data = nullptr;
+  int batch_stride = 0;
+  int head_stride = 0;
+
+  SDPA_HOST_DEVICE float at(int batch, int head) const { return data[batch * batch_stride + head * head_stride]; }
+  SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
+// An fp32 number for each query, such as its logsumexp.
 struct StatView {
   float* data = nullptr;
-  int64_t length = 0;  // Of the last dimension, padding included; at least the number of queries.
+  int64_t batch_stride = 0;
+  int length = 0;      // Of a head's numbers, padding included.
+  int start_mask = 0;  // The bits of a packed sequence's first row that count towards its place.
 
-  // `batch_head` is batch * heads + head.
-  SDPA_HOST_DEVICE float* row(int64_t batch_head) const { return data + batch_head * length; }
+  // Contiguous [batch, heads, length].
+  static StatView dense(float* data, int heads, int length) { return {data, int64_t{heads} * length, length, 0}; }
+  // Contiguous [heads, length]: packed sequences lie end to end, like their rows of Q.
+  static StatView packed(float* data, int length) { return {data, 0, length, ~0}; }
+
+  SDPA_HOST_DEVICE bool is_packed() const { return start_mask != 0; }
+  SDPA_HOST_DEVICE int64_t offset(int batch, int head, int query_start) const {
+    return batch * batch_stride + int64_t{head} * length + (query_start & start_mask);
+  }
+  // The numbers of one head of a Sequence, which has this query_start.
+  SDPA_HOST_DEVICE float* row(int batch, int head, int query_start) const {
+    return data + offset(batch, head, query_start);
+  }
   SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 };
 

@@ -1,4 +1,4 @@
-// Which keys a query may see by position alone: packed sequences, causal masks and windows.
+// Which keys a query may see by position alone: packed sequences, causal masks, windows and ranges.
 #pragma once
 
 #include "core/host_device.h"
@@ -9,9 +9,13 @@ namespace sdpa_memeff {
 inline constexpr int kMaxLength = 1 << 29;
 
 // The half-open interval [begin, end). It is empty when end <= begin.
-struct Range {
+struct alignas(8) Range {
   int begin;
   int end;
+
+  SDPA_HOST_DEVICE bool is_empty() const { return end <= begin; }
+  SDPA_HOST_DEVICE bool contains(int index) const { return begin <= index && index < end; }
+  SDPA_HOST_DEVICE Range operator&(Range other) const { return {larger(begin, other.begin), smaller(end, other.end)}; }
 };
 
 // The tiles of this size that a range touches.
@@ -31,18 +35,30 @@ struct Band {
   SDPA_HOST_DEVICE bool bounded() const { return before != kUnbounded || after != kUnbounded; }
 };
 
+// [batch, query], with dense queries: the keys that each may see. Any two numbers make a valid range.
+struct KeyRanges {
+  const Range* data = nullptr;
+  int64_t batch_stride = 0;
+
+  SDPA_HOST_DEVICE Range at(int batch, int query) const { return data[batch * batch_stride + query]; }
+  SDPA_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+};
+
 // Sequences laid end to end along the rows of Q, and of K and V. The arrays live where the tensors do.
+//
+// A paged call has key_counts and no key_starts, and its queries are packed or not.
 struct Varlen {
   const int32_t* query_starts = nullptr;  // [sequences + 1]
   const int32_t* key_starts = nullptr;    // [sequences + 1]
-  const int32_t* key_counts =
-      nullptr;         // [sequences], optional: each one's keys, from its start; these must not overlap.
+  // [sequences], optional: each one's keys, from its start. For a backward pass these must not overlap.
+  const int32_t* key_counts = nullptr;
   int query_rows = 0;  // Rows in Q, spare ones included.
   int key_rows = 0;
   // The call's longest lengths are its caller's word, and the offsets are on a GPU, where the host cannot check them.
   // A sequence that is longer gets NaN for its output, unless Problem::has_open_end() covers it.
   bool unverified = false;
 
+  // Whether the queries are packed.
   SDPA_HOST_DEVICE explicit operator bool() const { return query_starts != nullptr; }
 };
 
@@ -84,12 +100,19 @@ SDPA_HOST_DEVICE Sequence find_sequence(const Varlen& varlen, const Band& band, 
   int query_start = 0, key_start = 0;
   if (varlen) {
     query_start = clamp(varlen.query_starts[batch], 0, varlen.query_rows);
-    key_start = clamp(varlen.key_starts[batch], 0, varlen.key_rows);
     const int query_end = clamp(varlen.query_starts[batch + 1], query_start, varlen.query_rows);
+    queries = smaller(query_end - query_start, queries);
+  }
+  if (varlen.key_starts) {
+    key_start = clamp(varlen.key_starts[batch], 0, varlen.key_rows);
     const int key_count =
         varlen.key_counts ? varlen.key_counts[batch] : larger(varlen.key_starts[batch + 1], key_start) - key_start;
-    queries = smaller(query_end - query_start, queries);
     keys = clamp(key_count, 0, smaller(keys, varlen.key_rows - key_start));
+  } else if (varlen.key_counts) {
+    // A sequence that its pages cannot hold starts past them, where every key is missing. See Pages::find.
+    const auto key_count = static_cast<uint32_t>(varlen.key_counts[batch]);
+    if (key_count > static_cast<uint32_t>(keys)) key_start = keys;
+    keys = smaller<uint32_t>(key_count, keys);
   }
   const int diagonal = band.bottom_right ? keys - queries : 0;
   return {query_start, key_start, queries, keys, diagonal - band.before, diagonal + band.after};

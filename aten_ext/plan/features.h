@@ -11,7 +11,7 @@ namespace feature {
 enum : Features {
   half = 1 << 0,  // fp16 and bf16 inputs.
   fp32 = 1 << 1,
-  general_score = 1 << 2,  // A ScoreMod that is not plain.
+  general_score = 1 << 2,  // A ScoreMod that is not plain. Batch-invariant calls all take this path.
   bias = 1 << 3,
   loose_bias = 1 << 4,  // One that TMA cannot load: unaligned, or in fp32 beside 16-bit inputs.
   mask = 1 << 5,
@@ -19,6 +19,9 @@ enum : Features {
   varlen = 1 << 7,
   open_end = 1 << 8,  // See Problem::has_open_end.
   dropout = 1 << 9,
+  ranges = 1 << 10,
+  paged = 1 << 11,
+  sinks = 1 << 12,
 };
 }
 
@@ -33,14 +36,15 @@ constexpr int element_bytes(Features features) { return features & feature::fp32
 
 inline Features features_of(const Problem& problem) {
   // A new member of Problem does not compile until it is named here, and so has been given its feature.
-  const auto& [dtype, batch, heads, key_heads, queries, keys, head_dim, value_dim, score, query, key, value, varlen,
-               band, mask, bias, dropout] = problem;
+  const auto& [dtype, batch, heads, key_heads, queries, keys, head_dim, value_dim, score, query, key, value, pages,
+               varlen, band, ranges, mask, bias, sinks, dropout, batch_invariant] = problem;
   const auto when = [](bool holds, Features features) { return holds ? features : 0; };
   return when(dtype == DType::f16 || dtype == DType::bf16, feature::half) | when(dtype == DType::f32, feature::fp32) |
-         when(!score.is_plain(), feature::general_score) | when(bool{bias}, feature::bias) |
+         when(!score.is_plain() || batch_invariant, feature::general_score) | when(bool{bias}, feature::bias) |
          when(bias && (bias.dtype != dtype || !bias.has_aligned_rows()), feature::loose_bias) |
          when(bool{mask}, feature::mask) | when(band.bounded(), feature::band) | when(bool{varlen}, feature::varlen) |
-         when(problem.has_open_end(), feature::open_end) | when(bool{dropout}, feature::dropout);
+         when(problem.has_open_end(), feature::open_end) | when(bool{dropout}, feature::dropout) |
+         when(bool{ranges}, feature::ranges) | when(bool{pages}, feature::paged) | when(bool{sinks}, feature::sinks);
 }
 
 }  // namespace sdpa_memeff::plan
