@@ -48,9 +48,12 @@ struct Problem {
   SDPA_HOST_DEVICE Sequence sequence(int index) const {
     return find_sequence(varlen, band, queries, most_keys(), index);
   }
-  // By the band and the ranges.
+  // By the band and the ranges. A query past the last gets some range, too.
   SDPA_HOST_DEVICE Range keys_seen_by(const Sequence& sequence, int sample, int query) const {
-    return ranges ? sequence.keys_seen_by(query) & ranges.at(sample, query) : sequence.keys_seen_by(query);
+    const Range seen = sequence.keys_seen_by(query);
+    if (!ranges) return seen;
+    const Range own = ranges.at(sample, smaller(query, queries - 1));
+    return seen & Range{smaller(own.begin, keys), larger(own.end, 0)};  // So that no sum with them overflows.
   }
   // How many rows of scores read each row of a mask or a bias.
   int64_t readers_of(const ScoreView& view) const {

@@ -7,9 +7,10 @@ namespace sdpa_memeff {
 
 // A head slot is one head of one sample, or a split or slice of one, and an item is one of its tiles. Slots are taken a
 // section at a time, as many as the L2 cache can serve. Within a section all tiles of rank 0 come first, then those of
-// rank 1, so a kernel that ranks its tiles longest first finishes on short ones.
+// rank 1, so a kernel that ranks its tiles longest first finishes on short ones. With a work list, a slot spans all the
+// samples, and a rank is a place in that list.
 struct Schedule {
-  Divisor tiles;  // In each slot.
+  int tiles;  // In each slot. With a work list, the most that it can hold.
   int slots;
   Divisor section;       // Slots in a section.
   Divisor last_section;  // At least as large, with enough items to even out the finish.
@@ -21,14 +22,13 @@ struct Schedule {
     int rank;
   };
 
-  SDPA_HOST_DEVICE int items() const { return tiles * slots; }
-
-  SDPA_HOST_DEVICE Place place(int item) const {
-    const int slot = tiles.quotient(item);
+  // `ranks` is `tiles`, or the length of the work list.
+  SDPA_HOST_DEVICE Place place(int item, int ranks) const {
+    const int slot = static_cast<uint32_t>(item) / static_cast<uint32_t>(ranks);
     const bool in_last = slot >= slots - last_section;
     const int first = in_last ? slots - last_section : slot - section.remainder(slot);
     const Divisor size = in_last ? last_section : section;
-    const int within = item - first * tiles;
+    const int within = item - first * ranks;
     return {first + size.remainder(within), size.quotient(within)};
   }
 };

@@ -6,6 +6,8 @@
 
 namespace sdpa_memeff::cuda {
 
+void refuse(const char* reason) { throw std::runtime_error(std::string("sdpa_memeff: ") + reason); }
+
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next caller of the runtime would be blamed.
@@ -13,7 +15,7 @@ void check(cudaError_t status, const char* action) {
 }
 
 unsigned grid_size(const Launch& shape) {
-  if (shape.blocks > INT32_MAX) throw std::runtime_error("sdpa_memeff: the call needs more than 2^31 - 1 blocks");
+  if (shape.blocks > INT32_MAX) refuse("the call needs more than 2^31 - 1 blocks");
   return static_cast<unsigned>(shape.blocks);
 }
 

@@ -13,6 +13,7 @@
 namespace sdpa_memeff::cuda {
 
 void check(cudaError_t status, const char* action);
+[[noreturn]] void refuse(const char* reason);
 
 struct Launch {
   int64_t blocks;

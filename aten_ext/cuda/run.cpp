@@ -4,7 +4,7 @@
 #include <array>
 
 #include "cuda/hopper/run.h"
-#include "cuda/passes/overlong.h"
+#include "cuda/passes/finish_packed.h"
 #include "cuda/portable/run.h"
 
 namespace sdpa_memeff::cuda {
@@ -38,7 +38,7 @@ bool has_kernels_for(const Device& device) {
 
 void run(const plan::ForwardPlan& plan, const ForwardParams& params, const Context& context) {
   std::visit([&](const auto& kernel) { run_kernel(kernel, params, context); }, plan);
-  if (params.problem.varlen.unverified) passes::mark_overlong_sequences(params, context);
+  if (params.problem.varlen) passes::finish_packed(params, context);
 }
 
 void run(const plan::BackwardPlan& plan, const BackwardParams& params, const Context& context) {
@@ -47,7 +47,7 @@ void run(const plan::BackwardPlan& plan, const BackwardParams& params, const Con
     if (plan.hopper) hopper::run(*plan.hopper, plan.hopper_refine_lse, params, context);
   }
   if (plan.portable) portable::run(*plan.portable, params, context);
-  if (params.problem.varlen.unverified) passes::mark_overlong_sequences(params, context);
+  if (params.problem.varlen) passes::finish_packed(params, context);
 }
 
 }  // namespace sdpa_memeff::cuda

@@ -14,6 +14,7 @@ constexpr const char* kArithmetics[] = {"native", "tf32", "tf32x3", "bf16x2", "b
 constexpr const char* kEpilogues[] = {"direct", "staged", "split_k", "lse_low"};
 constexpr const char* kDqModes[] = {"none",           "direct", "block_sum",    "reduce",
                                     "reduce_ordered", "fused",  "fused_ordered"};
+constexpr const char* kListings[] = {"nothing", "query_tiles", "key_tiles", "key_tiles_reversed", "key_splits"};
 constexpr const char* kBiasGradModes[] = {"none", "stored", "reduced", "delegated"};
 
 struct Field {
@@ -48,7 +49,8 @@ std::string json(const Grid& grid) {
                  {"splits", grid.splits},
                  {"tiles", grid.tiles},
                  {"heads", grid.heads},
-                 {"blocks", grid.blocks()}});
+                 {"blocks", grid.blocks()},
+                 {"listed", grid.listing.of, kListings}});
 }
 
 std::string json(const HopperForward& plan) {
@@ -66,6 +68,8 @@ std::string json(const HopperForward& plan) {
                  {"heads_per_item", plan.heads_per_item},
                  {"splits", plan.key_splits},
                  {"slices", plan.value_slices},
+                 {"page_box", plan.page_box},
+                 {"listed", plan.listing.of, kListings},
                  {"bias_summary", scores_per_row(plan.bias_summary)},
                  {"schedule", json(plan.schedule)}});
 }
@@ -86,6 +90,7 @@ std::string json(const HopperBackward& plan) {
                  {"query_splits", plan.query_splits},
                  {"slices", plan.slices},
                  {"stagger", plan.stagger},
+                 {"listed", plan.listing.of, kListings},
                  {"bias_summary", scores_per_row(plan.bias_summary)},
                  {"schedule", json(plan.schedule)}});
 }

@@ -13,7 +13,7 @@ enum : Features {
   fp32 = 1 << 1,
   general_score = 1 << 2,  // A ScoreMod that is not plain. Batch-invariant calls all take this path.
   bias = 1 << 3,
-  loose_bias = 1 << 4,  // One that TMA cannot load: unaligned, or in fp32 beside 16-bit inputs.
+  loose_bias = 1 << 4,  // One that TMA cannot load, for its strides or its alignment.
   mask = 1 << 5,
   band = 1 << 6,
   varlen = 1 << 7,
@@ -25,12 +25,14 @@ enum : Features {
 };
 }
 
-inline constexpr Features kHiding = feature::mask | feature::band | feature::varlen | feature::open_end;
-inline constexpr Features kPlain = feature::half | kHiding | feature::dropout;
+inline constexpr Features kHiding =
+    feature::mask | feature::band | feature::varlen | feature::open_end | feature::ranges;
+inline constexpr Features kPlain = feature::half | kHiding | feature::sinks | feature::dropout;
 inline constexpr Features kBiased = kPlain | feature::general_score | feature::bias;
+inline constexpr Features kPaged = kBiased | feature::paged;
 inline constexpr Features kFp32 = (kBiased & ~feature::half) | feature::fp32;
-inline constexpr Features kAnyHalf = kBiased | feature::loose_bias;
-inline constexpr Features kAnyFp32 = kFp32 | feature::loose_bias;
+inline constexpr Features kAnyHalf = kPaged | feature::loose_bias;
+inline constexpr Features kAnyFp32 = kFp32 | feature::paged | feature::loose_bias;
 
 constexpr int element_bytes(Features features) { return features & feature::fp32 ? 4 : 2; }
 
@@ -41,8 +43,8 @@ inline Features features_of(const Problem& problem) {
   const auto when = [](bool holds, Features features) { return holds ? features : 0; };
   return when(dtype == DType::f16 || dtype == DType::bf16, feature::half) | when(dtype == DType::f32, feature::fp32) |
          when(!score.is_plain() || batch_invariant, feature::general_score) | when(bool{bias}, feature::bias) |
-         when(bias && (bias.dtype != dtype || !bias.has_aligned_rows()), feature::loose_bias) |
-         when(bool{mask}, feature::mask) | when(band.bounded(), feature::band) | when(bool{varlen}, feature::varlen) |
+         when(bias && !bias.has_aligned_rows(), feature::loose_bias) | when(bool{mask}, feature::mask) |
+         when(band.bounded(), feature::band) | when(bool{varlen}, feature::varlen) |
          when(problem.has_open_end(), feature::open_end) | when(bool{dropout}, feature::dropout) |
          when(bool{ranges}, feature::ranges) | when(bool{pages}, feature::paged) | when(bool{sinks}, feature::sinks);
 }

@@ -17,14 +17,16 @@ BiasGradMode choose_bias_grad(const BackwardParams& params, bool deterministic) 
   const Problem& problem = params.problem;
   const ScoreView& grad = params.grad_bias;
   if (!grad) return BiasGradMode::none;
-  if ((!grad.query_stride && problem.queries > 1) || (!grad.key_stride && problem.keys > 1)) {
+  // Under a cap the kernel never holds the bias's gradient, only that of the products.
+  if ((!grad.query_stride && problem.queries > 1) || (!grad.key_stride && problem.keys > 1) ||
+      !problem.score.is_linear()) {
     return BiasGradMode::delegated;
   }
   if ((!grad.batch_stride && problem.batch > 1) || (!grad.head_stride && problem.heads > 1)) {
     return deterministic ? BiasGradMode::delegated : BiasGradMode::reduced;
   }
   // In 16 bits, TMA stores the very tile that is multiplied by K.
-  const bool can_store = problem.dtype == DType::f32 || (grad.has_aligned_rows() && problem.score.is_linear());
+  const bool can_store = grad.dtype == DType::f32 || grad.has_aligned_rows();
   return can_store ? BiasGradMode::stored : BiasGradMode::delegated;
 }
 
@@ -44,7 +46,7 @@ int choose_splits(const Problem& problem, const BackwardVariant& variant, const 
                   .merge_time = item_time,
                   .most_splits = items.visits};
   const int splits = best_splits(work, target);
-  if (!problem.mask && !problem.band.bounded()) return splits;
+  if (!problem.mask && !problem.ranges && !problem.band.bounded()) return splits;
   // Taken to be causal. Grouped heads make the longest item longer still, and their small dK and dV split cheaply.
   work.evenness = 1 - 0.5 * std::min(problem.queries, problem.keys) / std::max(problem.queries, problem.keys);
   work.most_splits = problem.group();
@@ -92,6 +94,14 @@ DqMode choose_dq(const BackwardParams& params, const HopperBackward& plan, const
   return target.deterministic ? DqMode::reduce_ordered : DqMode::reduce;
 }
 
+Listing list_key_tiles(const Problem& problem, const HopperBackward& plan) {
+  const bool keeps_order = is_ordered(plan.dq), takes_all = plan.dq == DqMode::block_sum;
+  // Ranges are sorted tile by tile, and sequences as wholes.
+  if (!problem.varlen && (!problem.ranges || keeps_order || takes_all)) return {};
+  return list_tiles(problem, keeps_order ? Listing::Of::key_tiles_reversed : Listing::Of::key_tiles,
+                    takes_all ? kMaxLength : kBackwardVariants[plan.variant].key_tile);
+}
+
 Schedule schedule_backward(const Problem& problem, const HopperBackward& plan, const Items& items,
                            const Target& target) {
   const int blocks = target.device.multiprocessors;
@@ -101,8 +111,9 @@ Schedule schedule_backward(const Problem& problem, const HopperBackward& plan, c
   // Passing a tile of an ordered dQ on takes more than a visit, so a slot's items should start some way apart.
   const double interleaved = std::ceil(target.tuning->ordered_visits_apart * blocks * plan.splits() / items.visits);
   Schedule schedule = make_schedule({.order = plan.order,
+                                     .listing = plan.listing,
                                      .tiles = plan.dq == DqMode::block_sum ? 1 : items.key_tiles,
-                                     .slots = items.slots * plan.splits(),
+                                     .slots = items.slots / problem.batch * plan.order.batch * plan.splits(),
                                      .resident_blocks = blocks,
                                      .together = plan.splits() * plan.slices,
                                      .shared_bytes = problem.queries * query_bytes,
@@ -139,8 +150,7 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   HopperBackward plan{.variant = *row,
                       .arithmetic = hopper_arithmetic(problem, /*trains=*/true, target),
                       .bias_grad = choose_bias_grad(params, target.deterministic),
-                      .most_key_tiles = ceil_div(problem.most_keys(), variant.key_tile),
-                      .order = order_slots(problem, problem.key_heads)};
+                      .most_key_tiles = ceil_div(problem.most_keys(), variant.key_tile)};
   if (variant.chunked()) plan.slices = ceil_div(larger(problem.head_dim, problem.value_dim), variant.head_dim);
   // Skipped tiles of a stored bias gradient have to be cleared, which costs what skipping them saves.
   plan.bias_summary = {
@@ -163,6 +173,8 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.dq = choose_dq(params, plan, items, target);
   plan.stagger = plan.dq == DqMode::fused ? clamp(items.visits / plan.splits() / items.key_tiles, 1, 2) : 0;
   plan.period = std::max(plan.stagger * items.key_tiles, 1);
+  plan.listing = list_key_tiles(problem, plan);
+  plan.order = order_slots(problem, problem.key_heads, plan.listing);
   plan.schedule = schedule_backward(problem, plan, items, target);
   return plan;
 }

@@ -16,7 +16,9 @@ struct HopperForward {
   Divisor key_splits;     // Split s takes every key_splits-th key tile, which spreads any run of visible keys evenly.
   Divisor value_slices;
   Divisor group;  // Query heads for each key head.
+  int page_box;   // The rows of a page that TMA loads at a time. 0 if they would be too few, or there are no pages.
   BiasSummary bias_summary;
+  Listing listing;
   SlotOrder order;
   Schedule schedule;  // A slot's digits, the fastest first: slice, key split, sample and heads.
 };
@@ -65,6 +67,7 @@ struct HopperBackward {
   int stagger;
   Divisor period;
   BiasSummary bias_summary;
+  Listing listing;
   SlotOrder order;
   Schedule schedule;  // A slot's digits, the fastest first: slice, query split, head split, sample and key head.
 

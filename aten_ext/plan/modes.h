@@ -1,6 +1,8 @@
 // The choices that the plans of both kernel families make.
 #pragma once
 
+#include "core/host_device.h"
+
 namespace sdpa_memeff::plan {
 
 // How the tensor cores multiply. For fp32, each number is a sum of so many pieces of a narrower type.
@@ -27,6 +29,22 @@ struct BiasSummary {
   bool wanted = false;
   // Skipping tiles of -1e4 takes a proof that reads Q and K. Each row read must spare so many scores.
   float scores_per_row = 0;
+};
+
+// The pass that lists a ragged call's work on the device, longest first, because the host knows no lengths.
+struct Listing {
+  enum class Of {
+    nothing,
+    query_tiles,         // Each sequence's from the last, which under a causal mask is the longest.
+    key_tiles,           // From the first, likewise.
+    key_tiles_reversed,  // For an ordered dQ.
+    key_splits,          // Of sequences that have one tile of queries: the more keys, the more splits.
+  } of = Of::nothing;
+  int capacity = 0;  // The most entries that any lengths can give.
+  int rows = 0;      // Of a tile, or the fewest keys of a split.
+
+  SDPA_HOST_DEVICE explicit operator bool() const { return of != Of::nothing; }
+  SDPA_HOST_DEVICE bool splits_keys() const { return of == Of::key_splits; }
 };
 
 }  // namespace sdpa_memeff::plan

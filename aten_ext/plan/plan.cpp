@@ -1,4 +1,6 @@
 // The one place that chooses among the kernels.
+#include <stdexcept>
+
 #include "plan/planners.h"
 
 namespace sdpa_memeff::plan {
@@ -6,8 +8,8 @@ namespace {
 
 // cuBLAS keeps small products in fp32 even where TF32 is allowed, and they would gain us little.
 Target with_precision_for(const Problem& problem, Target target) {
-  target.allow_tf32 &=
-      smaller(problem.queries, problem.keys) >= 256 && smaller(problem.head_dim, problem.value_dim) >= 32;
+  target.allow_tf32 &= !problem.batch_invariant && smaller(problem.queries, problem.keys) >= 256 &&
+                       smaller(problem.head_dim, problem.value_dim) >= 32;
   return target;
 }
 
@@ -40,12 +42,14 @@ bool fp32_stays_portable(const Problem& problem, bool trains, const Tuning& tuni
 
 bool suits_hopper(const Problem& problem, bool trains, const Target& target) {
   if (target.force_portable) return false;
+  // Only the portable kernel reads pages of fp32 or of wide heads, and they must give the bits that dense keys do.
+  if (problem.batch_invariant) return problem.dtype != DType::f32 && widest(problem) <= 256;
   return problem.dtype != DType::f32 || target.force_tiles || !fp32_stays_portable(problem, trains, *target.tuning);
 }
 
 bool suits_decode(const Problem& problem, bool trains, const Target& target) {
   const Tuning& tuning = *target.tuning;
-  if (target.force_tiles) return false;
+  if (target.force_tiles || problem.batch_invariant) return false;
   // A call that is over in a step or two of each warp is mostly launches, of which this kernel needs only one.
   const double steps = 1. * grid_of_strips(problem).blocks() * ceil_div(problem.keys, kStrip) *
                        larger(problem.head_dim, 64) / (64 * target.device.multiprocessors);
@@ -80,11 +84,16 @@ ForwardPlan plan_forward(const Problem& problem, bool trains, const Target& give
   }
   if (is_hopper(target) && tries(Kernel::hopper_forward, suits_hopper(problem, trains, target), target)) {
     if (const auto plan = plan_hopper_forward(problem, trains, target)) return *plan;
+    if (problem.batch_invariant && problem.keys > 1) {
+      throw std::runtime_error("sdpa_memeff: a batch-invariant call needs a bias with dense, aligned rows of keys");
+    }
   }
   return plan_portable_forward(problem, target);
 }
 
-BackwardPlan plan_backward(const BackwardParams& params, const Target& given) {
+BackwardPlan plan_backward(BackwardParams params, const Target& given) {
+  // Gradients need not be batch invariant, but fp32 must follow its forward pass.
+  params.problem.batch_invariant &= params.problem.dtype == DType::f32;
   const Problem& problem = params.problem;
   const Target target = with_precision_for(problem, given);
   if (const auto plan = plan_short_backward(params, target)) {

@@ -74,7 +74,7 @@ struct BackwardPlan {
 
 // A call `trains` if it saves its logsumexp. Both throw std::runtime_error for a call that no kernel can run.
 ForwardPlan plan_forward(const Problem& problem, bool trains, const Target& target);
-BackwardPlan plan_backward(const BackwardParams& params, const Target& target);
+BackwardPlan plan_backward(BackwardParams params, const Target& target);
 
 // Both plans of a call as one line of JSON. It has a backward pass if it trains.
 std::string describe(const Problem& problem, bool trains, bool needs_grad_bias, const Target& target);

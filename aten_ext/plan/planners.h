@@ -37,6 +37,17 @@ std::optional<int> choose_variant(Kernel kernel, const Variant (&table)[kCount],
   return best;
 }
 
+// ---- Ragged calls
+
+// A call of equal sequences that takes about as long.
+Problem typical(Problem problem);
+
+// Whether some samples may have far fewer keys to read than others.
+bool has_uneven_keys(const Problem& problem);
+
+Listing list_tiles(const Problem& problem, Listing::Of of, int rows);
+Listing list_splits(const Problem& problem, double wanted_entries, int fewest_keys);
+
 // ---- Portable
 
 inline bool is_short(const Problem& problem) { return larger(problem.queries, problem.keys) <= kShortLength; }
@@ -61,9 +72,11 @@ inline Arithmetic hopper_arithmetic(const Problem& problem, bool trains, const T
   return trains || problem.dropout ? Arithmetic::bf16x3 : Arithmetic::fp16x2_if_accurate;
 }
 
-inline bool may_skip_tiles(const Problem& problem) { return problem.mask || problem.band.bounded() || problem.varlen; }
+inline bool may_skip_tiles(const Problem& problem) {
+  return problem.mask || problem.band.bounded() || problem.varlen || problem.ranges || problem.pages;
+}
 
-// The most keys that a tile of `rows` queries visits, and how many on average. A mask is taken to be causal.
+// The most keys that a tile of `rows` queries visits, and how many on average. A mask or ranges count as causal.
 int keys_reached(const Problem& problem, int rows);
 int keys_visited(const Problem& problem, int rows);
 
@@ -85,11 +98,12 @@ int best_splits(const Splittable& work, const Target& target);
 
 int largest_divisor(int number, int at_most);
 
-SlotOrder order_slots(const Problem& problem, int heads);
+SlotOrder order_slots(const Problem& problem, int heads, const Listing& listing);
 
 struct Workload {
   SlotOrder order;
-  int tiles;
+  Listing listing;
+  int tiles;  // Of the longest sample.
   int64_t slots;
   int resident_blocks;   // That the GPU runs at once.
   int64_t together;      // Neighbouring slots of a sample that read the same data, and may wait for each other.

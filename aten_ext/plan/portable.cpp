@@ -33,6 +33,14 @@ int count_splits(int64_t blocks, int64_t tiles, Pass pass, const PortableVariant
   return static_cast<int>(clamp<double>(smaller<double>(room, tiles / target.tuning->tiles_per_split), 1, kMostSplits));
 }
 
+// Packed sequences get blocks only for the tiles that they have.
+void list_packed_tiles(const Problem& problem, Listing::Of of, PortableKernel& kernel) {
+  if (!problem.varlen) return;
+  kernel.grid.listing = list_tiles(problem, of, kernel.variant.rows);
+  kernel.grid.tiles = kernel.grid.listing.capacity;
+  kernel.grid.batch = 1;
+}
+
 // It reads the bias once more, which must be little beside the kernels' reads. A mask takes its place.
 BiasSummary plan_bias_summary(const Problem& problem, double scores_per_row, const Tuning& tuning) {
   const ScoreView& bias = problem.bias;
@@ -47,7 +55,9 @@ PortableKernel plan_unsplit_forward(const Problem& problem, const BiasSummary& b
   const int packable = summarized.head_stride == 0 ? problem.group() : 1;
   const int shift = larger(ceil_log2(problem.queries), problem.dropout ? 4 : 0);
 
-  auto plan = choose_kernel<Pass::forward>(Kernel::portable_forward, problem, int64_t{packable} << shift, target);
+  // A short variant may have other tiles of keys.
+  const int64_t rows = problem.batch_invariant ? kMaxLength : int64_t{packable} << shift;
+  auto plan = choose_kernel<Pass::forward>(Kernel::portable_forward, problem, rows, target);
   if (shift < plan.gqa.shift) plan.gqa = {smaller(packable, plan.variant.rows >> shift), shift};
   plan.grid = {.tiles = ceil_div(problem.queries, plan.variant.rows),
                .heads = problem.key_heads * ceil_div(problem.group(), plan.gqa.heads),
@@ -61,6 +71,7 @@ PortableKernel plan_query_gradient(const Problem& problem, const Target& target)
                .tiles = ceil_div(problem.queries, plan.variant.rows),
                .heads = problem.heads,
                .batch = problem.batch};
+  list_packed_tiles(problem, Listing::Of::query_tiles, plan);
   return plan;
 }
 
@@ -70,9 +81,11 @@ PortableKernel plan_key_gradient(const Problem& problem, const Target& target) {
                .tiles = ceil_div(problem.keys, plan.variant.rows),
                .heads = problem.key_heads,
                .batch = problem.batch};
-  if (problem.has_open_end()) return plan;  // Partial sums have room for problem.keys alone.
-  const int64_t query_tiles = int64_t{problem.group()} * ceil_div(problem.queries, plan.variant.columns);
-  plan.grid.splits = count_splits(plan.grid.blocks(), query_tiles, Pass::key_gradient, plan.variant, target);
+  if (!problem.has_open_end()) {  // Partial sums have room for problem.keys alone.
+    const int64_t query_tiles = int64_t{problem.group()} * ceil_div(problem.queries, plan.variant.columns);
+    plan.grid.splits = count_splits(plan.grid.blocks(), query_tiles, Pass::key_gradient, plan.variant, target);
+  }
+  list_packed_tiles(problem, Listing::Of::key_tiles, plan);
   return plan;
 }
 
@@ -99,7 +112,10 @@ PortableForward plan_portable_forward(const Problem& problem, const Target& targ
   PortableKernel kernel = plan_unsplit_forward(problem, summary, target);
   kernel.grid.slices = ceil_div(problem.value_dim, kernel.variant.slice);
   const int key_tiles = ceil_div(problem.keys, kernel.variant.columns);
-  kernel.grid.splits = count_splits(kernel.grid.blocks(), key_tiles, Pass::forward, kernel.variant, target);
+  if (!problem.batch_invariant) {
+    kernel.grid.splits = count_splits(kernel.grid.blocks(), key_tiles, Pass::forward, kernel.variant, target);
+  }
+  list_packed_tiles(problem, Listing::Of::query_tiles, kernel);
   return {portable_arithmetic(problem, target), summary, kernel};
 }
 
@@ -108,7 +124,10 @@ PortableBackward plan_portable_backward(const BackwardParams& params, float larg
   PortableBackward plan{portable_arithmetic(problem, target),
                         plan_bias_summary(problem, target.tuning->backward_scores_per_row, *target.tuning),
                         large_logsumexp};
-  if (problem.bias) plan.refine_lse = plan_unsplit_forward(problem, plan.bias_summary, target);
+  if (problem.bias) {
+    plan.refine_lse = plan_unsplit_forward(problem, plan.bias_summary, target);
+    list_packed_tiles(problem, Listing::Of::query_tiles, *plan.refine_lse);
+  }
   if (params.grad_query) plan.dq = plan_query_gradient(problem, target);
   if (params.grad_key || params.grad_value) plan.dkv = plan_key_gradient(problem, target);
   if (params.grad_bias) plan.dbias = plan_bias_gradient(problem, params.grad_bias, target);

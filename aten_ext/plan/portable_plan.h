@@ -12,9 +12,10 @@ namespace sdpa_memeff::plan {
 struct Grid {
   int slices = 1;  // Of the result's channels.
   int splits = 1;  // Blocks that take turns at the tiles of one walk, and whose sums are merged afterwards.
-  int tiles = 1;   // Of rows.
+  int tiles = 1;   // Of rows. With a list of tiles, its capacity, and then `batch` is 1.
   int heads = 1;
-  int batch = 1;
+  int batch = 1;  // With a list of splits, its capacity, and then `splits` is 1.
+  Listing listing;
 
   int64_t blocks() const { return int64_t{slices} * splits * tiles * heads * batch; }
 };

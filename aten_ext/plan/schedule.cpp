@@ -11,7 +11,7 @@ int keys_reached(const Problem& problem, int rows) {
 }
 
 int keys_visited(const Problem& problem, int rows) {
-  if (!problem.band.bounded() && !problem.mask) return problem.keys;
+  if (!problem.band.bounded() && !problem.mask && !problem.ranges) return problem.keys;
   return smaller(keys_reached(problem, rows), problem.keys / 2 + rows);
 }
 
@@ -53,13 +53,15 @@ int largest_divisor(int number, int at_most) {
   return divisor;
 }
 
-SlotOrder order_slots(const Problem& problem, int heads) {
+SlotOrder order_slots(const Problem& problem, int heads, const Listing& listing) {
+  if (listing) return {1, heads, false};
   const ScoreView& bias = problem.bias;
   return {problem.batch, heads, bias && bias.batch_stride == 0 && bias.head_stride != 0 && bias.query_stride != 0};
 }
 
 Schedule make_schedule(const Workload& work, const Tuning& tuning) {
-  const int64_t items = work.tiles * work.slots;
+  const int ranks = work.listing ? work.listing.capacity : work.tiles;
+  const int64_t items = ranks * work.slots;
   if (items > INT32_MAX / 2) throw std::runtime_error("sdpa_memeff: the call has more than 2^30 tiles of rows");
   const int slots = static_cast<int>(work.slots);
 
@@ -85,7 +87,7 @@ Schedule make_schedule(const Workload& work, const Tuning& tuning) {
   // Over many rounds, blocks with equal items drift apart, and neighbouring items no longer meet in the cache. They
   // share inputs, and with the heads inside the rows also sectors of memory, which are slow to write in parts.
   const int blocks = static_cast<int>(std::min<int64_t>(items, work.resident_blocks));
-  return {.tiles = work.tiles,
+  return {.tiles = ranks,
           .slots = slots,
           .section = section,
           .last_section = at_the_end + (slots - at_the_end) % section,

@@ -31,20 +31,23 @@ int choose_warps(const StripVariant& variant, int64_t blocks, int steps, const T
   return static_cast<int>(clamp<double>(wanted, 1, smaller(steps, most)));
 }
 
+double time_of_step(const Problem& problem, const Tuning& tuning) {
+  return problem.dtype == DType::f32 ? tuning.decode_step_us_fp32 : tuning.decode_step_us;
+}
+
 // The split-K that is quickest by a rough model, among those that fill a few whole waves of blocks.
 int choose_decode_splits(const Problem& problem, int64_t blocks, int steps, int warps, const Target& target) {
   constexpr int kMostWaves = 5;
   if (steps <= warps) return 1;
   const Tuning& tuning = *target.tuning;
-  const double step_time = problem.dtype == DType::f32 ? tuning.decode_step_us_fp32 : tuning.decode_step_us;
   const double step_bytes = 1. * kStrip * (problem.head_dim + problem.value_dim) * size_of(problem.dtype);
   const int wave = target.device.multiprocessors;
 
   const auto time = [&](int splits) {
     const int64_t items = blocks * splits, waves = ceil_div<int64_t>(items, wave), last = items - (waves - 1) * wave;
-    const double latency = ceil_div(steps, splits * warps) * step_time;
+    const double latency = ceil_div(steps, splits * warps) * time_of_step(problem, tuning);
     const double transfer = step_bytes * steps / splits / (tuning.decode_bytes_per_us * wave);  // Of one block's keys.
-    const double stragglers = problem.mask || problem.bias || problem.varlen ? latency * tuning.decode_straggle : 0;
+    const double stragglers = problem.bias || may_skip_tiles(problem) ? latency * tuning.decode_straggle : 0;
     return (waves - 1) * std::hypot(transfer * wave, latency) + std::hypot(transfer * last, latency) + stragglers +
            waves * tuning.decode_wave_us + (splits > 1 ? tuning.decode_merge_us : 0);
   };
@@ -77,10 +80,22 @@ Grid grid_of_strips(const Problem& problem) {
 std::optional<Decode> plan_decode(const Problem& problem, const Target& target) {
   const std::optional<int> index = narrowest(Kernel::decode, kDecodeVariants, problem, target);
   if (!index) return {};
+  const StripVariant& variant = kDecodeVariants[*index];
+  const Tuning& tuning = *target.tuning;
   Grid grid = grid_of_strips(problem);
   const int steps = ceil_div(problem.keys, kStrip);
-  const int warps = choose_warps(kDecodeVariants[*index], grid.blocks(), steps, target);
+  int warps = choose_warps(variant, grid.blocks(), steps, target);
   grid.splits = choose_decode_splits(problem, grid.blocks(), steps, warps, target);
+
+  const double longest_block = ceil_div(steps, grid.splits * warps) * time_of_step(problem, tuning);
+  if (grid.tiles == 1 && has_uneven_keys(problem) && longest_block >= tuning.ragged_us) {
+    warps = choose_warps(variant, /*blocks=*/INT32_MAX, steps, target);
+    const double resident = target.device.multiprocessors * (variant.warps / warps);
+    grid.listing = list_splits(problem, tuning.ragged_waves * resident / grid.heads,
+                               static_cast<int>(tuning.tiles_per_split) * warps * kStrip);
+    grid.batch = grid.listing.capacity;
+    grid.splits = 1;
+  }
   return Decode{*index, portable_arithmetic(problem, target), warps, grid, pack_strip(problem)};
 }
 

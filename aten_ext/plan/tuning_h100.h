@@ -90,6 +90,10 @@ struct Tuning {
   double long_slot_tiles = 8;
   double drift_rounds = 8;  // From so many on, even equal items are taken from a counter.
 
+  // ---- Decoding over uneven keys, with splits for each sequence.
+  double ragged_us = 25;  // From so long a block on, they repay the pass that lists them.
+  double ragged_waves = 2;  // Of blocks, that the keys are dealt among.
+
   // ---- Summaries of a bias. An effort is the time for a score, where a 16-bit forward pass at head dim 64 has 1.
   double fp32_effort = 3;
   double backward_effort = 3;

@@ -10,10 +10,11 @@ namespace {
 // The place of each item, if they are few, and otherwise of the first and last ones.
 std::string places(const Schedule& schedule) {
   constexpr int kShown = 1000;
+  const int items = schedule.tiles * schedule.slots;
   std::string text;
-  for (int item = 0; item < schedule.items(); ++item) {
-    if (item == kShown) item = larger(item, schedule.items() - kShown);
-    const auto [slot, rank] = schedule.place(item);
+  for (int item = 0; item < items; ++item) {
+    if (item == kShown) item = larger(item, items - kShown);
+    const auto [slot, rank] = schedule.place(item, schedule.tiles);
     text += (item ? ", [" : "[") + std::to_string(slot) + ", " + std::to_string(rank) + "]";
   }
   return "[" + text + "]";

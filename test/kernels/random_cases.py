@@ -69,6 +69,16 @@ def random_case(seed):
         case["dropout"] = 0.2
     if sometimes(0.2):
         case["deterministic"] = 1
+    if sometimes(0.2):
+        case |= {"softcap": pick([2, 30]), "magnitude": 3}
+    if sometimes(0.2):
+        case["alibi"] = pick(["h", "bh"])
+    if sometimes(0.2):
+        case["sinks"], gradients = pick([-2, 4]), gradients + "s"
+    if "packed" in case:
+        case |= {"packed_lse": pick([0, 1]), "lead": pick([0, 0, 70])}
+    elif sometimes(0.25):
+        case["ranges"] = pick(["documents", "causal_documents", "prefix", "random"])
     if case["dtype"] == "f32" and sometimes(0.4):  # Only then can it use fp16x2 pieces.
         case["lse"], gradients = 0, "none"
     return " ".join(f"{key}={value}" for key, value in (case | {"grads": gradients}).items())

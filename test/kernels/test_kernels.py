@@ -38,9 +38,30 @@ def test_cases(cases, family, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("cases", ["bits", "empty_rows", "unverified", "unwritten_keys"])
+@pytest.mark.parametrize("cases", ["bits", "empty_rows", "unverified", "unwritten_keys", "score_functions", "ranges", "ragged", "pages"])
 def test_cases_in_every_form_of_kernel(cases, settings, target):
     passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", settings)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", ["family=auto", "sm=86"])
+@pytest.mark.parametrize("inputs", ["dtype=f16 d=64", "dtype=bf16 d=128", "dtype=f16 d=160", "dtype=f32 d=32"])
+def test_an_invariant_row_has_the_same_bits_in_every_kind_of_call(inputs, family, target, tmp_path):
+    step = "q=1 q_from=270"
+    calls = [
+        "q=271 causal=1",
+        "b=2 q=400 causal=1 multiprocessors=1",
+        "q=100 k=300 q_from=200 causal=1 bottom_right=1",
+        f"{step} k=271 multiprocessors=132",
+        f"{step} b=3 k=900 mask=prefix span=271 mask_shape=bk",
+        f"{step} k=900 bias=zero bias_hides=prefix span=271 bias_shape=k bias_fill=-inf,min",
+        f"{step} key_counts=271+600 page=1,16",
+        "packed=280+5 lead=7 causal=1 packed_lse=1",
+    ]
+    cases = tmp_path / "invariant.cases"
+    cases.write_text("\n".join(f"{call} {inputs} h=2 kh=1 magnitude=3 invariant=1 digest=270" for call in calls))
+    lines = passing_lines(program("kernel_check", target), cases, family, "grads=none")
+    assert len({re.search(r" digest (\w+)", line)[1] for line in lines[:-1]}) == 1
 
 
 @pytest.mark.parametrize("target", TARGETS)

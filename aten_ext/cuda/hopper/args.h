@@ -18,6 +18,7 @@ struct Inputs {
   TensorMap value;
   TensorMap bias;  // A box of one row when the queries share it.
   tile::Summaries summaries;
+  passes::WorkList work;
   int* next_item;     // Starts at 0; for a dynamic schedule.
   const int* pieces;  // Of fp32 inputs, where the GPU chose between fp16x2 and bf16x3.
 };
@@ -40,7 +41,7 @@ struct BackwardArgs {
   passes::RowStats stats;
   passes::GradAccum grad_query_sum;  // Unscaled.
   float* block_sums;  // For DqMode::block_sum: [block, head of an item, query tile], as the warps hold it.
-  passes::DqSemaphore* dq_semaphores;  // [batch, head, query tile, slice]
+  passes::DqSemaphore* dq_semaphores;  // [tile of `stats`, slice]
   passes::GradAccum grad_bias_sum;     // A matrix [key, query] for each sample and head that the gradient has.
   passes::PartialGrads partial;
 };

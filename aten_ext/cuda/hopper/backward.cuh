@@ -103,16 +103,18 @@ class BackwardConsumer {
                                                rows_of(grad_out, step_.first_query()));
     resume_grad_query(args_, block_, item, visit, flags, warp_);
     const Bits kept = step_.find_kept(item, visit);
-    const auto slopes = step_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
+    const auto derivative = step_.weigh(item, visit, flags, stage, logsumexp, bias, weights);
 
     const QueryStats delta(block_.stats[stage].delta + step_.first_query());
     if constexpr (kType == DType::f32) {  // The pieces of P leave no room for P itself while dV runs.
       finish<0>(grads);
       step_.to_score_grads(weights, kept, delta, grads);
       write_grad_bias<Block>(args_, item.sequence, step_.place_of(item, visit), grads);
+      step_.apply(derivative, grads);
     }
     Operand operand;
     step_.drop(weights, kept, operand);
+    if constexpr (kType != DType::f32) step_.apply(derivative, weights);  // Which frees its registers.
     if constexpr (kWide) step_.share(ds_count - 1, operand);
     if constexpr (kType == DType::f32 && !kWide) {
       ping_pong_.take();
@@ -126,7 +128,7 @@ class BackwardConsumer {
       step_.to_score_grads(weights, kept, delta, grads);
     }
     Operand grad_operand;
-    grad_operand.assign(slopes.chain(grads));
+    grad_operand.assign(grads);
     if constexpr (kWide) finish_grad_values(count, grad_values);  // Frees the tile that dS may need.
     step_.share(ds_count, grad_operand);
     // After the fence in share(), which would wait for these writes.
@@ -176,7 +178,7 @@ class BackwardConsumer {
       products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys),
                                                  rows_of(grad_out, first));
       const Bits kept = step.find_kept(item, visit);
-      const auto slopes = step.weigh(item, visit, flags, stage, logsumexp, {}, weights);
+      step.weigh(item, visit, flags, stage, logsumexp, {}, weights);
 
       const QueryStats delta(block_.stats[stage].delta + first);
       Operand operand, grad_operand;
@@ -184,7 +186,7 @@ class BackwardConsumer {
       products_.template add<Block::kScoreQueries>(grad_values, operand, columns_of(grad_out, 0, first));
       finish<1>(grads);
       step.to_score_grads(weights, kept, delta, grads);
-      grad_operand.assign(slopes.chain(grads));
+      grad_operand.assign(grads);
       step.share(count, grad_operand);
       finish<0>(grad_values);
       if (half == 1) block_.grad_ring.release_unfenced(count);
@@ -220,7 +222,7 @@ class BackwardConsumer {
 
     const auto& stats = block_.stats[stage];
     const Bits kept = step_.find_kept(item, visit);
-    const auto slopes =
+    const auto derivative =
         step_.weigh(item, visit, visit.flags, stage, Logsumexps(stats.logsumexp + step_.first_query()), bias, weights);
     step_.to_score_grads(weights, kept, QueryStats(stats.delta + step_.first_query()), grads);
     block_.query_ring.release(count);
@@ -233,7 +235,8 @@ class BackwardConsumer {
                problem().value_dim);
     block_.score_ring.release_unfenced(ds_count - 1);
 
-    operand.assign(slopes.chain(grads));
+    step_.apply(derivative, grads);
+    operand.assign(grads);
     step_.share(ds_count, operand);
     const auto& score_grads = block_.scores[block_.score_ring.wait_full(ds_count)];
     add_chunks(item, grad_keys, columns_of(score_grads), problem().head_dim);

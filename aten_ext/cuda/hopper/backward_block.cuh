@@ -82,6 +82,10 @@ struct BackwardBlock {
   ptx::MBarrier dq_vacated[2];  // If fused: the visit before has finished with dq_strips.
   int dq_flags[2];              // If fused: whether the sum is resumed from dq_strips, and whether it is continued.
 
+  // The buffers have no room for an fp32 bias, which goes straight between global memory and registers.
+  SDPA_DEVICE static bool stages_bias(const BackwardArgs& args) {
+    return kStagesBias && args.params.problem.bias.dtype == kType;
+  }
   SDPA_DEVICE static bool fuses_dq(const BackwardArgs& args) { return kCanFuseDq && plan::is_fused(args.plan.dq); }
 
   // Which of the spare warps have work.
@@ -89,7 +93,7 @@ struct BackwardBlock {
     return kBulkDq ? plan::is_shared(args.plan.dq) : plan::is_ordered(args.plan.dq);
   }
   SDPA_DEVICE static bool has_bias_writer(const BackwardArgs& args) {
-    return kStagesBias && args.plan.bias_grad == plan::BiasGradMode::stored;
+    return stages_bias(args) && args.plan.bias_grad == plan::BiasGradMode::stored;
   }
 
   SDPA_DEVICE void clear_unloaded(const BackwardArgs& args) {
@@ -113,6 +117,10 @@ struct BackwardBlock {
       ptx::mbarrier_init(dq_allowed[writer], 1);
       ptx::mbarrier_init(dq_written[writer], Threads::kConsumerWarps);
     }
+  }
+
+  SDPA_DEVICE static Range key_tiles(const BackwardArgs& args, const BackwardItem& item, int query_tile) {
+    return args.inputs.summaries.key_tiles(item.sequence, item.batch, query_tile, {kQueryTile, kKeyTile});
   }
 
   SDPA_DEVICE static int slice_of(const BackwardItem& item) { return kChunked ? item.slice : 0; }

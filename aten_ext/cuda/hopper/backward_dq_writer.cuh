@@ -82,7 +82,7 @@ class GradQueryWriter {
     const auto visits = [&](int key_tile) { return content_flags(args_, item, head, tile, key_tile); };
     if (!visits(item.key_tile)) return 0;
     if (!plan::is_ordered(args_.plan.dq)) return Visit::kVisible;
-    const Range key_tiles = item.sequence.key_tiles_seen_by(tile, Block::kQueryTile, Block::kKeyTile);
+    const Range key_tiles = Block::key_tiles(args_, item, tile);
     int later = item.key_tile + 1;
     while (later < key_tiles.end && !visits(later)) ++later;
     int earlier = item.key_tile - 1;
@@ -94,7 +94,7 @@ class GradQueryWriter {
   SDPA_DEVICE int progress_after(int key_tile) const { return args_.plan.most_key_tiles - key_tile; }
 
   SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, Position position) {
-    const int64_t row = (item.batch * args_.params.problem.heads + head) * args_.stats.delta.length;
+    const int64_t row = args_.stats.delta.offset(item.batch, head, item.sequence.query_start);
     const int slices = Block::kChunked ? +args_.plan.slices : 1;
     Semaphore* semaphore = args_.dq_semaphores + (row / Block::kQueryTile + tile) * slices + Block::slice_of(item);
 

@@ -118,6 +118,33 @@ struct StripPlace {
   int first_query;
 };
 
+// For a bias or its gradient that is not staged: calls use<its dtype>(i, address, whether that exists) for each
+// element.
+template <class Block, int kQueries, class Use>
+SDPA_DEVICE void for_each_score(const ScoreView& view, const Sequence& sequence, const StripPlace& place, Use use) {
+  const auto walk = [&]<DType kBiasType>() {
+    uint32_t lane = tile::lane_index();
+    ptx::pin(lane);  // Or the addresses are worked out before the main loop, and spilled.
+    const int key = place.first_key + lane / 4, query = place.first_query + lane % 4 * 2;
+    const int queries = sequence.queries - query;
+    const int columns[2] = {key < sequence.keys ? queries : 0, key + 8 < sequence.keys ? queries : 0};
+    auto* row =
+        static_cast<tile::Element<kBiasType>*>(view.data) + view.offset(place.batch, place.head, query, 0) + key;
+#pragma unroll
+    for (int i = 0; i < kQueries / 2; ++i) {
+      if (tile::half_of(i) == 1) continue;
+      use.template operator()<kBiasType>(i, row, tile::column_of(i) < columns[0]);
+      use.template operator()<kBiasType>(i + 2, row + 8, tile::column_of(i) < columns[1]);
+      row += (i % 2 ? 7 : 1) * view.query_stride;
+    }
+  };
+  if (Block::kType == DType::f32 || Block::kStagesBias || view.dtype == DType::f32) {
+    walk.template operator()<DType::f32>();
+  } else {
+    walk.template operator()<Block::kType>();
+  }
+}
+
 // The bias gradient is dS. This covers the cases that leave from registers; write_bias_tiles has the other.
 template <class Block, int kQueries>
 SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& sequence, const StripPlace& place,
@@ -128,16 +155,11 @@ SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& seque
     const int first_group = place.first_query / 8;
     reduce_strip(sum.at(matrix, place.first_key / 16, first_group),
                  place.first_key < sequence.keys ? sum.groups - first_group : 0, grads);
-  } else if (Block::kLoadsBias && args.plan.bias_grad == plan::BiasGradMode::stored) {
-    const ScoreView& to = args.params.grad_bias;
-    const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
-    auto* corner = static_cast<tile::Element<Block::kType>*>(to.data) + to.offset(place.batch, place.head, query, key);
-#pragma unroll
-    for (int i = 0; i < grads.kCount; ++i) {
-      const int down = 8 * tile::half_of(i), across = tile::column_of(i);
-      if (key + down < sequence.keys && query + across < sequence.queries)
-        tile::store_element<Block::kType>(corner + to.offset(0, 0, across, down), grads[i]);
-    }
+  } else if (args.plan.bias_grad == plan::BiasGradMode::stored && !Block::stages_bias(args)) {
+    for_each_score<Block, kQueries>(args.params.grad_bias, sequence, place,
+                                    [&]<DType kBiasType>(int i, tile::Element<kBiasType>* at, bool exists) {
+                                      if (exists) tile::store_element<kBiasType>(at, grads[i]);
+                                    });
   }
   __syncwarp();
 }

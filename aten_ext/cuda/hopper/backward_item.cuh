@@ -13,7 +13,7 @@ struct BackwardItem : Item {
   Candidates query_tiles;  // The same for each head.
 };
 
-// The `n`-th item of a place in the schedule. Each place has one, but that of the last key tile also takes any beyond.
+// The `n`-th item of a place in the schedule. Each place has one, but under DqMode::block_sum one for each key tile.
 template <int kQueryTile, int kKeyTile, bool kSliced>
 SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::Place place, int n) {
   const plan::HopperBackward& plan = args.plan;
@@ -22,17 +22,18 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::
   const int slot = kSliced ? plan.slices.quotient(place.slot) : place.slot;
   const int share = plan.query_splits.quotient(slot), owner = plan.head_splits.quotient(share);
   const int query_split = plan.query_splits.remainder(slot), head_split = plan.head_splits.remainder(share);
-  const int batch = plan.order.batch_of(owner), key_head = plan.order.head_of(owner);
-  const Sequence sequence = problem.sequence(batch);
+  const int key_head = plan.order.head_of(owner);
 
   // Under a causal mask the first tile is the longest, and should start first. But the last reaches any query tile
   // soonest, so an ordered dQ, which may only wait for items that started earlier, goes the other way.
-  const int last_tile = plan.schedule.tiles - 1,
-            own_tile = plan::is_ordered(plan.dq) ? last_tile - place.rank : place.rank;
-  const int beyond = own_tile == last_tile ? larger((sequence.keys - 1) / kKeyTile - last_tile, 0) : 0;
-  const int key_tile = own_tile + (plan::is_ordered(plan.dq) ? beyond - n : n);
+  const int ranked = plan::is_ordered(plan.dq) ? plan.schedule.tiles - 1 - place.rank : place.rank;
+  const passes::Work work =
+      args.inputs.work ? args.inputs.work.entries[place.rank] : passes::Work{plan.order.batch_of(owner), ranked};
+  const int batch = work.batch, key_tile = work.tile + n;
+  const Sequence sequence = problem.sequence(batch);
   const Range keys{key_tile * kKeyTile, smaller((key_tile + 1) * kKeyTile, sequence.keys)};
-  const Range tiles = tiles_of(sequence.queries_seeing_any(keys), kQueryTile);
+  const Range tiles = args.inputs.summaries.ranges.query_tiles(tiles_of(sequence.queries_seeing_any(keys), kQueryTile),
+                                                               batch, key_tile);
   Range inside = sequence.queries_seeing_all(keys);
   if (keys.end - keys.begin < kKeyTile) {
     inside = {0, 0};
@@ -44,13 +45,14 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::
   const Candidates query_tiles{
       .first = plan::is_ordered(plan.dq) ? tiles.begin + query_split : tiles.end - 1 - query_split,
       .step = plan::is_ordered(plan.dq) ? +plan.query_splits : -plan.query_splits,
-      .count = keys.end > keys.begin ? count_every(tiles, query_split, plan.query_splits) : 0,
+      .count = count_every(tiles, query_split, plan.query_splits),
       .inside = inside};
   const Item item{.batch = batch,
                   .key_head = key_head,
                   .split = head_split * plan.query_splits + query_split,
                   .sequence = sequence};
-  return {item,  key_tile,   n == beyond, (key_head * plan.head_splits + head_split) * plan.heads_per_item,
+  const bool ends_place = plan.dq != plan::DqMode::block_sum || keys.end == sequence.keys;
+  return {item,  key_tile,   ends_place, (key_head * plan.head_splits + head_split) * plan.heads_per_item,
           slice, query_tiles};
 }
 

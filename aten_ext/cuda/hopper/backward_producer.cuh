@@ -13,7 +13,7 @@ class BackwardProducer {
   SDPA_DEVICE BackwardProducer(const BackwardArgs& args, Block& block)
       : args_(args),
         block_(block),
-        queue_(args.plan.schedule, args.inputs.next_item),
+        queue_(args.plan.schedule, args.inputs),
         has_lse_low_(!Block::kPlain && passes::any_large(args.stats)) {}
 
   SDPA_DEVICE void run() {
@@ -67,7 +67,7 @@ class BackwardProducer {
 
   SDPA_DEVICE int block_sum_flags(const BackwardItem& item, int head, int tile) const {
     if (!Block::kBulkDq || args_.plan.dq != plan::DqMode::block_sum) return 0;
-    const Range key_tiles = item.sequence.key_tiles_seen_by(tile, Block::kQueryTile, Block::kKeyTile);
+    const Range key_tiles = Block::key_tiles(args_, item, tile);
     int flags = 0;
 #pragma unroll 1
     for (int other = key_tiles.begin; other < key_tiles.end; ++other) {
@@ -93,7 +93,7 @@ class BackwardProducer {
     constexpr uint32_t kStatBytes = Block::kQueryTile * sizeof(float);
     const Inputs& inputs = args_.inputs;
     const int first_query = visit.tile * Block::kQueryTile;
-    const bool biased = Block::kStagesBias && (visit.flags & Visit::kBiased);
+    const bool biased = Block::stages_bias(args_) && (visit.flags & Visit::kBiased);
     const bool one_row = problem().bias.query_stride == 0;
     const uint32_t bytes = (Block::kChunked ? 0 : Block::QueryTile::load_bytes(inputs.query)) +
                            (has_lse_low_ ? 3 : 2) * kStatBytes +
@@ -108,7 +108,7 @@ class BackwardProducer {
     }
 
     const auto load_stat = [&](float* to, const StatView& from) {
-      const float* row = from.row(item.batch * problem().heads + visit.head);
+      const float* row = from.row(item.batch, visit.head, item.sequence.query_start);
       ptx::bulk_load(ptx::shared_address(to), row + first_query, kStatBytes, done);
     };
     load_stat(block_.stats[stage].logsumexp, args_.stats.logsumexp);

@@ -48,7 +48,7 @@ class ScoreGrad {
   using Scores = tile::Accumulator<kQueries>;
   using Operand = tile::Operand<kType, kQueries>;
   using Bits = tile::ScoreBits<kQueries>;
-  using Slopes = tile::Slopes<kQueries>;
+  using CapDerivative = tile::CapDerivative<kType, kQueries>;
   // As much early as the registers allow.
   static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 2 : 4;
   using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
@@ -76,33 +76,21 @@ class ScoreGrad {
   // For a variant that does not stage it. Best called long before weigh().
   SDPA_DEVICE Scores load_bias(const BackwardItem& item, const Visit& visit) const {
     Scores to{};
-    if (!Block::kLoadsBias || !has_any(visit.flags, Visit::kBiased)) return to;
-    const ScoreView& bias = problem().bias;
-    const StripPlace place = place_of(item, visit);
-    const int key = place.first_key + tile::lane_row(), query = place.first_query + tile::lane_column();
-    const int queries = item.sequence.queries - query;
-    const int columns[2] = {key < item.sequence.keys ? queries : 0, key + 8 < item.sequence.keys ? queries : 0};
-    const auto* row =
-        static_cast<const tile::Element<kType>*>(bias.data) + bias.offset(place.batch, place.head, query, 0) + key;
-#pragma unroll
-    for (int i = 0; i < to.kCount; ++i) {
-      if (tile::half_of(i) == 1) continue;
-      if (tile::column_of(i) < columns[0]) to[i] = tile::load_element<kType>(row);
-      if (tile::column_of(i) < columns[1]) to[i + 2] = tile::load_element<kType>(row + 8);
-      row += (i % 2 ? 7 : 1) * bias.query_stride;
+    if (Block::kLoadsBias && has_any(visit.flags, Visit::kBiased)) {
+      read_global_bias(item, visit, [&](int i, float bias) { to[i] = bias; });
     }
     return to;
   }
 
   // Waits for K Q^T and turns it into P.
-  SDPA_DEVICE Slopes weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
-                           const Logsumexps& logsumexp, const Scores& bias, Scores& scores) const {
-    const bool hides = has_any(flags, Visit::kEdge | Visit::kMasked), biased = has_any(flags, Visit::kBiased);
+  SDPA_DEVICE CapDerivative weigh(const BackwardItem& item, const Visit& visit, int flags, int stage,
+                                  const Logsumexps& logsumexp, const Scores& bias, Scores& scores) const {
+    const bool hides = has_any(flags, Visit::kHides), biased = has_any(flags, Visit::kBiased);
     Bits visible;
     if (hides) visible = find_visible(item, visit);
     finish<1>(scores);
     const ScoreMod& mod = problem().score;
-    const Slopes slopes(scores, Block::kPlain ? ScoreMod{mod.scale} : mod);
+    CapDerivative derivative;
 
     if constexpr (Block::kPlain) {
       const float to_log2 = mod.scale * kLog2e;
@@ -110,13 +98,17 @@ class ScoreGrad {
       logsumexp.for_each(
           [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
     } else {
-      if constexpr (Block::kLoadsBias) {
-        tile::to_scores(scores, mod, bias);
-      } else if (biased) {
-        tile::to_scores(scores, mod, [&](auto use) { read_staged_bias(stage, use); });
-      } else {
-        tile::to_scores(scores, mod);
-      }
+      const auto read_bias = [&](auto use) {
+        if constexpr (Block::kLoadsBias) {
+          tile::reader_of(bias)(use);
+        } else if (Block::stages_bias(args_)) {
+          read_staged_bias(stage, use);
+        } else {
+          read_global_bias(item, visit, use);
+        }
+      };
+      derivative = tile::to_scores<kType>(scores, mod, Block::kLoadsBias || biased, read_bias,
+                                          [&] { return find_alibi(item, visit); });
       if (hides) visible.select(scores, -INFINITY);
       // Subtracting first keeps finfo.min from overflowing.
       logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * kLog2e; });
@@ -128,7 +120,12 @@ class ScoreGrad {
 #pragma unroll
       for (int i = 0; i < scores.kCount; ++i) scores[i] = tile::probability(scores[i]);
     }
-    return slopes;
+    return derivative;
+  }
+
+  // To dS, or to its factor P.
+  SDPA_DEVICE void apply(const CapDerivative& derivative, Scores& strip) const {
+    if constexpr (!Block::kPlain) derivative.apply(strip, problem().score);
   }
 
   // The scale of the kept weights is applied once, to dV.
@@ -188,7 +185,27 @@ class ScoreGrad {
                            place.first_query);
       }
     }
+    if (has_any(visit.flags, Visit::kRanged)) {
+      const StripPlace place = place_of(item, visit);
+      visible.keep_ranges_of_columns(problem().ranges, place.batch, place.first_query, problem().queries,
+                                     place.first_key);
+    }
     return visible;
+  }
+
+  SDPA_DEVICE tile::Alibi find_alibi(const BackwardItem& item, const Visit& visit) const {
+    const StripPlace place = place_of(item, visit);
+    const int key = place.first_key + tile::lane_row();
+    return tile::Alibi::of<true>(problem().score, item.sequence, place.batch, {place.head, place.head}, {key, key + 8},
+                                 place.first_query);
+  }
+
+  template <class Use>
+  SDPA_DEVICE void read_global_bias(const BackwardItem& item, const Visit& visit, Use use) const {
+    for_each_score<Block, kQueries>(problem().bias, item.sequence, place_of(item, visit),
+                                    [&]<DType kBiasType>(int i, const tile::Element<kBiasType>* at, bool exists) {
+                                      use(i, exists ? tile::load_element<kBiasType>(at) : 0.f);
+                                    });
   }
 
   // This lane's part in moving one 16x16 block of the strip to or from a [query, key] tile, transposing it.

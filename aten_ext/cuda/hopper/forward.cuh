@@ -263,8 +263,7 @@ class ForwardConsumer {
   // Waits for the scores, behind which kLater products were started, and applies the bias and the masks.
   template <int kLater>
   SDPA_DEVICE void finish_scores(const ForwardItem& item, const Visit& visit, Scores& scores) {
-    const bool hides = has_any(visit.flags, Visit::kEdge | Visit::kMasked),
-               biased = has_any(visit.flags, Visit::kBiased);
+    const bool hides = has_any(visit.flags, Visit::kHides), biased = has_any(visit.flags, Visit::kBiased);
     Visible visible;
     if (hides) visible = find_visible(item, visit);
 
@@ -273,11 +272,8 @@ class ForwardConsumer {
 
     if constexpr (Block::kStagesBias) {
       const ScoreMod mod = problem().score.with_scale(problem().score.scale * (1.f / (kInputScale * kInputScale)));
-      if (biased) {
-        tile::to_scores(scores, mod, [&](auto use) { read_staged_bias(use); });
-      } else {
-        tile::to_scores(scores, mod);
-      }
+      tile::to_scores<kType>(
+          scores, mod, biased, [&](auto use) { read_staged_bias(use); }, [&] { return find_alibi(item, visit); });
     }
     if (hides) visible.select(scores, -INFINITY);
   }
@@ -299,14 +295,15 @@ class ForwardConsumer {
 
   SDPA_DEVICE float softmax_scale() const { return Block::kPlain ? problem().score.scale : 1.f; }
 
-  SDPA_DEVICE RowPlace<Block> place() const { return {args_.plan.rows_per_head, warp_}; }
+  SDPA_DEVICE RowPlace<Block> place() const { return {args_.plan, warp_}; }
 
   SDPA_DEVICE Visible find_visible(const ForwardItem& item, const Visit& visit) const {
     Visible visible;
-    if (visit.flags & Visit::kEdge) {
+    if (visit.flags & (Visit::kEdge | Visit::kRanged)) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        visible.keep_range(half, item.sequence.keys_seen_by(place().query(item, half)), visit.tile * kKeyTile);
+        const Range keys = problem().keys_seen_by(item.sequence, item.batch, place().query(item, half));
+        visible.keep_range(half, keys, visit.tile * kKeyTile);
       }
     }
     if (visit.flags & Visit::kMasked) {
@@ -317,19 +314,31 @@ class ForwardConsumer {
     return visible;
   }
 
+  SDPA_DEVICE tile::Alibi find_alibi(const ForwardItem& item, const Visit& visit) const {
+    const RowPlace<Block> at = place();
+    return tile::Alibi::of<false>(problem().score, item.sequence, item.batch, {at.head(item, 0), at.head(item, 1)},
+                                  {at.query(item, 0), at.query(item, 1)}, visit.tile * kKeyTile);
+  }
+
   template <class Use>
   SDPA_DEVICE void read_staged_bias(Use use) {
-    const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
     const auto staged_row = [&](int row) { return problem().bias.query_stride ? place().query_in_tile(row) : 0; };
-    if constexpr (kType == DType::f32) {
+    if (kType == DType::f32 || problem().bias.dtype == DType::f32) {
+      constexpr int kInBuffer = Scores::kCount * size_of(kType) / 4;  // Beside 16-bit inputs, it takes two.
       const int rows[2] = {staged_row(place().row(0)), staged_row(place().row(1))};
 #pragma unroll
-      for (int i = 0; i < Scores::kCount; i += 2) {
-        const float2 bias = staged.floats(rows[tile::half_of(i)], tile::lane_column() + tile::column_of(i));
-        use(i, bias.x);
-        use(i + 1, bias.y);
+      for (int first = 0; first < Scores::kCount; first += kInBuffer) {
+        const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
+#pragma unroll
+        for (int i = 0; i < kInBuffer; i += 2) {
+          const float2 bias = staged.floats(rows[tile::half_of(i)], tile::lane_column() + tile::column_of(i));
+          use(first + i, bias.x);
+          use(first + i + 1, bias.y);
+        }
+        block_.bias_ring.release(counts_.biases++);
       }
-    } else {
+    } else if constexpr (kType != DType::f32) {
+      const auto& staged = block_.biases[block_.bias_ring.wait_full(counts_.biases)];
       const int row = staged_row(16 * warp_ + tile::lane_index() % 16);
 #pragma unroll
       for (int block = 0; block < kKeyTile / 16; ++block) {
@@ -337,8 +346,8 @@ class ForwardConsumer {
         ptx::load_matrices(pairs, staged.address(row, 16 * block + tile::lane_index() / 16 * 8));
         tile::read_bias_block<kType>(block, pairs, use);
       }
+      block_.bias_ring.release(counts_.biases++);
     }
-    block_.bias_ring.release(counts_.biases++);
   }
 
   const ForwardArgs& args_;

@@ -26,6 +26,7 @@ struct ForwardBlock {
   // A tile's scores start before the previous tile's weights meet their values.
   static constexpr bool kValuesLag = kPieces != tile::kBf16x3 && !kChunked;
   static constexpr bool kStagesBias = !kPlain;
+  static constexpr bool kReadsPages = kConfig.features & plan::feature::paged;
 
   // bf16x3 pieces make do with the memory that the variant gives to fp16x2 ones.
   static constexpr int that_fit(int stages) { return kPieces == tile::kBf16x3 ? larger(stages * 2 / 3, 1) : stages; }
@@ -39,7 +40,7 @@ struct ForwardBlock {
   using QueryTile = SharedTile<kQueryTile, kSplitsQueries ? 2 * kHeadDim : kHeadDim, kSplitsQueries ? 1 : kPieces>;
   using KeyTile = SharedTile<kKeyTile, kHeadDim, kPieces>;
   using ValueTile = SharedTile<kKeyTile, kValueDim, kPieces>;
-  using BiasTile = SharedTile<kQueryTile, kKeyTile * size_of(kType) / 2>;
+  using BiasTile = SharedTile<kQueryTile, kKeyTile * size_of(kType) / 2>;  // Half a tile of a wider bias.
 
   QueryTile queries[kQueryStages];
   KeyTile keys[kKeyStages];
@@ -54,8 +55,8 @@ struct ForwardBlock {
   Ring<kConfig.bias_stages> bias_ring;
 
   SDPA_DEVICE void clear_unloaded(const ForwardArgs& args) {
-    // Where heads share a tile, TMA never writes its last rows. Whatever was left there would take part in the warp's
-    // vote on how to round the exponents, and blocks that share a row's value slices must agree on that.
+    // Where heads share a tile, TMA never writes its last rows. Whatever was left there could vote its warp onto
+    // the softmax's slower paths.
     clear_from(queries, args.plan.heads_per_item > 1 ? 0 : args.inputs.query.columns);
     if constexpr (!kChunked) {
       clear_from(keys, args.inputs.key.columns);

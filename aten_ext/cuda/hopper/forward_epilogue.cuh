@@ -13,12 +13,16 @@ namespace sdpa_memeff::hopper {
 // A row of the tile is query `row % rows_per_head` of head `row / rows_per_head`, both counted from the item's first.
 template <class Block>
 struct RowPlace {
-  const Divisor& rows_per_head;
+  const plan::HopperForward& plan;
   int warp;
 
   SDPA_DEVICE int row(int half) const { return 16 * warp + tile::lane_row() + 8 * half; }
-  SDPA_DEVICE int head_in_tile(int row) const { return rows_per_head.quotient(row); }
-  SDPA_DEVICE int query_in_tile(int row) const { return rows_per_head.remainder(row); }
+  SDPA_DEVICE int head_in_tile(int row) const { return plan.rows_per_head.quotient(row); }
+  SDPA_DEVICE int query_in_tile(int row) const { return plan.rows_per_head.remainder(row); }
+  // A row that is left over has the last head.
+  SDPA_DEVICE int head(const ForwardItem& item, int half) const {
+    return item.head + smaller(head_in_tile(row(half)), plan.heads_per_item - 1);
+  }
   SDPA_DEVICE int query(const ForwardItem& item, int half) const {
     return item.query_tile * Block::kQueryTile + query_in_tile(row(half));
   }
@@ -39,24 +43,24 @@ class ForwardEpilogue {
     Row rows[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int head = item.head + place_.head_in_tile(place_.row(half)), query = place_.query(item, half);
-      const bool in_item = head < item.head + args_.plan.heads_per_item;
-      rows[half] = {
-          head,        query, item.batch * problem().heads + head, in_item, in_item && query < item.sequence.queries,
-          totals[half]};
+      const int query = place_.query(item, half);
+      const bool exists =
+          place_.head_in_tile(place_.row(half)) < args_.plan.heads_per_item && query < item.sequence.queries;
+      rows[half] = {place_.head(item, half), query, exists, totals[half]};
     }
     if (args_.plan.epilogue == plan::Epilogue::split_k) {
       store_partial(item, rows, output);
     } else if (!Block::kPlain && args_.plan.epilogue == plan::Epilogue::lse_low) {
-      store_lse_low(rows);
+      store_lse_low(item, rows);
     } else {
-      output.scale_rows({finish(rows[0]).factor, finish(rows[1]).factor});
+      const RowResult results[2] = {finish(item, rows[0]), finish(item, rows[1])};
+      output.scale_rows({results[0].factor, results[1].factor});
       if (staging) {
         stage_output(item, output, *staging);
       } else {
         store_output(item, rows, output);
       }
-      if (args_.params.logsumexp && item.slice == 0) store_logsumexp(item, rows);
+      if (args_.params.logsumexp && item.slice == 0) store_logsumexp(item, rows, results);
     }
   }
 
@@ -64,16 +68,14 @@ class ForwardEpilogue {
   struct Row {
     int head;
     int query;
-    int64_t batch_head;
-    bool in_item;      // False for the rows left over when heads share a tile.
-    bool in_sequence;  // Implies in_item.
+    bool exists;  // False past the sequence's end, and for the rows left over when heads share a tile.
     RowTotal total;
   };
 
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
 
-  SDPA_DEVICE RowResult finish(const Row& row) const {
-    return finish_row(row.total, problem(), args_.params.empty_logsumexp);
+  SDPA_DEVICE RowResult finish(const ForwardItem& item, const Row& row) const {
+    return finish_row(row.total, problem(), item.batch, row.head, args_.params.empty_logsumexp);
   }
 
   SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
@@ -81,7 +83,7 @@ class ForwardEpilogue {
     const auto address = [&](const Row& row) {
       auto* start = args_.params.out.template row<tile::Element<kType>>(item.batch, row.head,
                                                                         item.sequence.query_start + row.query);
-      return row.in_sequence ? start + first_column : nullptr;
+      return row.exists ? start + first_column : nullptr;
     };
     tile::store_rows<kType>(output, {address(rows[0]), address(rows[1])}, problem().value_dim - first_column);
   }
@@ -108,13 +110,14 @@ class ForwardEpilogue {
     }
   }
 
-  SDPA_DEVICE void store_logsumexp(const ForwardItem& item, const Row (&rows)[2]) const {
+  SDPA_DEVICE void store_logsumexp(const ForwardItem& item, const Row (&rows)[2], const RowResult (&results)[2]) const {
     const StatView& logsumexp = args_.params.logsumexp;
-    const Row row = tile::lane_index() % 2 ? rows[1] : rows[0];  // Two lanes of the quad for each.
-    if (!row.in_item || row.query >= problem().queries) return;
-    float* to = logsumexp.row(row.batch_head);
-    to[row.query] = row.in_sequence ? finish(row).logsumexp : INFINITY;
-    if (row.query > 0) return;
+    const bool is_lower = tile::lane_index() % 2;  // Two lanes of the quad for each.
+    const Row row = is_lower ? rows[1] : rows[0];
+    if (!row.exists) return;
+    float* to = logsumexp.row(item.batch, row.head, item.sequence.query_start);
+    to[row.query] = is_lower ? results[1].logsumexp : results[0].logsumexp;
+    if (row.query > 0 || problem().varlen) return;
 #pragma unroll 1
     for (int at = problem().queries + tile::lane_index() % 4 / 2; at < logsumexp.length; at += 2) to[at] = INFINITY;
   }
@@ -125,22 +128,23 @@ class ForwardEpilogue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row& row = rows[half];
-      if (!row.in_sequence) continue;
-      const int64_t index = (row.batch_head * problem().queries + row.query) * args_.partial.splits + item.split;
+      if (!row.exists) continue;
+      const int64_t index = args_.partial.part(problem(), item.batch, row.head, row.query, item.split);
       addresses[half] = args_.partial.outputs + index * problem().value_dim + first_column;
       if (tile::lane_column() == 0) args_.partial.totals[index] = row.total;
     }
     tile::store_rows<DType::f32>(output, addresses, problem().value_dim - first_column);
   }
 
-  SDPA_DEVICE void store_lse_low(const Row (&rows)[2]) const {
+  SDPA_DEVICE void store_lse_low(const ForwardItem& item, const Row (&rows)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row& row = rows[half];
-      if (!row.in_sequence || tile::lane_column() != 0) continue;
-      const float logsumexp = args_.refined.logsumexp.row(row.batch_head)[row.query];
+      if (!row.exists || tile::lane_column() != 0) continue;
+      const int64_t index = args_.refined.logsumexp.offset(item.batch, row.head, item.sequence.query_start) + row.query;
+      const float logsumexp = args_.refined.logsumexp.data[index];
       if (fabsf(logsumexp) > kLargeLogsumexp) {
-        args_.refined.lse_low.row(row.batch_head)[row.query] = low_part(logsumexp, row.total);
+        args_.refined.lse_low.data[index] = low_part(logsumexp, row.total, problem(), item.batch, row.head);
       }
     }
   }

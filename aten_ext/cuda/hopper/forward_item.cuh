@@ -9,6 +9,7 @@ struct ForwardItem : Item {
   int head;  // The first, when several share the tile.
   int query_tile;
   int slice;
+  int splits;  // Of its keys.
 
   SDPA_DEVICE Range queries(int tile_size) const {
     return {query_tile * tile_size, smaller((query_tile + 1) * tile_size, sequence.queries)};
@@ -18,20 +19,25 @@ struct ForwardItem : Item {
 SDPA_DEVICE ForwardItem find_forward_item(const ForwardArgs& args, Schedule::Place place) {
   const plan::HopperForward& plan = args.plan;
   const int share = plan.value_slices.quotient(place.slot), owner = plan.key_splits.quotient(share);
-  const int batch = plan.order.batch_of(owner), head = plan.order.head_of(owner) * plan.heads_per_item;
-  const Item item{.batch = batch,
-                  .key_head = plan.group.quotient(head),
-                  .split = plan.key_splits.remainder(share),
-                  .sequence = args.params.problem.sequence(batch)};
+  const int head = plan.order.head_of(owner) * plan.heads_per_item;
   // Under a causal mask, the last tile is the longest.
-  return {item, head, plan.schedule.tiles - 1 - place.rank, plan.value_slices.remainder(place.slot)};
+  const passes::Work work = args.inputs.work
+                                ? args.inputs.work.entries[place.rank]
+                                : passes::Work{plan.order.batch_of(owner), plan.schedule.tiles - 1 - place.rank};
+  // At most one of the plan and the list splits the keys.
+  const Item item{.batch = work.batch,
+                  .key_head = plan.group.quotient(head),
+                  .split = plan.key_splits.remainder(share) + work.split,
+                  .sequence = args.params.problem.sequence(work.batch)};
+  return {item, head, work.tile, plan.value_slices.remainder(place.slot), plan.key_splits * work.splits};
 }
 
 SDPA_DEVICE Candidates key_tiles(const ForwardArgs& args, const ForwardItem& item, int query_tile, int key_tile) {
-  const Range tiles = item.sequence.key_tiles_seen_by(item.query_tile, query_tile, key_tile);
+  const Range tiles =
+      args.inputs.summaries.key_tiles(item.sequence, item.batch, item.query_tile, {query_tile, key_tile});
   return {.first = tiles.begin + item.split,
-          .step = args.plan.key_splits,
-          .count = count_every(tiles, item.split, args.plan.key_splits),
+          .step = item.splits,
+          .count = count_every(tiles, item.split, item.splits),
           .inside = item.sequence.keys_seen_by_all(item.queries(query_tile))};
 }
 

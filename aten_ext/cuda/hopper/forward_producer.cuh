@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/hopper/forward_block.cuh"
+#include "cuda/hopper/forward_pages.cuh"
 #include "cuda/passes/row_stats.cuh"
 
 namespace sdpa_memeff::hopper {
@@ -10,7 +11,7 @@ template <class Block>
 class ForwardProducer {
  public:
   SDPA_DEVICE ForwardProducer(const ForwardArgs& args, Block& block)
-      : args_(args), block_(block), queue_(args.plan.schedule, args.inputs.next_item) {}
+      : args_(args), block_(block), queue_(args.plan.schedule, args.inputs) {}
 
   SDPA_DEVICE void run() {
     if (!refines_lse() || passes::any_large(args_.refined)) {
@@ -21,10 +22,11 @@ class ForwardProducer {
 
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+  SDPA_DEVICE bool reads_pages() const { return Block::kReadsPages && problem().pages; }
   SDPA_DEVICE bool refines_lse() const { return !Block::kPlain && args_.plan.epilogue == plan::Epilogue::lse_low; }
 
   SDPA_DEVICE bool has_large_logsumexp(const ForwardItem& item) const {
-    const float* logsumexp = args_.refined.logsumexp.row(item.batch * problem().heads + item.head);
+    const float* logsumexp = args_.refined.logsumexp.row(item.batch, item.head, item.sequence.query_start);
     const Range queries = item.queries(Block::kQueryTile);
     bool large = false;
 #pragma unroll 1
@@ -90,6 +92,12 @@ class ForwardProducer {
   }
 
   SDPA_DEVICE void load_keys(const ForwardItem& item, const Visit& visit, const TensorMap& map, int channel = 0) {
+    if (reads_pages()) {
+      const PagedTile<typename Block::KeyTile, Block::kKeyTile> paged(args_, item, visit.tile);
+      const int stage = block_.key_ring.wait_empty(counts_.keys++);
+      if (ptx::elect_one()) block_.visits[stage] = visit;
+      return paged.load(block_.keys[stage], block_.key_ring.full[stage], map, problem().key, 0, problem().head_dim);
+    }
     const int stage = block_.key_ring.wait_empty(counts_.keys++);
     if (!ptx::elect_one()) return;
     block_.visits[stage] = visit;
@@ -99,9 +107,15 @@ class ForwardProducer {
 
   SDPA_DEVICE void load_values(const ForwardItem& item, int tile) {
     const TensorMap& map = args_.inputs.value;
+    const int channel = item.slice * Block::kValueDim;
+    if (reads_pages()) {
+      const PagedTile<typename Block::ValueTile, Block::kKeyTile> paged(args_, item, tile);
+      const int stage = block_.value_ring.wait_empty(counts_.values++);
+      return paged.load(block_.values[stage], block_.value_ring.full[stage], map, problem().value, channel,
+                        problem().value_dim);
+    }
     const int stage = block_.value_ring.wait_empty(counts_.values++);
     if (!ptx::elect_one()) return;
-    const int channel = item.slice * Block::kValueDim;
     block_.values[stage].load(map, {item.key_origin(map), item.key_head, tile * Block::kKeyTile, channel},
                               block_.value_ring.expect(stage, Block::ValueTile::load_bytes(map, channel)));
   }
@@ -110,13 +124,17 @@ class ForwardProducer {
     if constexpr (Block::kStagesBias) {
       const TensorMap& map = args_.inputs.bias;
       const bool one_row = problem().bias.query_stride == 0;
-      const int stage = block_.bias_ring.wait_empty(counts_.biases++);
-      if (!ptx::elect_one()) return;
-      block_.biases[stage].load(
-          map,
-          {map.origin(item.batch), item.head, one_row ? 0 : item.query_tile * Block::kQueryTile,
-           tile * Block::kKeyTile * size_of(Block::kType) / 2},
-          block_.bias_ring.expect(stage, Block::BiasTile::load_bytes(map, 0, one_row ? 1 : Block::kQueryTile)));
+      const int parts = problem().bias.dtype == Block::kType ? 1 : 2;
+#pragma unroll 1
+      for (int part = tile * parts; part < (tile + 1) * parts; ++part) {
+        const int stage = block_.bias_ring.wait_empty(counts_.biases++);
+        if (!ptx::elect_one()) continue;
+        block_.biases[stage].load(
+            map,
+            {map.origin(item.batch), item.head, one_row ? 0 : item.query_tile * Block::kQueryTile,
+             part * Block::BiasTile::kWidth},
+            block_.bias_ring.expect(stage, Block::BiasTile::load_bytes(map, 0, one_row ? 1 : Block::kQueryTile)));
+      }
     }
   }
 

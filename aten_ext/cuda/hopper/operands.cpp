@@ -61,6 +61,11 @@ TensorMap Operands::map(const passes::RowTensor& tensor, int longest, int pieces
                          box);
 }
 
+TensorMap Operands::map_keys(const passes::RowTensor& tensor, Box box) const {
+  if (!problem_.pages) return map(tensor, problem_.most_keys(), pieces(), box);
+  return make_tensor_map(tensor.view, {tensor.batch, tensor.heads, tensor.rows, tensor.channels}, box);
+}
+
 TensorMap map_scores(const ScoreView& view, const Problem& problem, Box box) {
   const RowView rows{view.data, view.batch_stride, view.head_stride, view.query_stride};
   passes::RowTensor scores{rows, problem.batch, problem.heads, view.query_stride ? problem.queries : 1, problem.keys};

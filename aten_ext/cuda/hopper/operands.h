@@ -16,8 +16,8 @@ class Operands {
                               const cuda::Context& context);
   static Operands for_backward(const BackwardParams& params, const cuda::Context& context);
 
-  TensorMap key(Box box) const { return map(tensors_[0], problem_.most_keys(), pieces(), box); }
-  TensorMap value(Box box) const { return map(tensors_[1], problem_.most_keys(), pieces(), box); }
+  TensorMap key(Box box) const { return map_keys(tensors_[0], box); }
+  TensorMap value(Box box) const { return map_keys(tensors_[1], box); }
   TensorMap query(Box box) const { return map(tensors_[2], problem_.queries, pieces(), box); }
   TensorMap grad_out(Box box) const { return map(tensors_[3], problem_.queries, pieces(), box); }
   TensorMap whole_query(Box box) const;  // In fp32, for a kernel that splits it.
@@ -29,6 +29,7 @@ class Operands {
 
   int pieces() const { return problem_.dtype == DType::f32 ? 3 : 1; }
   TensorMap map(const passes::RowTensor& tensor, int longest, int pieces, Box box) const;
+  TensorMap map_keys(const passes::RowTensor& tensor, Box box) const;
 
   const Problem& problem_;
   std::array<passes::RowTensor, 4> tensors_;

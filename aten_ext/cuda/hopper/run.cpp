@@ -32,7 +32,9 @@ struct InputsRequest {
   bool trims_keys;
   bool trims_values;
   bool whole_query = false;
+  int key_box = shape.keys;
   plan::BiasSummary bias_summary;
+  plan::Listing listing;
   int* counter_to_clear = nullptr;
 };
 
@@ -40,8 +42,8 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
                       const cuda::Context& context) {
   Inputs inputs{
       .query = request.whole_query ? operands.whole_query(request.query_box) : operands.query(request.query_box),
-      .key = operands.key({.rows = request.shape.keys, .trimmed = request.trims_keys}),
-      .value = operands.value({.rows = request.shape.keys, .trimmed = request.trims_values}),
+      .key = operands.key({.rows = request.key_box, .trimmed = request.trims_keys}),
+      .value = operands.value({.rows = request.key_box, .trimmed = request.trims_values}),
       .next_item = request.counter_to_clear,
       .pieces = operands.piece_count()};
   if (problem.bias) {
@@ -53,6 +55,11 @@ Inputs prepare_inputs(const Problem& problem, const Operands& operands, const In
   if (request.bias_summary.wanted) {
     inputs.summaries.bias = passes::summarize_bias(problem, request.shape, request.bias_summary.scores_per_row, context,
                                                    std::exchange(counter, nullptr));
+  }
+  if (problem.ranges) inputs.summaries.ranges = passes::summarize_ranges(problem, request.shape, context);
+  if (request.listing) {
+    inputs.work =
+        passes::list_work(problem, request.listing, inputs.summaries.ranges, context, std::exchange(counter, nullptr));
   }
   if (counter) passes::clear_counter(counter, context);
   return inputs;
@@ -69,7 +76,9 @@ ForwardArgs prepare_forward(const ForwardParams& params, const plan::HopperForwa
                               .trims_keys = trims,
                               .trims_values = trims && plan.value_slices == 1,
                               .whole_query = variant.splits_queries(),
+                              .key_box = plan.page_box ? plan.page_box : variant.key_tile,
                               .bias_summary = plan.bias_summary,
+                              .listing = plan.listing,
                               .counter_to_clear = plan.schedule.dynamic ? context.scratch<int>(1) : nullptr};
   return {.inputs = prepare_inputs(params.problem, operands, request, context), .params = params, .plan = plan};
 }
@@ -95,8 +104,7 @@ passes::DqSetup allocate_sums(BackwardArgs& args, const cuda::Context& context) 
   args.grad_query_sum = passes::grad_query_accum(problem);
   args.grad_bias_sum =
       passes::GradAccum::shaped(passes::BiasMatrices(args.params).count(), ceil_div(problem.keys, 16), problem.queries);
-  const int64_t semaphores =
-      int64_t{problem.batch} * problem.heads * ceil_div(problem.queries, variant.query_tile) * args.plan.slices;
+  const int64_t semaphores = passes::count_stat_tiles(problem, variant.query_tile) * args.plan.slices;
 
   // One allocation holds all that starts at zero.
   constexpr size_t kCounterBytes = 256;
@@ -134,7 +142,8 @@ void run(const plan::HopperForward& plan, const ForwardParams& params, const cud
     args.out = make_tensor_map(params.out, {problem.batch, problem.heads, problem.queries, problem.value_dim}, {16});
   }
   if (plan.epilogue == plan::Epilogue::split_k)
-    args.partial = passes::allocate_partial_outputs(params.problem, plan.key_splits, context);
+    args.partial =
+        passes::allocate_partial_outputs(params.problem, plan.key_splits, plan.listing, args.inputs.work, context);
   kLaunchForward[plan.variant](args, context);
   if (plan.epilogue == plan::Epilogue::split_k) passes::merge_outputs(args.partial, params, context);
 }
@@ -151,7 +160,8 @@ void run(const plan::HopperBackward& plan, const std::optional<plan::HopperForwa
                                 .query_box = query_box,
                                 .trims_keys = query_box.trimmed,
                                 .trims_values = query_box.trimmed,
-                                .bias_summary = plan.bias_summary},
+                                .bias_summary = plan.bias_summary,
+                                .listing = plan.listing},
                                context);
   args.grad_out = operands.grad_out(query_box);
   args.stats = passes::compute_row_stats(params,
@@ -162,7 +172,8 @@ void run(const plan::HopperBackward& plan, const std::optional<plan::HopperForwa
   if (refine_lse) run_refine_lse(*refine_lse, problem, operands, args.stats, context);
   if (plan.bias_grad == plan::BiasGradMode::stored) {
     if (plan.skips_tiles) passes::clear_scores(params.grad_bias, problem, context);
-    if (variant.stages_bias()) args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
+    if (variant.stages_bias() && problem.bias.dtype == problem.dtype)
+      args.grad_bias = map_scores(params.grad_bias, problem, {variant.query_tile});
   }
   if (plan.splits() > 1) args.partial = passes::allocate_partial_grads(params, plan.splits(), context);
 

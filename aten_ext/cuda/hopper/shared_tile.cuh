@@ -57,7 +57,8 @@ struct alignas(1024) SharedTile {
     int column = 0;
   };
 
-  SDPA_DEVICE void load(const TensorMap& from, const Corner& at, ptx::MBarrier& done) {
+  // As many rows as the map's box has, to `first_row` on, which is a multiple of 8.
+  SDPA_DEVICE void load(const TensorMap& from, const Corner& at, ptx::MBarrier& done, int first_row = 0) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const int left = from.width_from(at.column) - block * kBoxColumns;
@@ -65,14 +66,13 @@ struct alignas(1024) SharedTile {
       const CUtensorMap& map = block > 0 && left < kBoxColumns ? from.tail : from.map;
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        ptx::tma_load(address() + piece * kPieceBytes + block * kBlockBytes, map, at.column + block * kBoxColumns,
-                      at.origin.row + at.row, at.head * from.head_step + piece * from.piece_heads, at.origin.batch,
-                      done);
+        ptx::tma_load(address() + piece * kPieceBytes + block * kBlockBytes + first_row * kRowBytes, map,
+                      at.column + block * kBoxColumns, at.origin.row + at.row,
+                      at.head * from.head_step + piece * from.piece_heads, at.origin.batch, done);
       }
     }
   }
 
-  // As many rows as the map's box has, from `first_row` on, which is a multiple of 8.
   SDPA_DEVICE void store(const TensorMap& to, const Corner& at, int first_row = 0) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {

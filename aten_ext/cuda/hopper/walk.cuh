@@ -17,6 +17,8 @@ struct alignas(16) Visit {
   // Where a sum for dQ is a block's own, or fused: whether other visits add to it before this one, and after it.
   static constexpr int kResumed = 32;
   static constexpr int kContinued = 64;
+  static constexpr int kRanged = 128;  // The queries' ranges apply.
+  static constexpr int kHides = kEdge | kMasked | kRanged;
 
   int flags;
   int tile;  // Along the axis that the item walks.
@@ -43,13 +45,14 @@ struct Item {
   }
 };
 
-// What the mask and the bias have to say about a tile.
+// What the mask, the bias and the ranges have to say about a tile.
 SDPA_DEVICE int content_flags(const Inputs& inputs, const Problem& problem, int batch, int head, int query_tile,
                               int key_tile) {
   const auto states = inputs.summaries.states(batch, head, query_tile, key_tile);
   if (states.skipped()) return 0;
   return Visit::kVisible | (problem.mask && states.mask == tile::TileState::partial ? Visit::kMasked : 0) |
-         (problem.bias && states.bias == tile::TileState::partial ? Visit::kBiased : 0);
+         (problem.bias && states.bias == tile::TileState::partial ? Visit::kBiased : 0) |
+         (states.ranges == tile::TileState::partial ? Visit::kRanged : 0);
 }
 
 // Completes a visit to a masked tile, whose bits are kWords long. They start for the L1 cache now, because a consumer
@@ -108,15 +111,16 @@ SDPA_DEVICE void for_each_visit(int count, Inspect inspect, Visitor visit) {
 }
 
 // Every step-th tile of `tiles`, leaving out the first `skipped`.
-SDPA_DEVICE int count_every(Range tiles, int skipped, const Divisor& step) {
-  return step.quotient(larger(tiles.end - tiles.begin - skipped + step - 1, 0));
+SDPA_DEVICE int count_every(Range tiles, int skipped, int step) {
+  const uint32_t left = larger(tiles.end - tiles.begin - skipped, 0);
+  return step == 1 ? left : ceil_div<uint32_t>(left, step);
 }
 
 // The items that fall to this block.
 class ItemQueue {
  public:
-  SDPA_DEVICE ItemQueue(const Schedule& schedule, int* counter)
-      : schedule_(schedule), counter_(counter), item_(blockIdx.x - gridDim.x) {
+  SDPA_DEVICE ItemQueue(const Schedule& schedule, const Inputs& inputs)
+      : schedule_(schedule), inputs_(inputs), item_(blockIdx.x - gridDim.x) {
     request();
   }
 
@@ -124,18 +128,20 @@ class ItemQueue {
   // that is free sooner.
   SDPA_DEVICE void request() {
     item_ += gridDim.x;
-    if (schedule_.dynamic && tile::lane_index() == 0) item_ = atomicAdd(counter_, 1);
+    if (schedule_.dynamic && tile::lane_index() == 0) item_ = atomicAdd(inputs_.next_item, 1);
   }
 
   SDPA_DEVICE bool take(Schedule::Place& place) {
     item_ = uniform(item_);
-    place = schedule_.place(item_);
-    return item_ < schedule_.items();
+    const int ranks = inputs_.work ? uniform(*inputs_.work.count) : schedule_.tiles;
+    if (item_ >= ranks * schedule_.slots) return false;
+    place = schedule_.place(item_, ranks);
+    return true;
   }
 
  private:
   const Schedule& schedule_;
-  int* const counter_;
+  const Inputs& inputs_;
   int item_;
 };
 

@@ -25,7 +25,7 @@ struct BiasArgs {
   TileGrid grid;
   tile::TileSummary summary;
   Sequence sequence;
-  LowTiles* low;  // Absent unless the band alone decides whether a key is seen.
+  LowTiles* low;  // Absent unless the band alone decides whether a key is seen, and no slope can lower it.
   int* counter;
 };
 
@@ -191,7 +191,8 @@ tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, 
   const ScoreView& bias = problem.bias;
   const TileGrid grid = TileGrid::over(bias, problem, shape);
   const bool rows_differ_by_band = problem.band.bounded() && !bias.query_stride;
-  const bool finds_dominant_keys = !problem.mask && !problem.varlen && !rows_differ_by_band;
+  const bool finds_dominant_keys =
+      !problem.mask && !problem.varlen && !problem.ranges && !problem.score.alibi && !rows_differ_by_band;
   const BiasArgs args{grid, grid.allocate_summary(kRowWords, context),
                       find_sequence({}, problem.band, problem.queries, problem.keys, 0),
                       finds_dominant_keys ? context.scratch<LowTiles>(1) : nullptr, counter};

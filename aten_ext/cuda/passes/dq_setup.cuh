@@ -17,7 +17,7 @@ SDPA_DEVICE void clear_share(const DqSetup& setup, int64_t chunks) {
 
 // The key tiles that visit a tile of queries. The whole warp must ask about the same one.
 SDPA_DEVICE int count_visitors(const DqSetup& setup, const Sequence& sequence, int batch, int head, int query_tile) {
-  const Range tiles = sequence.key_tiles_seen_by(query_tile, setup.shape.queries, setup.shape.keys);
+  const Range tiles = setup.summaries.key_tiles(sequence, batch, query_tile, setup.shape);
   if (!setup.summaries) return tiles.end - tiles.begin;
   int visitors = 0;
   for (int key_tile = tiles.begin + tile::lane_index(); key_tile < tiles.end; key_tile += 32) {
@@ -28,8 +28,8 @@ SDPA_DEVICE int count_visitors(const DqSetup& setup, const Sequence& sequence, i
 
 // A quad calls this for each row, padding included. A warp's rows lie in one tile.
 template <DType kType>
-SDPA_DEVICE void set_up_row(const DqSetup& setup, const BackwardParams& params, const Sequence& sequence, int batch,
-                            int head, int query) {
+SDPA_DEVICE void set_up_row(const DqSetup& setup, const BackwardParams& params, const RowStats& stats,
+                            const Sequence& sequence, int batch, int head, int query) {
   if (!setup.semaphores && !setup.clears_unvisited) return;
   const Problem& problem = params.problem;
   const int tile = query / setup.shape.queries, in_tile = query % setup.shape.queries;
@@ -38,8 +38,8 @@ SDPA_DEVICE void set_up_row(const DqSetup& setup, const BackwardParams& params, 
 
   const int visitors = count_visitors(setup, sequence, batch, head, tile);
   if (owns_semaphore && tile::lane_index() == 0) {
-    const int64_t tiles = ceil_div(problem.queries, setup.shape.queries);
-    setup.semaphores[(batch * problem.heads + head) * tiles + tile] = DqSemaphore::expecting(visitors);
+    const int64_t first = stats.delta.offset(batch, head, sequence.query_start) / setup.shape.queries;
+    setup.semaphores[first + tile] = DqSemaphore::expecting(visitors);
   }
   if (!setup.clears_unvisited || visitors > 0 || query >= sequence.queries) return;
   using Chunk = tile::Chunk<kType>;

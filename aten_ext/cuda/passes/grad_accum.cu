@@ -1,5 +1,5 @@
 #include "cuda/passes/grad_accum.h"
-#include "cuda/passes/pass.cuh"
+#include "cuda/passes/sequences.cuh"
 #include "cuda/tile/store.cuh"
 
 namespace sdpa_memeff::passes {
@@ -20,10 +20,9 @@ struct StripPart {
 
 SDPA_HOST_DEVICE int parts_per_strip(const GradAccum& sum) { return ceil_div(sum.groups * 8, kColumns); }
 
-SDPA_DEVICE StripPart my_part(const GradAccum& sum, int rows) {
+SDPA_DEVICE StripPart my_part(const GradAccum& sum) {
   Digits digits = digits_of(block_from_the_end() * kWarps + threadIdx.x / 32);
-  const int first_column = digits.take(parts_per_strip(sum)) * kColumns,
-            first_row = digits.take(ceil_div(rows, 16)) * 16;
+  const int first_column = digits.take(parts_per_strip(sum)) * kColumns, first_row = digits.take(sum.strips) * 16;
   return {static_cast<int64_t>(digits.rest), first_row, first_column};
 }
 
@@ -45,12 +44,18 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads) grad_query_kernel(const __grid_constant__ AccumArgs args) {
   begin_pass();
   const Problem& problem = args.params.problem;
-  const StripPart part = my_part(args.sum, problem.queries);
+  StripPart part = my_part(args.sum);
+  if (part.matrix >= args.sum.matrices) return;
   Digits digits = digits_of(part.matrix);
-  const int head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
-  if (batch >= problem.batch) return;
+  const int head = digits.take(problem.heads);
+  int batch = static_cast<int>(digits.rest);
+  if (problem.varlen) {
+    const TileOwner owner = TileOwner::of(part.first_row / 16, 16, problem);
+    batch = owner.batch;
+    part.first_row = 16 * owner.tile;
+  }
   const Sequence sequence = problem.sequence(batch);
-  if (part.first_row >= sequence.queries) return;
+  if (part.first_row < 0 || part.first_row >= sequence.queries) return;
 
   const float* strip = grad_query_strip(args.sum, problem, sequence, batch, head, part.first_row / 16);
   tile::Accumulator<kColumns> grads = load(args.sum, strip, part);
@@ -69,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) grad_bias_kernel(const __grid_consta
   const Problem& problem = args.params.problem;
   const ScoreView& to = args.params.grad_bias;
   const BiasMatrices matrices(args.params);
-  const StripPart part = my_part(args.sum, problem.keys);
+  const StripPart part = my_part(args.sum);
   if (part.matrix >= matrices.count()) return;
 
   const tile::Accumulator<kColumns> grads = load(args.sum, args.sum.at(part.matrix, part.first_row / 16, 0), part);
@@ -86,24 +91,20 @@ __global__ void __launch_bounds__(kThreads) grad_bias_kernel(const __grid_consta
   }
 }
 
-cuda::Launch for_parts(const GradAccum& sum, int64_t matrices, int rows) {
-  return for_warps(matrices * ceil_div(rows, 16) * parts_per_strip(sum));
-}
+cuda::Launch for_parts(const GradAccum& sum) { return for_warps(sum.matrices * sum.strips * parts_per_strip(sum)); }
 
 }  // namespace
 
 void store_grad_query(const GradAccum& sum, const BackwardParams& params, const cuda::Context& context) {
   const Problem& problem = params.problem;
   with_dtype(problem.dtype, [&]<DType kType>() {
-    cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum, problem.batch * problem.heads, problem.queries),
-                                                 AccumArgs{sum, params}, context);
+    cuda::launch_early<grad_query_kernel<kType>>(for_parts(sum), AccumArgs{sum, params}, context);
   });
 }
 
 void store_grad_bias(const GradAccum& sum, const BackwardParams& params, const cuda::Context& context) {
   with_dtype(params.grad_bias.dtype, [&]<DType kType>() {
-    cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum, sum.matrices, params.problem.keys),
-                                                AccumArgs{sum, params}, context);
+    cuda::launch_early<grad_bias_kernel<kType>>(for_parts(sum), AccumArgs{sum, params}, context);
   });
 }
 

@@ -27,8 +27,7 @@ struct GradAccum {
   }
 };
 
-// dQ is a [query, channel] matrix for each sample and head. Packed sequences share their head's, each with a spare
-// strip for rounding, so that one long sequence does not set the size of all.
+// dQ is a [query, channel] matrix for each sample and head. Packed sequences share their head's; see TileOwner.
 inline GradAccum grad_query_accum(const Problem& problem) {
   if (problem.varlen)
     return GradAccum::shaped(problem.heads, problem.varlen.query_rows / 16 + problem.batch, problem.head_dim);

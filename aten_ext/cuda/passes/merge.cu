@@ -14,14 +14,6 @@ SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int spl
   sum.store(to);
 }
 
-template <class Combine>
-SDPA_DEVICE float across_warp(float value, Combine combine) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
-    value = combine(value, __shfl_xor_sync(tile::kAllLanes, value, distance));
-  return value;
-}
-
 struct MergeOutputsArgs {
   PartialOutputs partial;
   ForwardParams params;
@@ -34,9 +26,8 @@ template <DType kType>
 __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_constant__ MergeOutputsArgs args) {
   ptx::let_next_kernel_start();
   const Problem& problem = args.params.problem;
-  const int splits = args.partial.splits, lane = tile::lane_index();
-  const int64_t row = warp_in_grid();
-  Digits digits = digits_of(row);
+  const int lane = tile::lane_index();
+  Digits digits = digits_of(warp_in_grid());
   const int query = digits.take(problem.queries), head = digits.take(problem.heads),
             batch = static_cast<int>(digits.rest);
   ptx::wait_for_previous_kernel();
@@ -44,21 +35,23 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
   const Sequence sequence = problem.sequence(batch);
 
   const StatView& logsumexp = args.params.logsumexp;
-  float* logsumexps = logsumexp ? logsumexp.row(batch * problem.heads + head) : nullptr;
-  if (logsumexps && query == 0) {
+  float* logsumexps = logsumexp ? logsumexp.row(batch, head, sequence.query_start) : nullptr;
+  if (logsumexps && query == 0 && !problem.varlen) {
 #pragma unroll 1
     for (int at = sequence.queries + lane; at < logsumexp.length; at += 32) logsumexps[at] = INFINITY;
   }
   if (query >= sequence.queries) return;
 
   // The parts are on their way while the totals are joined.
-  const float* parts = args.partial.outputs + row * splits * problem.value_dim;
+  const int splits = args.partial.splits_of(batch).end - args.partial.splits_of(batch).begin;
+  const int64_t first = args.partial.part(problem, batch, head, query, 0);
+  const float* parts = args.partial.outputs + first * problem.value_dim;
 #pragma unroll 1
   for (int at = 8 * lane; at < smaller(splits * problem.value_dim, kPrefetchedFloats); at += 8 * 32) {
     ptx::prefetch(parts + at);
   }
 
-  const RowTotal* totals = args.partial.totals + row * splits;
+  const RowTotal* totals = args.partial.totals + first;
   RowTotal total{-INFINITY, 0.f};
 #pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.max = fmaxf(total.max, totals[split].max);
@@ -67,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
 #pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
   total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
-  const RowResult result = finish_row(total, problem, args.params.empty_logsumexp);
+  const RowResult result = finish_row(total, problem, batch, head, args.params.empty_logsumexp);
   if (logsumexps && lane == 0) logsumexps[query] = result.logsumexp;
 
   constexpr int kCount = tile::Chunk<kType>::kCount;
@@ -113,10 +106,12 @@ int64_t key_rows(const Problem& problem) { return int64_t{problem.batch} * probl
 
 }  // namespace
 
-PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const cuda::Context& context) {
-  const int64_t parts = query_rows(problem) * splits;
+PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const plan::Listing& listing,
+                                        const WorkList& list, const cuda::Context& context) {
+  const int64_t parts =
+      query_rows(problem) / problem.batch * (listing.splits_keys() ? listing.capacity : problem.batch * splits);
   float* memory = context.scratch<float>(parts * (problem.value_dim + 2));
-  return {splits, memory, reinterpret_cast<RowTotal*>(memory + parts * problem.value_dim)};
+  return {splits, list.splits, memory, reinterpret_cast<RowTotal*>(memory + parts * problem.value_dim)};
 }
 
 void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, const cuda::Context& context) {

@@ -2,18 +2,29 @@
 #pragma once
 
 #include "core/row_epilogue.h"
-#include "cuda/context.h"
+#include "cuda/passes/work_list.h"
 
 namespace sdpa_memeff::passes {
 
-// Attention over each of `splits` shares of the keys. A row is (batch * heads + head) * queries + query.
+// Attention over each of several shares of the keys. Each sample has [head, query, split] parts.
 struct PartialOutputs {
-  int splits = 1;
-  float* outputs = nullptr;    // [row, split, value_dim]: weighted sums of V, not yet divided by the row's sum.
-  RowTotal* totals = nullptr;  // [row, split]
+  int splits = 1;                 // Of every sample,
+  const Range* listed = nullptr;  // unless a work list gives each its own.
+  float* outputs = nullptr;       // [part, value_dim]: weighted sums of V, not yet divided by the row's sum.
+  RowTotal* totals = nullptr;     // [part]
+
+  // Counted over all samples.
+  SDPA_HOST_DEVICE Range splits_of(int batch) const {
+    return listed ? listed[batch] : Range{batch * splits, (batch + 1) * splits};
+  }
+  SDPA_HOST_DEVICE int64_t part(const Problem& problem, int batch, int head, int query, int split) const {
+    const auto [first, end] = splits_of(batch);
+    return (int64_t{first} * problem.heads + head * (end - first)) * problem.queries + query * (end - first) + split;
+  }
 };
 
-PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const cuda::Context& context);
+PartialOutputs allocate_partial_outputs(const Problem& problem, int splits, const plan::Listing& listing,
+                                        const WorkList& list, const cuda::Context& context);
 
 // Writes the output, scaled for dropout, and the logsumexp with its padding.
 void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, const cuda::Context& context);

@@ -26,6 +26,14 @@ SDPA_DEVICE int64_t block_from_the_end() { return gridDim.x - 1 - blockIdx.x; }
 inline cuda::Launch for_threads(int64_t threads) { return {ceil_div<int64_t>(threads, kThreads), kThreads}; }
 inline cuda::Launch for_warps(int64_t warps) { return for_threads(32 * warps); }
 
+template <class T, class Combine>
+SDPA_DEVICE T across_warp(T value, Combine combine) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(tile::kAllLanes, value, distance));
+  return value;
+}
+
 // This lane's part of the dot product of two rows that its quad shares. A known bound on `channels` saves the loop.
 template <DType kType, int kMostChannels = 0>
 SDPA_DEVICE float quad_share_of_dot(const tile::Element<kType>* a, const tile::Element<kType>* b, int channels) {

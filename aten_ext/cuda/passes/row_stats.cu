@@ -1,4 +1,5 @@
 #include "cuda/passes/dq_setup.cuh"
+#include "cuda/passes/sequences.cuh"
 
 namespace sdpa_memeff::passes {
 namespace {
@@ -14,7 +15,8 @@ struct RowStatsArgs {
 
 // A single flag for the whole call would take another launch to clear.
 SDPA_DEVICE void flag_share(const BackwardParams& params, float threshold, bool& flag) {
-  const int64_t count = params.logsumexp.length * params.problem.batch * params.problem.heads;
+  const int samples = params.logsumexp.is_packed() ? 1 : params.problem.batch;
+  const int64_t count = int64_t{params.logsumexp.length} * samples * params.problem.heads;
   bool large = false;
 #pragma unroll 4
   for (int64_t index = thread_in_grid(); index < count; index += RowStats::kShares * kThreads) {
@@ -36,45 +38,65 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   clear_share(args.request.dq, args.chunks_to_clear);
 
   Digits digits = digits_of(block_from_the_end());
-  const int first_query = digits.take(stats.delta.length / kRowsPerBlock) * kRowsPerBlock;
-  const int query = first_query + threadIdx.x / 4;
-  const int head = digits.take(problem.heads), batch = static_cast<int>(digits.rest);
-  if (batch >= problem.batch) return;
-  const int batch_head = batch * problem.heads + head;
+  int query = digits.take(stats.delta.length / kRowsPerBlock) * kRowsPerBlock + threadIdx.x / 4;
+  const int head = digits.take(problem.heads), tile_rows = args.request.query_tile;
+  int batch = static_cast<int>(digits.rest);
+  if (batch >= (problem.varlen ? 1 : problem.batch)) return;
+  if (problem.varlen) {
+    const TileOwner owner = TileOwner::of(query / tile_rows, tile_rows, problem);
+    batch = owner.batch;
+    query = owner.tile * tile_rows + query % tile_rows;
+  }
   const Sequence sequence = problem.sequence(batch);
+  if (query < 0 || (query & -tile_rows) >= sequence.queries) return;
+  const auto own = [&](const StatView& view) -> float& { return view.row(batch, head, sequence.query_start)[query]; };
 
   using Element = tile::Element<kType>;
   const int row = sequence.query_start + query;
   float delta = 0.f, logsumexp = INFINITY;
   if (query < sequence.queries) {
-    logsumexp = params.logsumexp.row(batch_head)[query];
+    logsumexp = own(params.logsumexp);
     delta = quad_share_of_dot<kType>(params.out.row<Element>(batch, head, row),
                                      params.grad_out.row<Element>(batch, head, row), problem.value_dim);
   }
-  set_up_row<kType>(args.request.dq, params, sequence, batch, head, query);
+  set_up_row<kType>(args.request.dq, params, stats, sequence, batch, head, query);
   delta = tile::quad_sum(delta);
   if (threadIdx.x % 4 != 0) return;
   if (params.grad_logsumexp && query < sequence.queries && logsumexp != -INFINITY) {
-    delta -= params.grad_logsumexp.row(batch_head)[query];
+    delta -= own(params.grad_logsumexp);
+  }
+  if (params.grad_sinks && query < sequence.queries) {
+    own(params.grad_sinks) = grad_sink(problem.sinks.at(batch, head), logsumexp, delta);
   }
   logsumexp = subtrahend(logsumexp);
-  stats.delta.row(batch_head)[query] = delta;
-  stats.logsumexp.row(batch_head)[query] = args.request.in_log2 ? logsumexp * kLog2e : logsumexp;
-  if (stats.lse_low) stats.lse_low.row(batch_head)[query] = 0.f;
+  own(stats.delta) = delta;
+  own(stats.logsumexp) = args.request.in_log2 ? logsumexp * kLog2e : logsumexp;
+  if (stats.lse_low) own(stats.lse_low) = 0.f;
 }
 
 }  // namespace
 
+int64_t count_stat_tiles(const Problem& problem, int query_tile) {
+  const int64_t batch = problem.batch;
+  return problem.heads * (problem.varlen ? ceil_div(problem.varlen.query_rows, query_tile) + batch
+                                         : ceil_div(problem.queries, query_tile) * batch);
+}
+
 RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& request, const cuda::Context& context) {
   const Problem& problem = params.problem;
-  const int64_t length = round_up(problem.queries, request.query_tile), rows = length * problem.batch * problem.heads;
+  const int tile = request.query_tile;
+  const int64_t rows = count_stat_tiles(problem, tile) * tile;
+  if (problem.varlen && rows / problem.heads > INT32_MAX) cuda::refuse("the call has too many packed sequences");
+  const auto plane = [&](float* data) {
+    return problem.varlen ? StatView{data, tile, static_cast<int>(rows / problem.heads), -tile}
+                          : StatView::dense(data, problem.heads, round_up(problem.queries, tile));
+  };
   const int64_t zeroed_floats = request.dq.zeroed_bytes / sizeof(float);
 
   float* planes = context.scratch<float>(2 * rows + (problem.bias ? rows + RowStats::kShares / 4 : 0));
-  RowStats stats{
-      .logsumexp = {planes, length}, .delta = {planes + rows, length}, .large_logsumexp = request.large_logsumexp};
+  RowStats stats{.logsumexp = plane(planes), .delta = plane(planes + rows), .large_logsumexp = request.large_logsumexp};
   if (problem.bias) {
-    stats.lse_low = {planes + 2 * rows, length};
+    stats.lse_low = plane(planes + 2 * rows);
     stats.large = reinterpret_cast<bool*>(planes + 3 * rows);
   }
 

@@ -12,19 +12,20 @@ namespace sdpa_memeff::passes {
 struct DqSetup {
   tile::TileShape shape;
   tile::Summaries summaries;
-  DqSemaphore* semaphores = nullptr;  // [batch, head, query tile], to be told how many visitors to expect.
+  DqSemaphore* semaphores = nullptr;  // One for each tile of RowStats, to be told how many visitors to expect.
   bool clears_unvisited = false;      // Zero dQ in the tiles of queries that no keys visit.
   void* zeroed = nullptr;             // Scratch to clear.
   size_t zeroed_bytes = 0;            // A multiple of 16.
 };
 
 struct RowStatsRequest {
-  int query_tile;        // Rows are padded to a multiple of this, which is a multiple of 32.
+  int query_tile;        // Rows are padded to a multiple of this, a power of two from 32 up.
   bool in_log2 = false;  // Give the logsumexp in log2 units.
   float large_logsumexp = kLargeLogsumexp;
   DqSetup dq;
 };
 
+// Each sequence's numbers start on a tile. See TileOwner for packed ones.
 struct RowStats {
   static constexpr int kShares = 128;
 
@@ -37,6 +38,10 @@ struct RowStats {
   float large_logsumexp = kLargeLogsumexp;
 };
 
+// How many tiles RowStats has.
+int64_t count_stat_tiles(const Problem& problem, int query_tile);
+
+// Also writes grad_sinks.
 RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& request, const cuda::Context& context);
 
 }  // namespace sdpa_memeff::passes

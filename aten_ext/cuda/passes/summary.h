@@ -1,4 +1,5 @@
-// Sorts the tiles of a mask or a bias into empty, full and partial, once for all the heads and samples that share it.
+// Sorts the tiles of a mask, a bias or ranges into empty, full and partial, once for all the heads and samples that
+// share it.
 #pragma once
 
 #include "core/params.h"
@@ -14,5 +15,7 @@ tile::TileSummary summarize_mask(const Problem& problem, tile::TileShape shape, 
 // The bias must have aligned rows (see has_aligned_rows). For `scores_per_row`, see plan::BiasSummary.
 tile::TileSummary summarize_bias(const Problem& problem, tile::TileShape shape, float scores_per_row,
                                  const cuda::Context& context, int* counter = nullptr);
+
+tile::RangeSummary summarize_ranges(const Problem& problem, tile::TileShape shape, const cuda::Context& context);
 
 }  // namespace sdpa_memeff::passes

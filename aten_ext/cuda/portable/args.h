@@ -14,8 +14,16 @@ using plan::Extents, plan::Grid, plan::kStrip, plan::PackGqa, plan::Pass;
 struct Scoring {
   Problem problem;
   tile::TileSummary summary;  // In the kernel's tiles: of the mask if there is one, else of the bias, or absent.
-  bool aligned_bias;          // The bias has the inputs' dtype and aligned rows.
+  tile::RangeSummary ranges;
+  passes::WorkList work;  // If the kernel's grid has a listing.
+  bool aligned_bias;      // The bias has the inputs' dtype and aligned rows.
   plan::Arithmetic arithmetic;
+
+  // That of `summary`, unless the ranges hide the tile.
+  SDPA_HOST_DEVICE tile::TileState state(int batch, int head, int query_tile, int key_tile) const {
+    const bool hidden = ranges.state(batch, query_tile, key_tile) == tile::TileState::empty;
+    return hidden ? tile::TileState::empty : summary.state(batch, head, query_tile, key_tile);
+  }
 };
 
 struct ForwardArgs {

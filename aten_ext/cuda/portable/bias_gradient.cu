@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     const TilePosition at = owned.plus(index, args.plan.summed);
     const QueryBlock<C> block = block_at(at);
     const bool in_band = block.has(0) && block.key_tiles().begin <= at.key_tile && at.key_tile < block.key_tiles().end;
-    return in_band ? args.scoring.summary.state(at.batch, at.head, at.query_tile, at.key_tile) : tile::TileState::empty;
+    return in_band ? args.scoring.state(at.batch, at.head, at.query_tile, at.key_tile) : tile::TileState::empty;
   });
   Visit<int64_t> visit;
   TilePosition upcoming;
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   while (visit) {
     const QueryBlock<C> block = block_at(upcoming);
     const int key_tile = upcoming.key_tile;
-    const StripStats stats(args.stats, problem, block);
+    const StripStats stats(args.stats, block);
     ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
 
     const auto queries = block.own_rows(problem.query, problem.head_dim);

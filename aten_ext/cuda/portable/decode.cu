@@ -18,8 +18,8 @@ class DecodeWarp {
   using Scores = tile::Accumulator<kStrip>;
 
  public:
-  SDPA_DEVICE DecodeWarp(const ForwardArgs& args, const QueryBlock<C>& block, int split)
-      : args_(args), problem_(args.scoring.problem), block_(block), split_(split) {}
+  SDPA_DEVICE DecodeWarp(const ForwardArgs& args, const QueryBlock<C>& block, int split, int splits)
+      : args_(args), problem_(args.scoring.problem), block_(block), split_(split), splits_(splits) {}
 
   SDPA_DEVICE void run() {
     if (warp() == 0) queries().template copy_from<32>(block_.own_rows(problem_.query, problem_.head_dim));
@@ -73,18 +73,19 @@ class DecodeWarp {
   SDPA_DEVICE bool sweep(Presence wanted) {
     const bool values_on_demand = wanted == Presence::below_8192;
     bool met_low = false;
-    const Range steps = block_.key_tiles();
-    const int stride = args_.grid.splits * warps();
+    DirectScores<C::kType, kStrip> direct(problem_, block_.strip());
+    const Range steps = problem_.ranges ? tiles_of(direct.keys_seen(), kStrip) : block_.key_tiles();
+    const int stride = splits_ * warps();
     // A look at the mask takes as long as a step, so it cannot pay where a warp has only one.
     const bool looks_first = steps.end - steps.begin > stride;
-    Walk walk(steps.begin + warp() * args_.grid.splits + split_, steps.end, stride, [&](int step) {
+    Walk walk(steps.begin + warp() * splits_ + split_, steps.end, stride, [&](int step) {
+      if (problem_.pages) prefetch_page(step);
       const Presence presence = looks_first ? presence_of(args_.scoring, block_, step * kStrip) : Presence::visible;
       met_low |= presence == Presence::below_8192;
       return presence == wanted ? tile::TileState::partial : tile::TileState::empty;
     });
-    const Rows<C::kType> key_rows = block_.key_rows(problem_.key, 0, problem_.head_dim);
-    const Rows<C::kType> value_rows = block_.key_rows(problem_.value, 0, problem_.value_dim);
-    DirectScores<C::kType, kStrip> direct(problem_, block_.strip());
+    const auto key_rows = block_.cached_rows(problem_, problem_.key, 0, problem_.head_dim);
+    const auto value_rows = block_.cached_rows(problem_, problem_.value, 0, problem_.value_dim);
 
     int step = -1;
 #pragma unroll 1
@@ -100,7 +101,7 @@ class DecodeWarp {
       if (next >= 0) keys().template copy_from<32>(key_rows.from(next * kStrip, 0));
       ptx::end_copy_group();
 
-      if (step >= 0) direct.finish_ignoring_hidden_nan(scores);
+      if (step >= 0) direct.finish(scores, step * kStrip, [&] { return block_.strip(); });
       // Hidden keys may be unwritten slots of a cache, whose NaN would survive a weight of 0.
       if (step >= 0 && any_differs(scores, -INFINITY)) {
         softmax_.step(scores, 1.f);
@@ -132,6 +133,11 @@ class DecodeWarp {
       step = next;
     } while (step >= 0);
     return met_low;
+  }
+
+  SDPA_DEVICE void prefetch_page(int step) const {
+    const Pages& pages = problem_.pages;
+    ptx::prefetch(pages.table + block_.batch * pages.batch_stride + pages.size.quotient(step * kStrip));
   }
 
   SDPA_DEVICE static bool any_differs(const Scores& strip, float from) {
@@ -199,13 +205,13 @@ class DecodeWarp {
       return;
     }
     const int query = block_.query(row);
-    const RowResult result = finish_row(total, problem_, args_.empty_logsumexp);
+    const RowResult result = finish_row(total, problem_, block_.batch, block_.head(row), args_.empty_logsumexp);
     sums.scale(result.factor);
     sums.store(
         args_.out.row<tile::Element<C::kType>>(block_.batch, block_.head(row), block_.sequence.query_start + query) +
         channel);
     if (channel == 0 && args_.logsumexp) {
-      args_.logsumexp.row(batch_head_of(block_, problem_, row))[query] = result.logsumexp;
+      stat_of(args_.logsumexp, block_, row) = result.logsumexp;
     }
   }
 
@@ -213,6 +219,7 @@ class DecodeWarp {
   const Problem& problem_;
   const QueryBlock<C>& block_;
   const int split_;
+  const int splits_;
   tile::OnlineSoftmax<C::kType> softmax_;
   tile::Accumulator<C::kWidth> out_;
 };
@@ -230,11 +237,16 @@ __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks) decode_kernel(con
   int rest = blockIdx.x;
   const int split = args.splits.take(rest), tile = args.tiles.take(rest);
   const int in_group = args.strips_of_group.take(rest) * forward.gqa.heads, key_head = args.key_heads.take(rest);
-  QueryBlock<C> block(forward.scoring.problem, rest, key_head * args.group + in_group, tile, 0,
+  passes::Work work{rest, tile, split, args.splits};
+  if (const passes::WorkList& list = forward.scoring.work) {
+    work = list.entries[rest];
+    if (rest >= *list.count) return;
+  }
+  QueryBlock<C> block(forward.scoring.problem, work.batch, key_head * args.group + in_group, tile, 0,
                       {smaller(forward.gqa.heads, args.group - in_group), forward.gqa.shift});
   block.key_head = key_head;  // Which spares two divisions.
   if (forward.logsumexp && tile == 0) pad_logsumexp(forward, block);
-  if (block.has(0)) DecodeWarp<C>(forward, block, split).run();
+  if (block.has(0)) DecodeWarp<C>(forward, block, work.split, work.splits).run();
 }
 
 }  // namespace

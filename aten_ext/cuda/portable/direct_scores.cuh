@@ -16,7 +16,7 @@ class DirectScores {
       };
       bias_rows_[half] = row_of(problem.bias);
       mask_rows_[half] = row_of(problem.mask);
-      seen_[half] = strip.sequence.keys_seen_by(strip.rows[half]);
+      seen_[half] = problem.keys_seen_by(strip.sequence, strip.batch, strip.rows[half]);
     }
     bias_.clear();
   }
@@ -38,19 +38,28 @@ class DirectScores {
     }
   }
 
-  // Afterwards each element is its score, which is -inf where the key is hidden.
-  SDPA_DEVICE void finish(tile::Accumulator<kKeys>& scores) const {
-    tile::to_scores(scores, problem_.score, bias_);
-    visible_.select(scores, -INFINITY);
-  }
-
-  // The same, also where a bias of -inf hides a key whose product is NaN.
-  SDPA_DEVICE void finish_ignoring_hidden_nan(tile::Accumulator<kKeys>& scores) const {
-    tile::to_scores(scores, problem_.score, bias_);
+  // Afterwards each element is its score, which is -inf where the key is hidden, even if its product is NaN.
+  template <class FindStrip>
+  SDPA_DEVICE tile::CapDerivative<kType, kKeys> finish(tile::Accumulator<kKeys>& scores, int first_key,
+                                                       FindStrip find_strip) const {
+    const auto derivative =
+        tile::to_scores<kType>(scores, problem_.score, /*biased=*/true, tile::reader_of(bias_),
+                               [&] { return find_strip().template alibi<false>(problem_.score, first_key); });
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) {
       if (!visible_[i] || bias_[i] == -INFINITY) scores[i] = -INFINITY;
     }
+    return derivative;
+  }
+
+  // From the first key that any of the warp's rows sees to the last.
+  SDPA_DEVICE Range keys_seen() const {
+    Range any{keys_, 0};
+#pragma unroll
+    for (const Range& seen : seen_) {
+      if (!seen.is_empty()) any = {smaller(any.begin, seen.begin), larger(any.end, seen.end)};
+    }
+    return {__reduce_min_sync(tile::kAllLanes, any.begin), __reduce_max_sync(tile::kAllLanes, any.end)};
   }
 
  private:

@@ -12,21 +12,14 @@ SDPA_DEVICE QueryBlock<C> forward_block(const ForwardArgs& args, const Place& pl
   const int blocks_per_group = args.grid.heads / problem.key_heads;
   const int in_group = place.head % blocks_per_group * args.gqa.heads;
   const PackGqa gqa{smaller(args.gqa.heads, problem.group() - in_group), args.gqa.shift};
-  // Under a causal mask the last queries have the most keys, so they go first.
-  return {problem,
-          place.batch,
-          place.head / blocks_per_group * problem.group() + in_group,
-          args.grid.tiles - 1 - place.tile,
-          place.slice,
-          gqa};
+  return {problem,    place.batch, place.head / blocks_per_group * problem.group() + in_group,
+          place.tile, place.slice, gqa};
 }
 
 // Whether the backward pass is owed the low part of this row's logsumexp.
 template <class C>
 SDPA_DEVICE bool needs_lse_low(const ForwardArgs& args, const QueryBlock<C>& block, int row) {
-  return block.has(row) &&
-         fabsf(args.stats.logsumexp.row(batch_head_of(block, args.scoring.problem, row))[block.query(row)]) >
-             args.stats.large_logsumexp;
+  return block.has(row) && fabsf(stat_of(args.stats.logsumexp, block, row)) > args.stats.large_logsumexp;
 }
 
 template <class C>
@@ -35,9 +28,8 @@ SDPA_DEVICE void store_lse_low(const ForwardArgs& args, const QueryBlock<C>& blo
   for (int half = 0; half < 2; ++half) {
     const int row = row_in_block(half);
     if (tile::lane_column() != 0 || !needs_lse_low(args, block, row)) continue;
-    const int64_t batch_head = batch_head_of(block, args.scoring.problem, row);
-    args.stats.lse_low.row(batch_head)[block.query(row)] =
-        low_part(args.stats.logsumexp.row(batch_head)[block.query(row)], totals[half]);
+    stat_of(args.stats.lse_low, block, row) = low_part(stat_of(args.stats.logsumexp, block, row), totals[half],
+                                                       args.scoring.problem, block.batch, block.head(row));
   }
 }
 
@@ -47,7 +39,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   const bool refines_lse = args.epilogue == plan::Epilogue::lse_low;
   if (refines_lse && !passes::any_large(args.stats)) return;
   const Problem& problem = args.scoring.problem;
-  const Place place(args.grid);
+  const Place place(args.grid, args.scoring.work, /*of_queries=*/true);
+  if (!place.has_work()) return;
   const QueryBlock<C> located = forward_block<C>(args, place);
   const QueryBlock<C>& block = park<C>(located);
   if (args.logsumexp && place.tile == 0 && block.slice == 0) pad_logsumexp(args, block);
@@ -55,9 +48,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   if (refines_lse && !__syncthreads_or(needs_lse_low(args, block, threadIdx.x / 2))) return;
 
   const auto queries = [&] { return block.own_rows(problem.query, problem.head_dim); };
-  const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
+  const auto keys = [&](int tile) { return block.cached_rows(problem, problem.key, tile, problem.head_dim); };
   const auto values = [&](int tile) {
-    return block.key_rows(problem.value, tile, problem.value_dim).from(0, block.first_channel());
+    return block.cached_rows(problem, problem.value, tile, problem.value_dim).from(0, block.first_channel());
   };
   const bool has_rows = block.warp_has_rows();
 
@@ -66,7 +59,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   tile::Accumulator<C::kSlice> out;
   out.clear();
 
-  auto walk = block.walk(args.scoring.summary, place.split, args.grid.splits);
+  auto walk = block.walk(args.scoring, place.split, args.grid.splits);
   Visit<int> visit = walk.next();
   if (visit) {
     pipeline.template hold<kQueryKey>(queries());

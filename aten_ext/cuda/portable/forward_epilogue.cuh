@@ -7,22 +7,22 @@
 namespace sdpa_memeff::portable {
 
 template <class C>
-SDPA_DEVICE int64_t batch_head_of(const QueryBlock<C>& block, const Problem& problem, int row) {
-  return block.batch * problem.heads + block.head(row);
+SDPA_DEVICE float& stat_of(const StatView& view, const QueryBlock<C>& block, int row) {
+  return view.row(block.batch, block.head(row), block.sequence.query_start)[block.query(row)];
 }
 
 // In passes::PartialOutputs.
 template <class C>
 SDPA_DEVICE int64_t part_index(const ForwardArgs& args, int split, const QueryBlock<C>& block, int row) {
-  const Problem& problem = args.scoring.problem;
-  return (batch_head_of(block, problem, row) * problem.queries + block.query(row)) * args.grid.splits + split;
+  return args.partial.part(args.scoring.problem, block.batch, block.head(row), block.query(row), split);
 }
 
 template <class C>
 SDPA_DEVICE void pad_logsumexp(const ForwardArgs& args, const QueryBlock<C>& block) {
+  if (args.scoring.problem.varlen) return;  // See finish_packed().
 #pragma unroll 1
   for (int head = 0; head < block.gqa.heads; ++head) {
-    float* row = args.logsumexp.row(batch_head_of(block, args.scoring.problem, 0) + head);
+    float* row = args.logsumexp.row(block.batch, block.first_head + head, 0);
 #pragma unroll 1
     for (int i = block.sequence.queries + threadIdx.x; i < args.logsumexp.length; i += blockDim.x) row[i] = INFINITY;
   }
@@ -51,16 +51,18 @@ template <class C>
 SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& block, tile::Accumulator<C::kSlice>& out,
                               const RowTotal (&totals)[2]) {
   const Problem& problem = args.scoring.problem;
-  const RowResult results[2] = {finish_row(totals[0], problem, args.empty_logsumexp),
-                                finish_row(totals[1], problem, args.empty_logsumexp)};
+  const auto finish = [&](int half) {
+    const int row = block.own_row(half);
+    return finish_row(totals[half], problem, block.batch, block.head(block.has(row) ? row : 0), args.empty_logsumexp);
+  };
+  const RowResult results[2] = {finish(0), finish(1)};
   out.scale_rows({results[0].factor, results[1].factor});
   block.store(out, args.out, problem.value_dim);
   if (!args.logsumexp || block.slice != 0 || tile::lane_column() != 0) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = block.own_row(half);
-    if (block.has(row))
-      args.logsumexp.row(batch_head_of(block, problem, row))[block.query(row)] = results[half].logsumexp;
+    if (block.has(row)) stat_of(args.logsumexp, block, row) = results[half].logsumexp;
   }
 }
 

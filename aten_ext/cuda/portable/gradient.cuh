@@ -29,13 +29,13 @@ struct StripStats {
   QueryStats rows[2];
 
   template <class C>
-  SDPA_DEVICE StripStats(const passes::RowStats& stats, const Problem& problem, const QueryBlock<C>& block) {
-    const int batch_head = block.batch * problem.heads + block.first_head;
+  SDPA_DEVICE StripStats(const passes::RowStats& stats, const QueryBlock<C>& block) {
+    const int64_t first = stats.delta.offset(block.batch, block.first_head, block.sequence.query_start);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = block.query(row_in_block(half));
-      rows[half] = {stats.logsumexp.row(batch_head)[query], stats.lse_low ? stats.lse_low.row(batch_head)[query] : 0.f,
-                    stats.delta.row(batch_head)[query]};
+      const int64_t index = first + block.query(row_in_block(half));
+      rows[half] = {stats.logsumexp.data[index], stats.lse_low ? stats.lse_low.data[index] : 0.f,
+                    stats.delta.data[index]};
     }
   }
 

@@ -21,11 +21,12 @@ struct KeyBlock {
   Range keys;
   Range query_tiles;
 
-  SDPA_DEVICE KeyBlock(const Problem& problem, const Place& place)
+  SDPA_DEVICE KeyBlock(const Scoring& scoring, const Place& place)
       : place(place),
-        sequence(problem.sequence(place.batch)),
+        sequence(scoring.problem.sequence(place.batch)),
         keys{place.tile * C::kRows, smaller((place.tile + 1) * C::kRows, sequence.keys)},
-        query_tiles(tiles_of(sequence.queries_seeing_any(keys), C::kColumns)) {}
+        query_tiles(scoring.ranges.query_tiles(tiles_of(sequence.queries_seeing_any(keys), C::kColumns), place.batch,
+                                               place.tile)) {}
 
   SDPA_DEVICE int key(int row) const { return keys.begin + row; }
   SDPA_DEVICE bool has(int row) const { return key(row) < keys.end; }
@@ -45,10 +46,10 @@ struct KeyBlock {
   }
 
   SDPA_DEVICE auto walk(const Scoring& scoring, int splits) const {
-    const int count = scoring.problem.group() * (query_tiles.end - query_tiles.begin);
+    const int count = scoring.problem.group() * larger(query_tiles.end - query_tiles.begin, 0);
     return Walk(place.split, count, splits, [&scoring, this](int position) {
       const QueryTile tile = query_tile(scoring.problem, position);
-      return scoring.summary.state(place.batch, tile.head, tile.index, place.tile);
+      return scoring.state(place.batch, tile.head, tile.index, place.tile);
     });
   }
 
@@ -98,10 +99,10 @@ struct ColumnStats {
     return *reinterpret_cast<ColumnStats*>(ptx::dynamic_shared_memory() + C::kOperandBytes);
   }
 
-  SDPA_DEVICE void fetch(const passes::RowStats& stats, int batch_head, int first_query) {
+  SDPA_DEVICE void fetch(const passes::RowStats& stats, int batch, int head, int query_start, int first_query) {
     const int column = 4 * threadIdx.x;
     if (column >= C::kColumns) return;
-    const int64_t index = batch_head * stats.logsumexp.length + first_query + column;
+    const int64_t index = stats.delta.offset(batch, head, query_start) + first_query + column;
     ptx::copy_async(ptx::shared_address(logsumexp + column), stats.logsumexp.data + index, true);
     ptx::copy_async(ptx::shared_address(delta + column), stats.delta.data + index, true);
     // Zeros if there is none.
@@ -163,10 +164,10 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
     ScoreTile<C> score_tile(args.scoring, block.strip(tile.head), tile.index, visit.partial);
     auto weights = pipeline.template contract<kQueryKey>(keys(), queries(tile), [&] {
       pipeline.template fetch_contract<kGradValue>(values(), grads(tile));
-      stats.fetch(args.stats, batch_head, first_query);
+      stats.fetch(args.stats, block.place.batch, tile.head, block.sequence.query_start, first_query);
     });
-    const tile::Slopes slopes(weights, problem.score);
-    if (has_rows) score_tile.finish(weights, block.strip(tile.head));
+    typename ScoreTile<C>::CapDerivative derivative;
+    if (has_rows) derivative = score_tile.finish(weights, block.strip(tile.head));
     auto grad_scores = pipeline.template contract<kGradValue>(
         values(), grads(tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced(queries(tile))); });
 
@@ -178,10 +179,11 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
         kept.select(grad_scores, 0.f);
       }
       stats.differentiate(weights, grad_scores, late_scale<C>(problem), keep_scale);
+      derivative.apply(grad_scores, problem.score);
       if (problem.dropout) kept.select(weights, 0.f);
     }
 
-    const auto for_keys = as_weights<C::kType>(slopes.chain(grad_scores)), for_values = as_weights<C::kType>(weights);
+    const auto for_keys = as_weights<C::kType>(grad_scores), for_values = as_weights<C::kType>(weights);
     pipeline.template accumulate<kQueryKey>(grad_key, for_keys, sliced(queries(tile)), [&] {
       pipeline.template fetch_accumulate<kGradValue>(sliced(grads(tile)));
     });
@@ -197,22 +199,14 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
   block.store(grad_value, args, args.grad_value, args.partial.value, problem.value_dim);
 }
 
-// Where a sequence has more tiles than the grid, its blocks take those in turns.
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     key_gradient_kernel(const __grid_constant__ KeyGradientArgs args) {
   ptx::wait_for_previous_kernel();
-#pragma unroll 1
-  for (Place place(args.grid);;) {
-    const KeyBlock<C> located(args.scoring.problem, place);
-    const KeyBlock<C>& block = park<C>(located);
-    if (!block.has(0)) return;
-    sum_key_gradients(args, block);
-    place = block.place;
-    place.tile += args.grid.tiles;
-    if (place.tile * C::kRows >= block.sequence.keys) return;
-    __syncthreads();
-  }
+  const Place place(args.grid, args.scoring.work, /*of_queries=*/false);
+  if (!place.has_work()) return;
+  const KeyBlock<C> located(args.scoring, place);
+  sum_key_gradients(args, park<C>(located));
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ enum Pair { kQueryKey, kGradValue };
 template <class C>
 class Pipeline {
  public:
-  using Source = Rows<C::kType>;
+  using Source = std::conditional_t<C::kPass == Pass::forward, CachedRows<C::kType>, Rows<C::kType>>;
 
   // A warp that has no rows only helps to copy.
   SDPA_DEVICE Pipeline(bool has_rows, plan::Arithmetic arithmetic) : has_rows_(has_rows), arithmetic_(arithmetic) {}

@@ -68,9 +68,10 @@ struct QueryBlock {
   SDPA_DEVICE Range key_tiles() const { return tiles_of(sequence.keys_seen_by_any(queries()), C::kColumns); }
 
   // Over the tiles of keys that these queries may see. Splits take them in turns, so they share any padding evenly.
-  SDPA_DEVICE auto walk(const tile::TileSummary& summary, int split = 0, int splits = 1) const {
-    return Walk(key_tiles().begin + split, key_tiles().end, splits, [&summary, this](int key_tile) {
-      return summary.state(batch, first_head, first_query / C::kRows, key_tile);
+  SDPA_DEVICE auto walk(const Scoring& scoring, int split = 0, int splits = 1) const {
+    const Range tiles = scoring.ranges.key_tiles(key_tiles(), batch, first_query / C::kRows);
+    return Walk(tiles.begin + split, tiles.end, splits, [&scoring, this](int key_tile) {
+      return scoring.summary.state(batch, first_head, first_query / C::kRows, key_tile);
     });
   }
 
@@ -88,6 +89,14 @@ struct QueryBlock {
   SDPA_DEVICE Rows<C::kType> key_rows(const RowView& view, int key_tile, int channels) const {
     const int first = key_tile * C::kColumns;
     return Rows<C::kType>::of(view, batch, key_head, sequence.key_start + first, sequence.keys - first, channels);
+  }
+
+  // The same for a forward pass.
+  SDPA_DEVICE CachedRows<C::kType> cached_rows(const Problem& problem, const RowView& view, int key_tile,
+                                               int channels) const {
+    const Range used = sequence.keys_seen_by_any(queries());
+    return CachedRows<C::kType>{problem.pages, view, batch, key_head, sequence.key_start, used, 0, channels}.from(
+        key_tile * C::kColumns, 0);
   }
 
   // Zeroes the dropped elements of the warp's strip of a tile.

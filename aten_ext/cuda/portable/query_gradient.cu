@@ -10,9 +10,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     query_gradient_kernel(const __grid_constant__ QueryGradientArgs args) {
   ptx::wait_for_previous_kernel();
   const Problem& problem = args.scoring.problem;
-  const Place place(args.grid);
-  // Under a causal mask the last queries have the most keys, so they go first.
-  const QueryBlock<C> located(problem, place.batch, place.head, args.grid.tiles - 1 - place.tile, place.slice);
+  const Place place(args.grid, args.scoring.work, /*of_queries=*/true);
+  if (!place.has_work()) return;
+  const QueryBlock<C> located(problem, place.batch, place.head, place.tile, place.slice);
   const QueryBlock<C>& block = park<C>(located);
   if (!block.has(0)) return;
 
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const auto keys = [&](int tile) { return block.key_rows(problem.key, tile, problem.head_dim); };
   const auto values = [&](int tile) { return block.key_rows(problem.value, tile, problem.value_dim); };
   const auto sliced_keys = [&](int tile) { return keys(tile).from(0, block.first_channel()); };
-  const StripStats stats(args.stats, problem, block);
+  const StripStats stats(args.stats, block);
   const float keep_scale = problem.dropout.checked_keep_scale();
   const bool has_rows = block.warp_has_rows();
 
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   tile::Accumulator<C::kSlice> grad_query;
   grad_query.clear();
 
-  auto walk = block.walk(args.scoring.summary);
+  auto walk = block.walk(args.scoring);
   Visit<int> visit = walk.next();
   if (visit) {
     pipeline.template hold<kQueryKey>(queries());
@@ -45,11 +45,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
         queries(), keys(key_tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced_keys(key_tile)); });
 
     if (has_rows) {
-      const tile::Slopes slopes(scores, problem.score);
-      score_tile.finish(scores, block.strip());
+      const auto derivative = score_tile.finish(scores, block.strip());
       block.drop(grad_weights, problem, key_tile);
       stats.differentiate(scores, grad_weights, late_scale<C>(problem), keep_scale);
-      scores = slopes.chain(scores);
+      derivative.apply(scores, problem.score);
     }
 
     visit = walk.next();

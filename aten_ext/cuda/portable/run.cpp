@@ -1,5 +1,6 @@
 #include "cuda/portable/run.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -30,14 +31,15 @@ ScoreView allocate_parts(int parts, const Extents& elements, const cuda::Context
 // Calls start(args) with the results in place, or with partial ones, which it then merges.
 template <class Start>
 void run_forward(ForwardArgs args, const ForwardParams& params, const cuda::Context& context, Start start) {
-  if (args.grid.splits == 1) {
+  if (args.grid.splits == 1 && !args.grid.listing.splits_keys()) {
     args.out = params.out;
     args.logsumexp = params.logsumexp;
     args.empty_logsumexp = params.empty_logsumexp;
     return start(args);
   }
   args.epilogue = plan::Epilogue::split_k;
-  args.partial = passes::allocate_partial_outputs(params.problem, args.grid.splits, context);
+  args.partial =
+      passes::allocate_partial_outputs(params.problem, args.grid.splits, args.grid.listing, args.scoring.work, context);
   start(args);
   passes::merge_outputs(args.partial, params, context);
 }
@@ -46,36 +48,45 @@ Scoring without_summary(const Problem& problem, plan::Arithmetic arithmetic) {
   return {.problem = problem, .aligned_bias = is_aligned(problem.bias, problem), .arithmetic = arithmetic};
 }
 
-// Hands out a pass's Scoring for each of its kernels. Those whose tiles agree share a summary.
+Scoring with_work(Scoring scoring, const plan::Listing& listing, const cuda::Context& context) {
+  if (listing) scoring.work = passes::list_work(scoring.problem, listing, scoring.ranges, context);
+  return scoring;
+}
+
+// Hands out a pass's Scoring for each of its kernels. Those whose tiles agree share their summaries.
 class Scorings {
  public:
   template <class Plan>
   Scorings(const Plan& plan, const Problem& problem, const cuda::Context& context)
-      : scoring_(without_summary(problem, plan.arithmetic)), bias_summary_(plan.bias_summary), context_(context) {}
+      : bare_(without_summary(problem, plan.arithmetic)), bias_summary_(plan.bias_summary), context_(context) {}
 
-  Scoring of(const plan::PortableVariant& variant, bool transposed = false) {
-    scoring_.summary = summary(transposed ? tile::TileShape{variant.columns, variant.rows, true}
-                                          : tile::TileShape{variant.rows, variant.columns});
-    return scoring_;
+  Scoring of(const plan::PortableVariant& variant, const plan::Listing& listing, bool transposed = false) {
+    const tile::TileShape shape = transposed ? tile::TileShape{variant.columns, variant.rows, true}
+                                             : tile::TileShape{variant.rows, variant.columns};
+    auto found = std::ranges::find(made_, shape, &Made::first);
+    if (found == made_.end()) found = made_.insert(found, {shape, summarize(shape)});
+    return with_work(found->second, listing, context_);
   }
 
  private:
-  tile::TileSummary summary(tile::TileShape shape) {
-    const Problem& problem = scoring_.problem;
-    if (!problem.mask && !bias_summary_.wanted) return {};
-    for (const auto& [known, summary] : made_) {
-      if (known == shape) return summary;
+  using Made = std::pair<tile::TileShape, Scoring>;
+
+  Scoring summarize(tile::TileShape shape) const {
+    Scoring scoring = bare_;
+    const Problem& problem = scoring.problem;
+    if (problem.ranges) scoring.ranges = passes::summarize_ranges(problem, shape, context_);
+    if (problem.mask) {
+      scoring.summary = passes::summarize_mask(problem, shape, context_);
+    } else if (bias_summary_.wanted) {
+      scoring.summary = passes::summarize_bias(problem, shape, bias_summary_.scores_per_row, context_);
     }
-    made_.emplace_back(shape, problem.mask
-                                  ? passes::summarize_mask(problem, shape, context_)
-                                  : passes::summarize_bias(problem, shape, bias_summary_.scores_per_row, context_));
-    return made_.back().second;
+    return scoring;
   }
 
-  Scoring scoring_;
+  const Scoring bare_;
   const plan::BiasSummary bias_summary_;
   const cuda::Context& context_;
-  std::vector<std::pair<tile::TileShape, tile::TileSummary>> made_;
+  std::vector<Made> made_;
 };
 
 void run_key_gradient(const plan::PortableKernel& kernel, const Scoring& scoring, const BackwardParams& params,
@@ -107,13 +118,15 @@ void run_bias_gradient(const plan::BiasGradientKernel& kernel, const Scoring& sc
 
 void run(const plan::PortableForward& plan, const ForwardParams& params, const cuda::Context& context) {
   const plan::PortableKernel& kernel = plan.kernel;
-  run_forward({Scorings(plan, params.problem, context).of(kernel.variant), kernel.grid, kernel.gqa}, params, context,
-              [&](const ForwardArgs& args) { launch(kernel.index, args, kernel.grid.blocks(), context); });
+  run_forward(
+      {Scorings(plan, params.problem, context).of(kernel.variant, kernel.grid.listing), kernel.grid, kernel.gqa},
+      params, context, [&](const ForwardArgs& args) { launch(kernel.index, args, kernel.grid.blocks(), context); });
 }
 
 void run(const plan::Decode& plan, const ForwardParams& params, const cuda::Context& context) {
-  run_forward({without_summary(params.problem, plan.arithmetic), plan.grid, plan.gqa}, params, context,
-              [&](const ForwardArgs& args) { launch(plan, args, context); });
+  run_forward(
+      {with_work(without_summary(params.problem, plan.arithmetic), plan.grid.listing, context), plan.grid, plan.gqa},
+      params, context, [&](const ForwardArgs& args) { launch(plan, args, context); });
 }
 
 void run(const plan::PortableBackward& plan, const BackwardParams& params, const cuda::Context& context) {
@@ -121,7 +134,7 @@ void run(const plan::PortableBackward& plan, const BackwardParams& params, const
       passes::compute_row_stats(params, {.query_tile = kStatPadding, .large_logsumexp = plan.large_logsumexp}, context);
   Scorings scorings(plan, params.problem, context);
   if (const auto& kernel = plan.refine_lse) {  // Blocks without a row that needs this return at once.
-    const ForwardArgs args{.scoring = scorings.of(kernel->variant),
+    const ForwardArgs args{.scoring = scorings.of(kernel->variant, kernel->grid.listing),
                            .grid = kernel->grid,
                            .gqa = kernel->gqa,
                            .epilogue = plan::Epilogue::lse_low,
@@ -129,12 +142,14 @@ void run(const plan::PortableBackward& plan, const BackwardParams& params, const
     launch(kernel->index, args, kernel->grid.blocks(), context);
   }
   if (const auto& kernel = plan.dq) {
-    const QueryGradientArgs args{scorings.of(kernel->variant), kernel->grid, params.grad_out, stats, params.grad_query};
+    const QueryGradientArgs args{scorings.of(kernel->variant, kernel->grid.listing), kernel->grid, params.grad_out,
+                                 stats, params.grad_query};
     launch(kernel->index, args, kernel->grid.blocks(), context);
   }
   if (plan.dkv)
-    run_key_gradient(*plan.dkv, scorings.of(plan.dkv->variant, /*transposed=*/true), params, stats, context);
-  if (plan.dbias) run_bias_gradient(*plan.dbias, scorings.of(plan.dbias->variant), params, stats, context);
+    run_key_gradient(*plan.dkv, scorings.of(plan.dkv->variant, plan.dkv->grid.listing, /*transposed=*/true), params,
+                     stats, context);
+  if (plan.dbias) run_bias_gradient(*plan.dbias, scorings.of(plan.dbias->variant, {}), params, stats, context);
 }
 
 void run(const plan::ShortBackward& plan, const BackwardParams& params, const cuda::Context& context) {

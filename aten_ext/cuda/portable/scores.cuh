@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/portable/args.h"
+#include "cuda/portable/thread.cuh"
 #include "cuda/tile/bits.cuh"
 #include "cuda/tile/score.cuh"
 #include "cuda/tile/store.cuh"
@@ -15,13 +16,18 @@ struct Strip {
   Range block_rows;  // Not empty, and inside the sequence.
   int heads[2];      // Of the thread's two rows. One that does not exist stands in for one that does.
   int rows[2];
+
+  template <bool kTransposed>
+  SDPA_DEVICE tile::Alibi alibi(const ScoreMod& mod, int first_column) const {
+    return tile::Alibi::of<kTransposed>(mod, sequence, batch, heads, rows, first_column);
+  }
 };
 
 // Whether ScoreTile applies the scale itself. Otherwise that is left to the exponential, where it is free, but where
 // only the backward pass rounds the scaled score. In fp32 the passes' weights would then differ enough to show in dQ.
 template <class C>
 SDPA_DEVICE bool scales_early(const Problem& problem) {
-  return C::kType == DType::f32 || problem.bias || !problem.score.is_plain();
+  return C::kType == DType::f32 || problem.bias || !problem.score.is_plain() || problem.batch_invariant;
 }
 
 template <class C>
@@ -33,6 +39,7 @@ template <class C>
 class ScoreTile {
  public:
   using Scores = tile::Accumulator<C::kColumns>;
+  using CapDerivative = tile::CapDerivative<C::kType, C::kColumns>;
 
   // Comes before the product, which then hides the wait for the mask's bits.
   SDPA_DEVICE ScoreTile(const Scoring& scoring, const Strip& strip, int column_tile, bool partial)
@@ -48,31 +55,46 @@ class ScoreTile {
   }
 
   // Afterwards late_scale() times each element is its score, which is -inf where the key is hidden.
-  SDPA_DEVICE void finish(Scores& scores, const Strip& strip) {
+  SDPA_DEVICE CapDerivative finish(Scores& scores, const Strip& strip) {
     const Problem& problem = scoring_.problem;
-    if (problem.bias && (partial_ || problem.mask)) {
-      tile::to_scores(scores, problem.score, [&](auto use) { read_bias(strip, use); });
-    } else if (scales_early<C>(problem)) {
-      tile::to_scores(scores, problem.score);
+    CapDerivative derivative;
+    if (scales_early<C>(problem)) {
+      derivative = tile::to_scores<C::kType>(
+          scores, problem.score, problem.bias && (partial_ || problem.mask), [&](auto use) { read_bias(strip, use); },
+          [&] { return strip.alibi<C::kTransposed>(problem.score, first_column_); });
     }
 
     const Sequence& sequence = strip.sequence;
     const Range inner =
         C::kTransposed ? sequence.queries_seeing_all(strip.block_rows) : sequence.keys_seen_by_all(strip.block_rows);
     const bool on_edge = first_column_ < inner.begin || first_column_ + C::kColumns > inner.end;
-    if (on_edge) {
+    const bool ranged = is_ranged(strip);
+    if (on_edge || (ranged && !C::kTransposed)) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = strip.rows[half];
-        visible_.keep_range(half, C::kTransposed ? sequence.queries_seeing(row) : sequence.keys_seen_by(row),
-                            first_column_);
+        visible_.keep_range(
+            half, C::kTransposed ? sequence.queries_seeing(row) : problem.keys_seen_by(sequence, strip.batch, row),
+            first_column_);
       }
     }
-    if (on_edge || is_masked()) visible_.select(scores, -INFINITY);
+    if (C::kTransposed && ranged) {
+      visible_.keep_ranges_of_columns(problem.ranges, strip.batch, first_column_, sequence.queries,
+                                      strip.block_rows.begin + warp_row());
+    }
+    if (on_edge || ranged || is_masked()) visible_.select(scores, -INFINITY);
+    return derivative;
   }
 
  private:
   SDPA_DEVICE bool is_masked() const { return partial_ && scoring_.problem.mask; }
+
+  SDPA_DEVICE bool is_ranged(const Strip& strip) const {
+    if (!scoring_.ranges) return false;
+    const int own = strip.block_rows.begin / C::kRows, other = first_column_ / C::kColumns;
+    const auto state = scoring_.ranges.state(strip.batch, C::kTransposed ? other : own, C::kTransposed ? own : other);
+    return in_whole_warp(state != tile::TileState::full);
+  }
 
   template <class Use>
   SDPA_DEVICE void read_bias(const Strip& strip, Use use) const {

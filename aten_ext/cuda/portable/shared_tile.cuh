@@ -4,6 +4,7 @@
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/element.cuh"
+#include "cuda/tile/pages.cuh"
 
 namespace sdpa_memeff::portable {
 
@@ -23,6 +24,34 @@ struct Rows {
   SDPA_DEVICE int64_t offset(int row) const { return row * stride; }
   SDPA_DEVICE Rows from(int row, int channel) const {
     return {first + offset(row) + channel, stride, count - row, channels - channel};
+  }
+};
+
+// Rows of K or V for a forward pass, which may lie in pages.
+template <DType kType>
+struct CachedRows {
+  const Pages& pages;
+  const RowView& view;
+  int batch;
+  int head;
+  int first_key;  // In the tensor, or in the table.
+  Range used;     // Counted from there. No other slot of a page is read.
+  int first_channel;
+  int channels;  // From there on.
+
+  SDPA_DEVICE CachedRows from(int row, int channel) const {
+    return {pages,
+            view,
+            batch,
+            head,
+            first_key + row,
+            {used.begin - row, used.end - row},
+            first_channel + channel,
+            channels - channel};
+  }
+  SDPA_DEVICE Rows<kType> dense() const {
+    return {view.row<tile::Element<kType>>(batch, head, first_key) + first_channel, view.row_stride, used.end,
+            channels};
   }
 };
 
@@ -54,6 +83,26 @@ struct SharedTile {
       for (int byte = 0; byte < kRowBytes; byte += kSpan) {
         ptx::copy_async(address(first_row, first_byte, row, byte), from + source.offset(row) + byte / kSize,
                         source.has(first_row + row) && byte / kSize < source.channels - channel);
+      }
+    }
+  }
+
+  template <int kThreads>
+  SDPA_DEVICE void copy_from(const CachedRows<kType>& source, int first_channel = 0) const {
+    if (!source.pages) return copy_from<kThreads>(source.dense(), first_channel);
+    constexpr int kAbreast = kSpan / 16, kSize = size_of(kType);
+    const int first_byte = thread % kAbreast * 16, channel = first_channel + first_byte / kSize;
+#pragma unroll(kRows == 16 ? 4 : 1)
+    for (int past = 0; past < kRows; past += kThreads / kAbreast) {
+      const int row = past + thread / kAbreast;
+      const bool in_use = source.used.contains(row);
+      const Pages::Slot slot = in_use ? source.pages.find(source.batch, source.first_key + row) : Pages::Slot{};
+      const auto* from = source.view.template row<tile::Element<kType>>(slot.page, source.head, slot.row) +
+                         source.first_channel + channel;
+#pragma unroll
+      for (int byte = 0; byte < kRowBytes; byte += kSpan) {
+        tile::copy_from_slot(data + offset(row, first_byte) + byte, from + byte / kSize, slot,
+                             in_use && byte / kSize < source.channels - channel);
       }
     }
   }

@@ -124,22 +124,27 @@ class ShortWarp {
 
   // A row that does not exist gets weights of 0.
   SDPA_DEVICE void load_stats(QueryStats (&stats)[2]) const {
-    const int batch_head = block_.batch * problem_.heads + block_.first_head;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = tile::lane_row() + 8 * half, query = block_.query(row);
       const auto row_of = [&](const RowView& view) {
         return view.row<Element>(block_.batch, block_.first_head, block_.sequence.query_start + query);
       };
+      const auto own = [&](const StatView& view) -> float& {
+        return view.row(block_.batch, block_.first_head, block_.sequence.query_start)[query];
+      };
       float logsumexp = INFINITY, dot = 0.f, grad_logsumexp = 0.f;
       if (block_.has(row)) {
-        logsumexp = params_.logsumexp.row(batch_head)[query];
-        if (params_.grad_logsumexp && logsumexp != -INFINITY)
-          grad_logsumexp = params_.grad_logsumexp.row(batch_head)[query];
+        logsumexp = own(params_.logsumexp);
+        if (params_.grad_logsumexp && logsumexp != -INFINITY) grad_logsumexp = own(params_.grad_logsumexp);
         dot = passes::quad_share_of_dot<C::kType, C::kWidth>(row_of(params_.out), row_of(params_.grad_out),
                                                              problem_.value_dim);
       }
       stats[half] = {.logsumexp = subtrahend(logsumexp), .lse_low = 0.f, .delta = tile::quad_sum(dot) - grad_logsumexp};
+      if (params_.grad_sinks && block_.has(row) && tile::lane_column() == 0) {
+        own(params_.grad_sinks) =
+            grad_sink(problem_.sinks.at(block_.batch, block_.first_head), logsumexp, stats[half].delta);
+      }
     }
   }
 
@@ -163,13 +168,14 @@ class ShortWarp {
 #pragma unroll 1
     for (int step = 0; step < key_steps(); ++step) {
       Scores scores = products_of(step, direct);
-      direct.finish(scores);
+      direct.finish(scores, step * kStrip, [&] { return block_.strip(); });
       softmax.step(scores, 1.f);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTotal total = softmax.total(half, 1.f);
-      if (is_large(half)) stats[half].lse_low = low_part(stats[half].logsumexp, total);
+      if (is_large(half))
+        stats[half].lse_low = low_part(stats[half].logsumexp, total, problem_, block_.batch, block_.first_head);
     }
   }
 
@@ -181,8 +187,7 @@ class ShortWarp {
 #pragma unroll 1
     for (int step = 0; step < key_steps(); ++step) {
       Scores weights = products_of(step, direct), grad_scores;
-      const tile::Slopes slopes(weights, problem_.score);
-      direct.finish(weights);
+      const auto derivative = direct.finish(weights, step * kStrip, [&] { return block_.strip(); });
       grad_scores.clear();
       multiply([&]<Precision kPrecision>() {
         multiply_over_channels<kPrecision, false>(grad_scores, grads(), 0, values(step), problem_.value_dim);
@@ -202,10 +207,11 @@ class ShortWarp {
         grad_scores[i] = stats[tile::half_of(i)].grad_score(weights[i], grad_scores[i], keep);
       }
 
-      const auto operand = as_weights<C::kType>(slopes.chain(grad_scores));
+      if (params_.grad_bias) add_to_grad_bias(grad_scores, bias_rows, step);
+      derivative.apply(grad_scores, problem_.score);
+      const auto operand = as_weights<C::kType>(grad_scores);
       square(kWeights, warp(), step).store(as_weights<C::kType>(kept));
       square(kGradScores, warp(), step).store(operand);
-      if (params_.grad_bias) add_to_grad_bias(grad_scores, bias_rows, step);
       multiply([&]<Precision kPrecision>() {
         multiply_over_rows<kPrecision>(grad_query, operand, 0, keys(step), problem_.head_dim);
       });

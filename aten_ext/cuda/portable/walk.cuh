@@ -10,14 +10,25 @@ namespace sdpa_memeff::portable {
 struct Place {
   int slice, split, tile, head, batch;
 
-  SDPA_DEVICE explicit Place(const Grid& grid) {
+  // Under a causal mask the last queries have the most keys, so their tiles come first.
+  SDPA_DEVICE Place(const Grid& grid, const passes::WorkList& list, bool of_queries) {
     passes::Digits digits{blockIdx.x};
     slice = digits.take(grid.slices);
     split = digits.take(grid.splits);
     tile = digits.take(grid.tiles);
     head = digits.take(grid.heads);
     batch = static_cast<int>(digits.rest);
+    if (!list) {
+      tile = of_queries ? grid.tiles - 1 - tile : tile;
+    } else if (tile < *list.count) {
+      batch = list.entries[tile].batch;
+      tile = list.entries[tile].tile;
+    } else {
+      tile = -1;
+    }
   }
+
+  SDPA_DEVICE bool has_work() const { return tile >= 0; }
 };
 
 template <class Index>

@@ -13,6 +13,13 @@ SDPA_DEVICE float exp2(float x) {
   return y;
 }
 
+// To a relative error of about 2^-16. PTX promises only 2^-11, so instruction_check measures it.
+SDPA_DEVICE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Unlike fminf, NaN wins.
 SDPA_DEVICE float min_or_nan(float a, float b) {
   float y;

@@ -24,6 +24,34 @@ struct ScoreBits {
     rows[half] &= columns_before(columns.end, first_column) & ~columns_before(columns.begin, first_column);
   }
 
+  // For a strip whose rows are keys, from `first_key` on: keeps only what each query's range shows. A lane reads the
+  // ranges of two queries and works out which of the 16 keys they see, and the lanes then trade those bits.
+  SDPA_DEVICE void keep_ranges_of_columns(const KeyRanges& ranges, int batch, int first_query, int queries,
+                                          int first_key) {
+    const auto keys_seen_by = [&](int query) {
+      const Range keys = ranges.at(batch, smaller(query, queries - 1));
+      const auto keys_before = [&](int key) { return (1u << (clamp(key, first_key, first_key + 16) - first_key)) - 1; };
+      return keys_before(keys.end) & ~keys_before(keys.begin);
+    };
+    uint32_t seen[2] = {}, pair = 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 32) {
+      const int query = first_query + column + 2 * lane_index();
+      if (column % 64 == 0) pair = keys_seen_by(query) | keys_seen_by(query + 1) << 16;
+      uint32_t bytes = 0;  // For each of the two queries and the two halves, one bit in two.
+#pragma unroll
+      for (int group = 0; group < 4; ++group) {
+        const uint32_t theirs = __shfl_sync(kAllLanes, pair, column % 64 / 2 + 4 * group + lane_index() % 4);
+        bytes |= (theirs >> lane_row() & 0x01010101) << 2 * group;
+      }
+      bytes |= bytes >> 15;
+      seen[0] |= (bytes & 0xff) << column / 4;
+      seen[1] |= (bytes >> 8 & 0xff) << column / 4;
+    }
+    rows[0] &= seen[0];
+    rows[1] &= seen[1];
+  }
+
   // Keeps only what a mask summary shows. `tile` is [tile rows][4 lanes of a quad].
   SDPA_DEVICE void keep_summary(int half, const uint32_t* tile, int row) {
     rows[half] &= tile[row * 4 + lane_index() % 4];

@@ -2,27 +2,103 @@
 #pragma once
 
 #include "core/score_mod.h"
+#include "core/visibility.h"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/fragment.cuh"
 
 namespace sdpa_memeff::tile {
 
-template <int kColumns>
-SDPA_DEVICE void to_scores(Accumulator<kColumns>& strip, const ScoreMod& mod) {
+// Of a thread's two rows: the slope, and how far its first column is from the row's diagonal.
+struct Alibi {
+  float slopes[2];
+  float distances[2];
+
+  // `columns` is where the strip starts. With kTransposed the rows are keys.
+  template <bool kTransposed>
+  SDPA_DEVICE static Alibi of(const ScoreMod& mod, const Sequence& sequence, int batch, const int (&heads)[2],
+                              const int (&rows)[2], int columns) {
+    const int shift = sequence.keys - sequence.queries;
+    const int column = columns + lane_column() + (kTransposed ? shift : -shift);
+    return {{mod.alibi.at(batch, heads[0]), mod.alibi.at(batch, heads[1])},
+            {static_cast<float>(column - rows[0]), static_cast<float>(column - rows[1])}};
+  }
+};
+
+// A cap's derivative at each score. Beside 16-bit inputs fp16 is as fine as dS will be, and takes half the registers.
+template <DType kType, int kColumns>
+class CapDerivative {
+ public:
+  SDPA_DEVICE void set_pair(int i, float first, float second) {
+    if constexpr (kType == DType::f32) {
+      words_[i] = __float_as_uint(first);
+      words_[i + 1] = __float_as_uint(second);
+    } else {
+      words_[i / 2] = ptx::pack<DType::f16>(first, second);
+    }
+  }
+
+  // Takes dS, which is the bias's gradient, or a factor of it, to what dQ and dK are sums of.
+  SDPA_DEVICE void apply(Accumulator<kColumns>& strip, const ScoreMod& mod) const {
+    if (mod.is_linear()) return;
 #pragma unroll
-  for (int i = 0; i < strip.kCount; ++i) strip[i] = mod.score(strip[i]);
+    for (int i = 0; i < strip.kCount; i += 2) {
+      const float2 factors = pair(i);
+      strip[i] *= factors.x;
+      strip[i + 1] *= factors.y;
+    }
+  }
+
+ private:
+  SDPA_DEVICE float2 pair(int i) const {
+    if constexpr (kType == DType::f32) {
+      return make_float2(__uint_as_float(words_[i]), __uint_as_float(words_[i + 1]));
+    } else {
+      return ptx::unpack<DType::f16>(words_[i / 2]);
+    }
+  }
+
+  uint32_t words_[kColumns * size_of(kType) / 8] = {};
+};
+
+// The kernels differ only in where things lie. If `biased`, read_bias(use) calls use(i, bias) once for each element i;
+// find_alibi() gives an Alibi. A forward pass drops the result, and pays nothing for it.
+template <DType kType, int kColumns, class ReadBias, class FindAlibi>
+SDPA_DEVICE CapDerivative<kType, kColumns> to_scores(Accumulator<kColumns>& strip, const ScoreMod& mod, bool biased,
+                                                     ReadBias read_bias, FindAlibi find_alibi) {
+  CapDerivative<kType, kColumns> derivative;
+  if (!mod.is_linear()) {
+    const float factor = mod.tanh_factor();
+#pragma unroll
+    for (int i = 0; i < strip.kCount; ++i) {
+      strip[i] = kType == DType::f32 ? tanhf(strip[i] * factor) : ptx::tanh(strip[i] * factor);
+      if (i % 2) derivative.set_pair(i - 1, mod.derivative(strip[i - 1]), mod.derivative(strip[i]));
+    }
+  }
+
+  if (biased) {
+    read_bias([&](int i, float bias) { strip[i] = mod.score(strip[i], bias); });
+  } else {
+#pragma unroll
+    for (int i = 0; i < strip.kCount; ++i) strip[i] = mod.score(strip[i]);
+  }
+
+  if (mod.alibi) {
+    const Alibi alibi = find_alibi();
+#pragma unroll
+    for (int i = 0; i < strip.kCount; ++i) {
+      strip[i] = mod.with_alibi(strip[i], alibi.slopes[half_of(i)], alibi.distances[half_of(i)] + column_of(i));
+    }
+  }
+  return derivative;
 }
 
-// The kernels differ only in where their bias lies: read_bias(use) calls use(i, bias) once for each element i.
-template <int kColumns, class ReadBias>
-SDPA_DEVICE void to_scores(Accumulator<kColumns>& strip, const ScoreMod& mod, ReadBias read_bias) {
-  read_bias([&](int i, float bias) { strip[i] = mod.score(strip[i], bias); });
-}
-
+// A read_bias for a bias that is in registers already.
 template <int kColumns>
-SDPA_DEVICE void to_scores(Accumulator<kColumns>& strip, const ScoreMod& mod, const Accumulator<kColumns>& bias) {
+SDPA_DEVICE auto reader_of(const Accumulator<kColumns>& bias) {
+  return [&bias](auto use) {
 #pragma unroll
-  for (int i = 0; i < strip.kCount; ++i) strip[i] = mod.score(strip[i], bias[i]);
+    for (int i = 0; i < Accumulator<kColumns>::kCount; ++i) use(i, bias[i]);
+  };
 }
 
 // Reads the bias of one 16x16 block from 16-bit pairs, as ldmatrix delivers them.
@@ -35,25 +111,5 @@ SDPA_DEVICE void read_bias_block(int block, const uint32_t (&pairs)[4], Use use)
     use(8 * block + 2 * pair + 1, bias.y);
   }
 }
-
-// A backward pass takes these from the products before they become scores. Constant ones cost no register.
-template <int kColumns>
-class Slopes {
- public:
-  SDPA_DEVICE Slopes(const Accumulator<kColumns>& products, const ScoreMod& mod) {
-#pragma unroll
-    for (int i = 0; i < slopes_.kCount; ++i) slopes_[i] = mod.slope(products[i]);
-  }
-
-  // From dS, which is the bias's gradient, to what dQ and dK are sums of.
-  SDPA_DEVICE Accumulator<kColumns> chain(Accumulator<kColumns> score_grads) const {
-#pragma unroll
-    for (int i = 0; i < slopes_.kCount; ++i) score_grads[i] *= slopes_[i];
-    return score_grads;
-  }
-
- private:
-  Accumulator<kColumns> slopes_;
-};
 
 }  // namespace sdpa_memeff::tile

@@ -34,11 +34,14 @@ class OnlineSoftmax {
     }
 
     // Folding the subtraction into the exponent's multiply saves an instruction a score, but leaves the rounding error
-    // of `shift` in the exponent. That is too coarse for fp32, and for any dtype once scores are huge.
-    if (kType == DType::f32 || __any_sync(kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 256.f)) {
+    // of `shift` in the exponent. That is too coarse for fp32, and for any dtype once scores are huge. Each row
+    // decides for itself, so that its bits do not depend on its neighbours.
+    const auto subtracts = [&](int half) { return kType == DType::f32 || fabsf(shift[half]) > 256.f; };
+    if (kType == DType::f32 || __any_sync(kAllLanes, subtracts(0) | subtracts(1))) {
 #pragma unroll
-      for (int i = 0; i < scores.kCount; ++i) scores[i] -= origin[half_of(i)];
-      shift[0] = shift[1] = 0.f;
+      for (int i = 0; i < scores.kCount; ++i) scores[i] -= subtracts(half_of(i)) ? origin[half_of(i)] : 0.f;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) shift[half] = subtracts(half) ? 0.f : shift[half];
     }
 
     float sums[2];

@@ -1,7 +1,7 @@
-// What a pass over a mask or a bias found out about each tile of scores.
+// What a pass over a mask, a bias or ranges found out about each tile of scores.
 #pragma once
 
-#include "core/host_device.h"
+#include "core/visibility.h"
 
 namespace sdpa_memeff::tile {
 
@@ -48,23 +48,68 @@ struct TileSummary {
   SDPA_HOST_DEVICE explicit operator bool() const { return states != nullptr; }
 };
 
-// Of a call's mask and its bias. A fused dQ is sound only if those who count a tile's visitors skip what the visitors
-// do, so both ask here.
+// Of KeyRanges, in linear memory. A kernel applies the ranges themselves to a partial tile.
+struct RangeSummary {
+  // The tiles of keys from the first to the last that any of a tile's queries sees, and those that all see whole.
+  struct alignas(16) Reach {
+    Range any;
+    Range all;
+  };
+
+  Reach* of_queries = nullptr;  // [batch, query tile]
+  Range* of_keys = nullptr;     // [batch, key tile], for a transposed shape: the query tiles whose `any` has it.
+  int query_stride = 0;         // From one sample to the next.
+  int key_stride = 0;
+
+  SDPA_HOST_DEVICE Reach& reach(int batch, int query_tile) const {
+    return of_queries[int64_t{batch} * query_stride + query_tile];
+  }
+  SDPA_HOST_DEVICE Range& visitors(int batch, int key_tile) const {
+    return of_keys[int64_t{batch} * key_stride + key_tile];
+  }
+
+  // These two narrow a range of tiles.
+  SDPA_HOST_DEVICE Range key_tiles(Range tiles, int batch, int query_tile) const {
+    return of_queries && !tiles.is_empty() ? tiles & reach(batch, query_tile).any : tiles;
+  }
+  SDPA_HOST_DEVICE Range query_tiles(Range tiles, int batch, int key_tile) const {
+    return of_keys && !tiles.is_empty() ? tiles & visitors(batch, key_tile) : tiles;
+  }
+
+  SDPA_HOST_DEVICE TileState state(int batch, int query_tile, int key_tile) const {
+    if (!of_queries) return TileState::full;
+    const auto [any, all] = reach(batch, query_tile);
+    return all.contains(key_tile) ? TileState::full : any.contains(key_tile) ? TileState::partial : TileState::empty;
+  }
+  SDPA_HOST_DEVICE explicit operator bool() const { return of_queries != nullptr; }
+};
+
+// All of a call's. A fused dQ is sound only if those who count a tile's visitors skip what the visitors do, so both ask
+// here.
 struct Summaries {
   TileSummary mask;
   TileSummary bias;
+  RangeSummary ranges;
 
   struct States {
     TileState mask;
     TileState bias;
+    TileState ranges;
 
-    SDPA_HOST_DEVICE bool skipped() const { return mask == TileState::empty || bias == TileState::empty; }
+    SDPA_HOST_DEVICE bool skipped() const {
+      return mask == TileState::empty || bias == TileState::empty || ranges == TileState::empty;
+    }
   };
 
   SDPA_HOST_DEVICE States states(int batch, int head, int query_tile, int key_tile) const {
-    return {mask.state(batch, head, query_tile, key_tile), bias.state(batch, head, query_tile, key_tile)};
+    return {mask.state(batch, head, query_tile, key_tile), bias.state(batch, head, query_tile, key_tile),
+            ranges.state(batch, query_tile, key_tile)};
   }
-  SDPA_HOST_DEVICE explicit operator bool() const { return mask || bias; }
+  // A tile of queries visits no others.
+  SDPA_HOST_DEVICE Range key_tiles(const Sequence& sequence, int batch, int query_tile, TileShape shape) const {
+    return ranges.key_tiles(sequence.key_tiles_seen_by(query_tile, shape.queries, shape.keys), batch, query_tile);
+  }
+  SDPA_HOST_DEVICE explicit operator bool() const { return mask || bias || ranges; }
 };
 
 }  // namespace sdpa_memeff::tile

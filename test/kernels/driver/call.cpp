@@ -38,23 +38,24 @@ Tensor score_tensor(const Case& c, DType dtype, const ScoreLayout& from, bool is
   return Tensor(dtype, sizes, layout, c.exact);
 }
 
-std::vector<int32_t> starts_of(const std::vector<int>& lengths) {
-  std::vector<int32_t> starts(lengths.size() + 1);
-  std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
+std::vector<int32_t> starts_of(const Case& c, const std::vector<int>& lengths) {
+  std::vector<int32_t> starts{c.leading_rows};
+  for (int length : lengths) starts.push_back(starts.back() + length);
   return starts;
 }
 
 }  // namespace
 
 std::vector<Sample> samples_of(const Case& c) {
-  const std::vector<int32_t> query_starts = starts_of(c.packed_queries), key_starts = starts_of(c.packed_keys);
+  const std::vector<int32_t> query_starts = starts_of(c, c.packed_queries), key_starts = starts_of(c, c.packed_keys);
   const std::vector<int>& key_counts = c.key_counts.empty() ? c.packed_keys : c.key_counts;
   std::vector<Sample> samples;
   for (int b = 0; b < c.batch; ++b) {
     samples.push_back(c.packed() ? Sample{0, query_starts[b], key_starts[b], c.packed_queries[b], key_counts[b]}
-                                 : Sample{b, 0, 0, c.queries, c.keys});
+                                 : Sample{b, 0, 0, c.queries, key_counts.empty() ? c.keys : key_counts[b]});
     const bool scores_end = !c.mask.empty() || !c.bias.empty();
-    samples[b].overlong = samples[b].queries > c.queries || (samples[b].keys > c.keys && scores_end);
+    samples[b].overlong =
+        samples[b].queries > c.queries || (samples[b].keys > c.keys && (scores_end || c.page)) || b == c.bad_page;
   }
   return samples;
 }
@@ -62,6 +63,22 @@ std::vector<Sample> samples_of(const Case& c) {
 bool band_allows(const Case& c, const Sample& sample, int query, int key) {
   const int64_t diagonal = query + (c.band.bottom_right ? sample.keys - sample.queries : 0);
   return key >= diagonal - c.band.before && key <= diagonal + c.band.after;
+}
+
+Range range_of(const Case& c, int batch, int query) {
+  if (c.shares_ranges) batch = 0;
+  const auto draw = [&](int of, int bound) {
+    return static_cast<int>(random_bits(seed_of(c, kPattern), {batch, 0, of, bound}) % bound);
+  };
+  if (c.ranges == "prefix") return {INT32_MIN, larger(query + 1, c.span + 37 * batch)};
+  if (c.ranges == "random") {
+    const int first = draw(query, c.keys + 20) - 10;
+    return {first, query % 17 ? first + draw(query, c.span + 5) - 4 : INT32_MAX};
+  }
+  Range document{0, 0};  // One in five is padding.
+  while (document.end <= query) document = {document.end, document.end + 1 + draw(document.end, 2 * c.span)};
+  if (draw(document.begin, 5) == 0) return {0, 0};
+  return {document.begin, c.ranges == "documents" ? document.end : query + 1};
 }
 
 bool pattern_allows(const Case& c, const std::string& pattern, const ScoreLayout& layout, Index index) {
@@ -101,12 +118,16 @@ Dropout dropout_of(const Case& c) {
 Call::Call(const Case& c) : case_(c), samples_(samples_of(c)) {
   context_.device = choose_device(c, 0);
   context_.stream = nullptr;
-  params_.problem = {c.dtype, c.batch, c.heads, c.key_heads, c.queries, c.keys, c.head_dim, c.value_dim, c.scale};
+  params_.problem = {c.dtype, c.batch,    c.heads,     c.key_heads,         c.queries,
+                     c.keys,  c.head_dim, c.value_dim, {c.scale, c.softcap}};
+  params_.problem.batch_invariant = c.batch_invariant;
   params_.problem.band = c.band;
   params_.problem.dropout = c.captured ? capture(dropout_of(c)) : dropout_of(c);
   if (c.packed()) make_packing();
   make_rows();
+  if (c.page) make_pages();
   make_scores();
+  make_head_scores();
 }
 
 const int32_t* Call::upload(const std::vector<int32_t>& values) {
@@ -128,13 +149,71 @@ Dropout Call::capture(const Dropout& dropout) {
 }
 
 void Call::make_packing() {
-  const std::vector<int32_t> query_starts = starts_of(case_.packed_queries), key_starts = starts_of(case_.packed_keys);
+  const std::vector<int32_t> query_starts = starts_of(case_, case_.packed_queries),
+                             key_starts = starts_of(case_, case_.packed_keys);
   params_.problem.varlen = {upload(query_starts),
                             upload(key_starts),
                             case_.key_counts.empty() ? nullptr : upload(case_.key_counts),
                             query_starts.back() + case_.spare_rows,
                             key_starts.back() + case_.spare_rows,
                             case_.unverified};
+}
+
+// Deals the keys that some query sees among shuffled pages. Every other slot is NaN, and so is any number a page.
+void Call::make_pages() {
+  const Case& c = case_;
+  const int width = c.keys / c.page, count = c.batch * width;
+  std::vector<int32_t> pages(count), table(count), lengths;
+  std::iota(pages.begin(), pages.end(), 0);
+  std::ranges::sort(pages, {}, [&](int page) { return random_bits(seed_of(c, kPattern), {page}); });
+  std::vector<Index> sources(int64_t{count} * c.page, {-1});
+  for (int b = 0; b < c.batch; ++b) {
+    const Sample& sample = samples_[b];
+    lengths.push_back(sample.keys);
+    for (int entry = b * width; entry < (b + 1) * width; ++entry) table[entry] = entry % 2 ? INT32_MAX : -entry;
+    for (int key = 0; key < smaller(sample.keys, c.keys); ++key) {
+      bool is_seen = false;
+      for (int query = 0; query < sample.queries && !is_seen; ++query) is_seen = band_allows(c, sample, query, key);
+      if (!is_seen) continue;
+      const int entry = b * width + key / c.page;
+      table[entry] = b == c.bad_page && key == sample.keys - 1 ? count : pages[entry];
+      sources[int64_t{pages[entry]} * c.page + key % c.page] = {sample.batch, 0, sample.key_start + key};
+    }
+  }
+
+  Problem& problem = params_.problem;
+  for (const auto& [name, view] : {std::pair{"k", &problem.key}, {"v", &problem.value}}) {
+    const Array rows = inputs.at(name).read();
+    const Index sizes = {count, rows.sizes[1], c.page, rows.sizes[3]};
+    const Layout layout{.order = c.layout == "bshd" ? Index{0, 2, 1, 3} : Index{0, 1, 2, 3},
+                        .gaps = c.layout == "padded"};
+    Tensor& cache = inputs.try_emplace(std::string("paged ") + name, c.dtype, sizes, layout, c.exact).first->second;
+    cache.fill([&](Index i) {
+      const Index from = sources[int64_t{i[0]} * c.page + i[2]];
+      return from[0] < 0 ? NAN : rows[{from[0], i[1], from[2], i[3]}];
+    });
+    *view = cache.rows();
+  }
+  problem.pages = {upload(table), width, width, count, c.page};
+  problem.varlen.key_starts = nullptr;
+  problem.varlen.key_counts = upload(lengths);
+}
+
+void Call::make_head_scores() {
+  const Case& c = case_;
+  const auto make = [&](const char* name, int batch, const std::function<float(Index)>& value) {
+    Tensor& tensor = inputs.try_emplace(name, DType::f32, Index{batch, c.heads, 1, 1}, Layout{}, c.exact).first->second;
+    tensor.fill(value);
+    return tensor.heads();
+  };
+  if (!c.alibi.empty()) {
+    params_.problem.score.alibi =
+        make("slopes", c.alibi == "bh" ? c.batch : 1, [](Index i) { return 0.3f / (1 + i[0] + 5 * i[1]); });
+  }
+  if (c.sinks) {  // The third head has none.
+    params_.problem.sinks = make(
+        "sinks", 1, [&](Index i) { return i[1] == 2 ? -INFINITY : *c.sinks + random_normal(seed_of(c, kBias), i); });
+  }
 }
 
 // 1 for the rows of K and V that hold numbers.
@@ -189,7 +268,10 @@ void Call::make_rows() {
     if (c.timed) {
       tensor.fill_quickly(seed_of(c, stream));
     } else {
-      tensor.fill([&](Index i) { return written[i] ? shape(random_normal(seed_of(c, stream), i), i[3]) : NAN; });
+      tensor.fill([&](Index i) {
+        const Index drawn = {i[0], i[1], i[2] - c.leading_rows + (stream == kQuery ? c.first_query : 0), i[3]};
+        return written[i] ? shape(random_normal(seed_of(c, stream), drawn), i[3]) : NAN;
+      });
     }
     return tensor.rows();
   };
@@ -209,9 +291,10 @@ void Call::make_rows() {
       input("v", {key_batch, key_heads, keys, c.value_dim}, kValue, [&](double x, int) { return x * c.value_scale; });
   params_.out = result("out", {batch, c.heads, queries, c.value_dim});
 
-  const Index stats = {c.batch, c.heads, 1, round_up(c.queries, c.logsumexp_multiple)};
+  const bool packs = c.packs_logsumexp;
+  const Index stats = {packs ? 1 : c.batch, c.heads, 1, round_up(packs ? queries : c.queries, c.logsumexp_multiple)};
   if (c.saves_logsumexp) {
-    params_.logsumexp = results.try_emplace("lse", DType::f32, stats, Layout{}, c.exact).first->second.stats();
+    params_.logsumexp = results.try_emplace("lse", DType::f32, stats, Layout{}, c.exact).first->second.stats(packs);
   }
   if (c.gradients.empty()) return;
   params_.grad_out =
@@ -219,12 +302,15 @@ void Call::make_rows() {
   if (c.wants('q')) params_.grad_query = result("dq", {batch, c.heads, queries, c.head_dim});
   if (c.wants('k')) params_.grad_key = result("dk", {batch, c.key_heads, keys, c.head_dim});
   if (c.wants('v')) params_.grad_value = result("dv", {batch, c.key_heads, keys, c.value_dim});
+  if (c.wants('s')) {
+    params_.grad_sinks = results.try_emplace("dsinks", DType::f32, stats, Layout{}, c.exact).first->second.stats(packs);
+  }
   if (c.wants('l')) {
     Tensor& tensor = inputs.try_emplace("dlse", DType::f32, stats, Layout{}, c.exact).first->second;
     tensor.fill([&](Index i) {
-      return i[3] < samples_[i[0]].queries ? random_normal(seed_of(c, kGradLogsumexp), i) * c.grad_scale : NAN;
+      return packs || i[3] < samples_[i[0]].queries ? random_normal(seed_of(c, kGradLogsumexp), i) * c.grad_scale : NAN;
     });
-    params_.grad_logsumexp = tensor.stats();
+    params_.grad_logsumexp = tensor.stats(packs);
   }
 }
 
@@ -248,6 +334,13 @@ ScoreView Call::pack_mask(Buffer& to) const {
 
 void Call::make_scores() {
   const Case& c = case_;
+  if (!c.ranges.empty()) {
+    std::vector<int32_t> ends;
+    for_each_index({c.shares_ranges ? 1 : c.batch, 1, c.queries, 1}, [&](Index i) {
+      ends.insert(ends.end(), {range_of(c, i[0], i[2]).begin, range_of(c, i[0], i[2]).end});
+    });
+    params_.problem.ranges = {reinterpret_cast<const Range*>(upload(ends)), c.shares_ranges ? 0 : c.queries};
+  }
   if (!c.mask.empty()) {
     Tensor& mask = inputs.emplace("mask", score_tensor(c, DType::boolean, c.mask_layout)).first->second;
     mask.fill([&](Index i) { return pattern_allows(c, c.mask, c.mask_layout, i); });

@@ -16,11 +16,13 @@ namespace sdpa_memeff::check {
 struct Sample {
   int batch;  // The index in the first dimension of Q, K and V.
   int query_start, key_start, queries, keys;
-  bool overlong = false;  // Longer than the call allows for. Its output and its rows of gradients must be NaN.
+  bool overlong =
+      false;  // Longer than the call allows for, or short of a page. Its output and its rows of gradients must be NaN.
 };
 std::vector<Sample> samples_of(const Case& c);
 
 bool band_allows(const Case& c, const Sample& sample, int query, int key);
+Range range_of(const Case& c, int batch, int query);
 bool pattern_allows(const Case& c, const std::string& pattern, const ScoreLayout& layout, Index index);
 
 // The factor that `skew` puts on a channel of Q and of K's gradient.
@@ -43,13 +45,15 @@ class Call {
   ScoreView pack_mask(Buffer& to) const;
   size_t packed_mask_bytes() const;
 
-  std::map<std::string, Tensor> inputs;   // q, k, v, mask, bias, do, dlse
-  std::map<std::string, Tensor> results;  // out, lse, dq, dk, dv, dbias
+  std::map<std::string, Tensor> inputs;   // q, k, v, mask, bias, slopes, sinks, do, dlse
+  std::map<std::string, Tensor> results;  // out, lse, dq, dk, dv, dbias, dsinks
 
  private:
   void make_rows();
   void make_scores();
   void make_packing();
+  void make_pages();
+  void make_head_scores();
   Array find_written_keys(Index sizes) const;
   Dropout capture(const Dropout& dropout);
   const int32_t* upload(const std::vector<int32_t>& values);

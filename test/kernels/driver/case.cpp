@@ -13,7 +13,13 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   layout=bhsd|bshd|padded        padded has NaN between rows and between heads
   shared_kv=|b|h|bh              the dimensions of K and V with stride 0
   causal=0|1  before=N  after=N  bottom_right=0|1
-  packed=N+N..  packed_k=packed  key_counts=N+N..  spare=0 (rows after the last sequence)
+  packed=N+N..  packed_k=packed  key_counts=N+N..  spare=0 (rows after the last sequence)  lead=0 (before the first)
+  page=N                         K and V lie in pages of so many rows, with key_counts or packed_k for lengths
+  bad_page=B                     the last page of sample B is outside the cache
+  ranges=documents|causal_documents|prefix|random  shared_ranges=0|1
+  softcap=0  alibi=|h|bh  sinks=N (their mean)
+  invariant=0|1  q_from=0        batch invariance; query i gets the numbers of query q_from + i
+  digest=N                       prints a hash of sample 0's output and logsumexp for query N, counted from -q_from
   max_q=N  max_k=N               unverified longest lengths of packed sequences, which may be wrong
   mask=PATTERN  mask_shape=bqk  mask_order=dense|aligned|transposed|heads  mask_offset=0
   bits=0|1                       both passes get the mask as pack_mask leaves it
@@ -23,8 +29,8 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   span=k/4                       the size of a window, a prefix, a document or a tile in a PATTERN
   unwritten=N                    K and V are NaN from N keys after the last one that any query sees
   dropout=0  captured=0|1        captured keeps the seed and offset on the device, as in a CUDA graph
-  grads=qkv                      any of q, k, v, b (the bias) and l (through the logsumexp), or none
-  lse=1|0  lse_multiple=32       whether the logsumexp is saved, and its padding
+  grads=qkv                      any of q, k, v, b (the bias), s (the sinks) and l (through the logsumexp), or none
+  lse=1|0  lse_multiple=32       whether the logsumexp is saved, and its padding; packed_lse=0|1
   empty_lse=-inf|0               the logsumexp of a row that sees no key
   seed=0  magnitude=1 (of the scores)  shift=0 (of the scores)  v_scale=1  grad_scale=1
   skew=0                         scales the channels of Q by up to 2^+-N, and K's inversely
@@ -114,6 +120,9 @@ void read_sizes(Reader& read, Case& c) {
   c.packed_keys = read.lengths("packed_k");
   c.key_counts = read.lengths("key_counts");
   c.spare_rows = read.number("spare");
+  c.leading_rows = read.number("lead");
+  c.page = read.number("page");
+  c.bad_page = read.number("bad_page", -1);
   if (c.packed()) {
     if (c.packed_keys.empty()) c.packed_keys = c.packed_queries;
     c.batch = c.packed_queries.size();
@@ -124,10 +133,11 @@ void read_sizes(Reader& read, Case& c) {
     c.queries = read.number("max_q", std::ranges::max(c.packed_queries));
     c.keys = read.number("max_k", std::ranges::max(c.packed_keys));
   } else {
-    c.batch = read.number("b", 1);
+    c.batch = read.number("b", c.key_counts.empty() ? 1 : c.key_counts.size());
     c.queries = read.number("q", 128);
-    c.keys = read.number("k", c.queries);
+    c.keys = read.number("k", c.key_counts.empty() ? c.queries : std::ranges::max(c.key_counts));
   }
+  if (c.page) c.keys = round_up(c.keys, c.page);
   c.heads = read.number("h", 1);
   c.key_heads = read.number("kh", c.heads);
   c.head_dim = read.number("d", 64);
@@ -142,6 +152,14 @@ void read_sizes(Reader& read, Case& c) {
 
 void read_scores(Reader& read, Case& c) {
   c.scale = read.number("scale", 1 / std::sqrt(c.head_dim));
+  c.softcap = read.number("softcap");
+  c.alibi = read.choice("alibi", "", "h bh");
+  if (read.has("sinks")) c.sinks = read.number("sinks");
+  c.ranges = read.choice("ranges", "", "documents causal_documents prefix random");
+  c.shares_ranges = read.number("shared_ranges");
+  c.batch_invariant = read.number("invariant");
+  c.first_query = read.number("q_from");
+  c.digest = read.number("digest", -1);
   c.band.before = read.number("before", Band::kUnbounded);
   c.band.after = read.number("after", read.number("causal") ? 0 : Band::kUnbounded);
   c.band.bottom_right = read.number("bottom_right");
@@ -166,11 +184,13 @@ void read_run(Reader& read, Case& c) {
   c.saves_logsumexp = read.number("lse", 1);
   c.logsumexp_multiple = read.number("lse_multiple", 32);
   c.empty_logsumexp = read.number("empty_lse", -INFINITY);
-  c.gradients = read.text("grads", c.saves_logsumexp ? "qkv" : "none");
+  c.packs_logsumexp = read.number("packed_lse") && c.packed();
+  c.gradients = read.text("grads", !c.saves_logsumexp || c.page ? "none" : c.sinks ? "qkvs" : "qkv");
   if (c.gradients == "none") c.gradients.clear();
-  if (c.gradients.find_first_not_of(c.bias.empty() ? "qkvl" : "qkvbl") != std::string::npos ||
+  if (c.gradients.find_first_not_of(std::string("qkvl") + (c.bias.empty() ? "" : "b") + (c.sinks ? "s" : "")) !=
+          std::string::npos ||
       (!c.saves_logsumexp && !c.gradients.empty())) {
-    throw std::invalid_argument("grads takes q, k, v, l, and b when there is a bias, and needs lse=1");
+    throw std::invalid_argument("grads takes q, k, v, l, b with a bias and s with sinks, and needs lse=1");
   }
   c.seed = read.number("seed");
   c.magnitude = read.number("magnitude", 1);

@@ -24,11 +24,16 @@ struct Case {
   DType dtype;
   int batch, heads, key_heads, head_dim, value_dim;
   int queries, keys;  // When packed, what the call claims to be the longest.
-  float scale;
+  float scale, softcap;
+  std::string alibi, ranges;
+  std::optional<double> sinks;
+  bool shares_ranges, batch_invariant, packs_logsumexp;
+  int page, bad_page;  // 0 and -1 for none.
+  int first_query, digest;
   std::string layout, shared_keys;
   Band band;
   std::vector<int> packed_queries, packed_keys, key_counts;
-  int spare_rows;
+  int spare_rows, leading_rows;
   bool unverified;
 
   std::string mask, bias, bias_hides;

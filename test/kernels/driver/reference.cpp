@@ -60,27 +60,36 @@ class Head {
     keep_.each([&](int i, int j, Real& keep) {
       keep = !dropout || stream.draw_one(b * c.heads + h, i, j) >= dropout.threshold;
     });
+    for (int i = 0; i < sample.queries && !c.ranges.empty(); ++i) ranges_.push_back(range_of(c, b, i));
     keep_scale_ = c.dropout < 1 ? 1 / (1 - c.dropout) : 0;
   }
 
   void forward(Arrays& results) {
     Matrix<Real> scores = q_ * k_.transposed();
-    scores.each([&](int i, int j, Real& score) { score = visible(i, j) ? score * c_.scale + bias(i, j) : -INFINITY; });
+    scores.each([&](int i, int j, Real& score) {
+      const Real squashed = c_.softcap ? std::tanh(score * c_.scale / c_.softcap) : 0;
+      derivative_(i, j) = 1 - squashed * squashed;
+      score = visible(i, j) ? (c_.softcap ? c_.softcap * squashed : score * c_.scale) + bias(i, j) - alibi(i, j)
+                            : -INFINITY;
+    });
+    const Real sink = c_.sinks ? inputs_.at("sinks")[{0, h_}] : -INFINITY;
     Matrix<Real> weights = scores;
     std::vector<Real> sums(sample_.queries);
     for (int i = 0; i < sample_.queries; ++i) {
-      Real highest = -INFINITY, &sum = sums[i];
+      Real highest = sink, &sum = sums[i];
       for (int j = 0; j < sample_.keys; ++j) highest = std::max(highest, scores(i, j));
       const bool empty = highest == -INFINITY;
       if (empty) highest = 0;
       for (int j = 0; j < sample_.keys; ++j) sum += weights(i, j) = std::exp(scores(i, j) - highest);
+      sum += std::exp(sink - highest);
       if (sum == 0) sum = 1;
       const Real logsumexp = highest + std::log(sum);
       const bool replayed = !kExact && (c_.bias.empty() || std::abs(logsumexp) <= kLargeLogsumexp);
       for (int j = 0; j < sample_.keys; ++j) {
         p_(i, j) = replayed ? std::exp(scores(i, j) - logsumexp) : weights(i, j) / sum;
       }
-      if (c_.saves_logsumexp) results["lse"][{b_, h_, 0, i}] = empty ? c_.empty_logsumexp : logsumexp;
+      sink_weights_[i] = std::exp(sink - logsumexp);
+      if (c_.saves_logsumexp) results["lse"][stat_index(i)] = empty ? c_.empty_logsumexp : logsumexp;
     }
     weights.each([&](int i, int j, Real& weight) { weight = operand(weight * keep_(i, j)); });
     out_ = weights * v_;
@@ -92,14 +101,16 @@ class Head {
     Matrix<Real> grad_out = load("do", h_, sample_.query_start, sample_.queries);
     std::vector<Real> delta(sample_.queries);
     out_.each([&](int i, int channel, Real value) { delta[i] += value * inputs_.at("do")[query_index(i, channel)]; });
-    for (int i = 0; i < sample_.queries && c_.wants('l'); ++i) delta[i] -= inputs_.at("dlse")[{b_, h_, 0, i}];
+    for (int i = 0; i < sample_.queries && c_.wants('l'); ++i) delta[i] -= inputs_.at("dlse")[stat_index(i)];
+    for (int i = 0; i < sample_.queries && c_.wants('s'); ++i)
+      results["dsinks"][stat_index(i)] = -sink_weights_[i] * delta[i];
 
     Matrix<Real> grad_scores = grad_out * v_.transposed();
     if (kExact) note_cancellation(grad_scores, cancelled);
     grad_scores.each([&](int i, int j, Real& value) {
       value = p_(i, j) * (value * keep_(i, j) * keep_scale_ - delta[i]);
       if (c_.wants('b')) results["dbias"][{b_, h_, i, j}] += value;
-      value = operand(value);
+      value = operand(value * derivative_(i, j));
     });
     p_.each([&](int i, int j, Real& value) { value = operand(value * keep_(i, j)); });
     if (c_.wants('q')) add_to(results["dq"], grad_scores * k_, h_, sample_.query_start, c_.scale);
@@ -119,7 +130,14 @@ class Head {
 
   Index query_index(int i, int channel) const { return {sample_.batch, h_, sample_.query_start + i, channel}; }
   Real bias(int i, int j) const { return bias_ ? (*bias_)[{b_, h_, i, j}] : 0; }
-  bool visible(int i, int j) const { return band_allows(c_, sample_, i, j) && (!mask_ || (*mask_)[{b_, h_, i, j}]); }
+  Index stat_index(int i) const { return {b_, h_, 0, i + (c_.packs_logsumexp ? sample_.query_start : 0)}; }
+  Real alibi(int i, int j) const {
+    return slopes_ ? (*slopes_)[{b_, h_}] * std::abs(i + sample_.keys - sample_.queries - j) : 0;
+  }
+  bool visible(int i, int j) const {
+    return band_allows(c_, sample_, i, j) && (ranges_.empty() || ranges_[i].contains(j)) &&
+           (!mask_ || (*mask_)[{b_, h_, i, j}]);
+  }
   const Array* find(const char* name) const { return inputs_.contains(name) ? &inputs_.at(name) : nullptr; }
 
   Matrix<Real> load(const char* name, int head, int start, int rows) const {
@@ -153,6 +171,7 @@ class Head {
     const auto note = [&](const char* name, double size) { cancelled[name] = std::max(cancelled[name], size); };
     note("dq", std::sqrt(largest(by_query)) * std::abs(c_.scale) * largest(k_.values));
     note("dk", std::sqrt(largest(by_key) * c_.heads / c_.key_heads) * std::abs(c_.scale) * largest(q_.values));
+    note("dsinks", largest(sink_weights_) * typical * keep_scale_);
     note("dbias", std::sqrt(std::max(largest(by_query), largest(by_key))));
   }
 
@@ -160,7 +179,10 @@ class Head {
   const Arrays& inputs_;
   const Sample& sample_;
   const int b_, h_, key_head_;
-  const Array *const mask_ = find("mask"), *const bias_ = find("bias");
+  const Array *const mask_ = find("mask"), *const bias_ = find("bias"), *const slopes_ = find("slopes");
+  std::vector<Range> ranges_;
+  std::vector<Real> sink_weights_ = std::vector<Real>(sample_.queries);
+  Matrix<Real> derivative_{sample_.queries, sample_.keys};  // Of the cap.
   const Matrix<Real> q_ = load("q", h_, sample_.query_start, sample_.queries);
   const Matrix<Real> k_ = load("k", key_head_, sample_.key_start, sample_.keys);
   const Matrix<Real> v_ = load("v", key_head_, sample_.key_start, sample_.keys);
@@ -173,7 +195,12 @@ Arrays attend(const Case& c, const Call& call, const Arrays& inputs, std::map<st
   Arrays results;
   for (const auto& [name, tensor] : call.results) {
     std::vector<double>& values = results.emplace(name, tensor.sizes()).first->second.values;
-    std::ranges::fill(values, name == "dbias" ? 0 : name == "lse" ? INFINITY : NAN);
+    const bool is_left = name == "dsinks" || (!c.key_counts.empty() && (name == "dk" || name == "dv"));
+    std::ranges::fill(values, is_left ? NAN : name == "lse" ? INFINITY : 0);
+  }
+  if (c.packs_logsumexp && c.saves_logsumexp) {
+    for_each_index({1, c.heads, 1, call.problem().varlen.query_rows},
+                   [&](Index i) { results["lse"][i] = c.empty_logsumexp; });
   }
   const std::vector<Sample> samples = samples_of(c);
   for (int b = 0; b < c.batch; ++b) {
@@ -203,7 +230,7 @@ Reference compute_reference(const Case& c, const Call& call) {
   reference.exact = attend<double>(c, call, inputs, reference.cancelled);
   reference.rounded = attend<float>(c, call, inputs, reference.cancelled);
   for (auto& [name, array] : reference.rounded) {
-    const DType dtype = name == "lse" ? DType::f32 : name == "dbias" ? c.bias_dtype : c.dtype;
+    const DType dtype = name == "lse" || name == "dsinks" ? DType::f32 : name == "dbias" ? c.bias_dtype : c.dtype;
     for (double& value : array.values) value = round_to(dtype, value);
   }
   return reference;

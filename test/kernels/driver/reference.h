@@ -6,7 +6,7 @@
 namespace sdpa_memeff::check {
 
 struct Reference {
-  // By the names of Call::results. Rows that belong to no sequence are NaN.
+  // By the names of Call::results. What is left to the caller to zero is NaN.
   std::map<std::string, Array> exact;
   // The same in fp32, rounding only where every tensor-core kernel must. Its error is the yardstick.
   std::map<std::string, Array> rounded;

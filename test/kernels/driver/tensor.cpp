@@ -79,7 +79,14 @@ ScoreView Tensor::scores() const {
   return {buffer_.data() + byte_of({}), dtype_, strides_[0], strides_[1], strides_[2], strides_[3]};
 }
 
-StatView Tensor::stats() const { return {reinterpret_cast<float*>(buffer_.data()), sizes_[3]}; }
+StatView Tensor::stats(bool packed) const {
+  float* data = reinterpret_cast<float*>(buffer_.data());
+  return packed ? StatView::packed(data, sizes_[3]) : StatView::dense(data, sizes_[1], sizes_[3]);
+}
+
+HeadView Tensor::heads() const {
+  return {reinterpret_cast<float*>(buffer_.data()), static_cast<int>(strides_[0]), static_cast<int>(strides_[1])};
+}
 
 void Tensor::fill(const std::function<float(Index)>& value) {
   Bytes bytes(buffer_.size(), kPoison);

@@ -59,7 +59,8 @@ class Tensor {
 
   RowView rows() const;
   ScoreView scores() const;
-  StatView stats() const;  // Of a [batch, heads, 1, length] tensor.
+  StatView stats(bool packed) const;  // Of a [batch, heads, 1, length] tensor.
+  HeadView heads() const;             // Of a [batch, heads, 1, 1] tensor.
 
   void fill(const std::function<float(Index)>& value);
   void fill_quickly(unsigned seed);  // With normal numbers that repeat, gaps included.

@@ -84,15 +84,29 @@ void settle_overlong(const Case& c, const std::string& name, Array& actual, cons
     Index first = {b, 0, 0, 0}, sizes = {1, exact.sizes[1], exact.sizes[2], exact.sizes[3]};
     if (name == "out" || name == "dq") first = {0, 0, sample.query_start, 0}, sizes[2] = sample.queries;
     if (name == "dk" || name == "dv") first = {0, 0, sample.key_start, 0}, sizes[2] = sample.keys;
+    if (c.packs_logsumexp && (name == "lse" || name == "dsinks"))
+      first = {0, 0, 0, sample.query_start}, sizes[3] = sample.queries;
     int64_t numbers = 0;
     for_each_index(sizes, [&](Index i) {
-      i[0] += first[0], i[2] += first[2];
+      i[0] += first[0], i[2] += first[2], i[3] += first[3];
       numbers += !std::isnan(actual[i]);
       actual[i] = exact[i];
     });
-    if (name != "lse" && name != "dbias" && numbers)
+    if (name != "lse" && name != "dbias" && name != "dsinks" && numbers)
       verdict.faults += format("\n  %ld elements of %s in overlong sequence %d are not NaN", numbers, name.c_str(), b);
   }
+}
+
+std::string digest_of(const Case& c, const Call& call) {
+  const Array out = call.results.at("out").read(), logsumexp = call.results.at("lse").read();
+  const int query = c.digest - c.first_query, start = samples_of(c)[0].query_start;
+  std::string text;
+  for (int head = 0; head < c.heads; ++head) {
+    for (int channel = 0; channel < c.value_dim; ++channel)
+      text += format("%a", out[{0, head, start + query, channel}]);
+    text += format("%a", logsumexp[{0, head, 0, query + (c.packs_logsumexp ? start : 0)}]);
+  }
+  return format(" digest %zx", std::hash<std::string>()(text));
 }
 
 void run(const Case& c, Call& call) {
@@ -120,7 +134,7 @@ Verdict verify(const Case& c, Call& call) {
   Reference reference = compute_reference(c, call);
   Verdict verdict;
   run(c, call);
-  for (const char* name : {"out", "lse", "dq", "dk", "dv", "dbias"}) {
+  for (const char* name : {"out", "lse", "dq", "dk", "dv", "dbias", "dsinks"}) {
     const auto result = call.results.find(name);
     if (result == call.results.end()) continue;
     Array actual = result->second.read();
@@ -128,6 +142,7 @@ Verdict verify(const Case& c, Call& call) {
     compare(c, name, actual, reference, verdict);
     if (!result->second.surroundings_intact()) verdict.faults += format("\n  memory beside %s was written", name);
   }
+  if (c.digest >= 0) verdict.figures += digest_of(c, call);
   if (!call.scratch_margins_intact()) verdict.faults += "\n  memory beside a scratch buffer was written";
   check_repeats(c, call, verdict);
   return verdict;

@@ -23,6 +23,21 @@ TEST(exp2_is_accurate_and_flushes) {
   expect_equal("within two ulps", tabulate<int>(1024, close), std::vector<int>(1024, 1));
 }
 
+__global__ void take_tanh(float* const values) { values[threadIdx.x] = ptx::tanh(values[threadIdx.x]); }
+
+TEST(tanh_is_finer_than_promised) {
+  const DeviceVector<float> special({0, 100, -INFINITY, NAN});
+  run_block<take_tanh>(4, 0, special.data());
+  expect_equal<float>("special values", special.read(), {0, 1, -1, NAN});
+
+  const std::vector<float> inputs = tabulate<float>(1024, [](int i) { return std::pow((i - 511.5f) / 256, 3); });
+  const DeviceVector<float> values(inputs);
+  run_block<take_tanh>(1024, 0, values.data());
+  const std::vector<float> results = values.read();
+  const auto close = [&](int i) { return std::abs(results[i] / std::tanh(double{inputs[i]}) - 1) <= 0x1p-16; };
+  expect_equal("within 2^-16", tabulate<int>(1024, close), std::vector<int>(1024, 1));
+}
+
 __global__ void take_min(float* const values) {
   values[threadIdx.x] = ptx::min_or_nan(values[threadIdx.x], values[blockDim.x + threadIdx.x]);
 }

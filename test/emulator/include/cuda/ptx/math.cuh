@@ -7,6 +7,7 @@
 namespace sdpa_memeff::ptx {
 
 float exp2(float x);
+float tanh(float x);
 float min_or_nan(float a, float b);
 
 uint32_t pack(DType type, float low, float high);
