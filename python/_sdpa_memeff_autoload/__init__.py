@@ -2,7 +2,7 @@
 
 import sys
 
-from _sdpa_memeff_autoload.environment import requested
+from _sdpa_memeff_autoload.environment import BATCH_INVARIANT, requested
 
 
 def autoload() -> None:
@@ -11,5 +11,5 @@ def autoload() -> None:
     The package enables itself at the end of its own import, which is the only safe moment when it is the package that
     is importing torch.
     """
-    if "sdpa_memeff" not in sys.modules and requested():
+    if "sdpa_memeff" not in sys.modules and (requested() or requested(BATCH_INVARIANT)):
         import sdpa_memeff  # noqa: F401
