@@ -1,4 +1,5 @@
 // The CPU back end's front door. Views may have any strides and alignment, and head dims any size.
+// The caller has checked the contents of offsets, key counts and tables of pages.
 #pragma once
 
 #include "core/params.h"

@@ -49,6 +49,36 @@ class KeyGradient {
   Matrix<float> rows_;     // [keys, channels]
 };
 
+// For each key tile, the span of query tiles that see it. A worker keeps them for the sequence that it is at.
+class Viewers {
+ public:
+  struct Span {
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+
+  Span of(const HeadGroup& group, int key_tile) {
+    if (group.batch() != batch_) find_spans(group);
+    return spans_[key_tile];
+  }
+
+ private:
+  void find_spans(const HeadGroup& group) {
+    batch_ = group.batch();
+    spans_.assign(group.key_tiles(), {});
+    for (int64_t tile = 0; tile < group.query_tiles(); tile += group.heads()) {
+      const Range seen = group.key_tiles_seen_by(tile, tile + 1);
+      for (int key_tile = seen.begin; key_tile < seen.end; ++key_tile) {
+        Span& span = spans_[key_tile];
+        span = {span.end == 0 ? tile : span.begin, tile + group.heads()};
+      }
+    }
+  }
+
+  int batch_ = -1;
+  std::vector<Span> spans_;
+};
+
 // Writes whichever of the gradients of Q, K and V its parameters ask for.
 class Sweeper {
  public:
@@ -67,7 +97,7 @@ class Sweeper {
     if (grad_query_) std::fill(query_sums_[0], query_sums_[slot(block.end)], 0.f);
     for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
       const Rows keys = block.group.keys(key_tile);
-      const auto [begin, end] = block.group.query_tiles_seeing(keys);
+      const auto [begin, end] = viewers_.of(block.group, key_tile);
       for (int64_t tile = larger(begin, block.begin); tile < smaller(end, block.end); ++tile) {
         const Rows queries = block.group.queries(tile);
         if (!tile_.compute(block.group.sequence(), queries, keys)) continue;
@@ -99,6 +129,7 @@ class Sweeper {
   const Problem& problem_;
   const RowView& grad_query_;
   GradientTile tile_;
+  Viewers viewers_;
   KeyGradient grad_key_;
   KeyGradient grad_value_;
   int slot_rows_;             // Rows of query_sums_ for each query tile.
@@ -108,8 +139,9 @@ class Sweeper {
 // All three gradients at once, with a task for each group.
 void sweep_by_group(const BackwardParams& params, const Matrix<RowSummary>& summaries) {
   const Problem& problem = params.problem;
+  const int64_t most_tiles = Tally(problem, &HeadGroup::query_tiles).most;
   for_each_task(HeadGroup::count(problem), [&] {
-    return [&, sweeper = Sweeper(params, summaries, HeadGroup::most_query_tiles(problem))](int64_t task) mutable {
+    return [&, sweeper = Sweeper(params, summaries, most_tiles)](int64_t task) mutable {
       const HeadGroup group(problem, task);
       sweeper.sweep({group, 0, group.query_tiles()}, {0, group.key_tiles()});
     };
@@ -119,8 +151,9 @@ void sweep_by_group(const BackwardParams& params, const Matrix<RowSummary>& summ
 // All four gradients at once, with a task for each region of whole groups.
 void sweep_by_region(const BackwardParams& params, const Matrix<RowSummary>& summaries, const Regions& regions) {
   const Problem& problem = params.problem;
+  const int64_t most_tiles = Tally(problem, &HeadGroup::query_tiles).most;
   for_each_task(regions.count(), [&] {
-    return [&, sweeper = Sweeper(params, summaries, HeadGroup::most_query_tiles(problem)),
+    return [&, sweeper = Sweeper(params, summaries, most_tiles),
             bias_sums = BiasSums(params.grad_bias)](int64_t task) mutable {
       const Region region = regions[task];
       bias_sums.start(region);
@@ -139,12 +172,11 @@ void sweep_by_region(const BackwardParams& params, const Matrix<RowSummary>& sum
 void sweep_by_keys(BackwardParams params, const Matrix<RowSummary>& summaries) {
   params.grad_query = {};
   params.grad_bias = {};
-  const int tiles = ceil_div(params.problem.keys, kKeyTile);
-  for_each_task(HeadGroup::count(params.problem) * tiles, [&] {
+  const GroupTasks tasks(params.problem, &HeadGroup::key_tiles);
+  for_each_task(tasks.count(), [&] {
     return [&, sweeper = Sweeper(params, summaries, 0)](int64_t task) mutable {
-      const HeadGroup group(params.problem, task / tiles);
-      const int tile = static_cast<int>(task % tiles);
-      sweeper.sweep({group, 0, group.query_tiles()}, {tile, smaller(tile + 1, group.key_tiles())});
+      const auto [group, tile] = tasks[task];
+      sweeper.sweep({group, 0, group.query_tiles()}, {static_cast<int>(tile), static_cast<int>(tile) + 1});
     };
   });
 }
@@ -156,13 +188,30 @@ void sweep_by_queries(BackwardParams params, const Matrix<RowSummary>& summaries
   for_each_task(blocks.count(), [&] {
     return [&, sweeper = Sweeper(params, summaries, blocks.tiles_in_each())](int64_t task) mutable {
       const QueryBlock block = blocks[task];
-      if (!block.empty()) sweeper.sweep(block, block.group.key_tiles_seen_by(block.begin, block.end));
+      sweeper.sweep(block, block.group.key_tiles_seen_by(block.begin, block.end));
     };
   });
 }
 
 // One sweep takes five matrix products a tile and two take seven, but with few tasks one leaves threads idle.
 bool one_sweep_is_faster(int64_t tasks) { return 5 * round_up<int64_t>(tasks, thread_count()) <= 7 * tasks; }
+
+// How many groups like the largest would make as much work as all of them.
+int64_t equivalent_groups(const Problem& problem) {
+  const Tally tiles(problem, [](const HeadGroup& group) { return group.query_tiles() * group.key_tiles(); });
+  return std::llround(tiles.total / larger<int64_t>(tiles.most, 1));
+}
+
+void zero_spare_gradients(const BackwardParams& params) {
+  const Problem& problem = params.problem;
+  const Varlen& varlen = problem.varlen;
+  zero_spare_rows(problem,
+                  {params.grad_query, varlen.query_starts, problem.heads, varlen.query_rows, problem.head_dim});
+  if (varlen.key_counts) return;  // The caller has zeroed dK and dV.
+  zero_spare_rows(problem, {params.grad_key, varlen.key_starts, problem.key_heads, varlen.key_rows, problem.head_dim});
+  zero_spare_rows(problem,
+                  {params.grad_value, varlen.key_starts, problem.key_heads, varlen.key_rows, problem.value_dim});
+}
 
 // Whether each thread may hold the bias gradient of a whole group, which then takes at most 8 MiB.
 bool bias_sums_fit(const Problem& problem) {
@@ -172,6 +221,7 @@ bool bias_sums_fit(const Problem& problem) {
 }  // namespace
 
 void backward(const BackwardParams& params) {
+  zero_spare_gradients(params);
   const Matrix<RowSummary> summaries = summarise_rows(params);
   const Problem& problem = params.problem;
   if (params.grad_bias && bias_sums_fit(problem)) {
@@ -179,7 +229,7 @@ void backward(const BackwardParams& params) {
     if (one_sweep_is_faster(regions.count())) return sweep_by_region(params, summaries, regions);
   }
   const bool needs_keys = params.grad_key || params.grad_value;
-  if (params.grad_query && needs_keys && one_sweep_is_faster(HeadGroup::count(problem))) {
+  if (params.grad_query && needs_keys && one_sweep_is_faster(equivalent_groups(problem))) {
     sweep_by_group(params, summaries);
   } else {
     if (needs_keys) sweep_by_keys(params, summaries);

@@ -20,7 +20,6 @@ class ForwardWorker {
 
   void operator()(int64_t task) {
     const QueryBlock block = blocks_[task];
-    if (block.empty()) return;
     const auto for_each_tile = [&](auto visit) {
       for (int64_t tile = block.begin; tile < block.end; ++tile) {
         visit(block.group.queries(tile), static_cast<int>(tile - block.begin) * kQueryTile);
@@ -54,7 +53,7 @@ class ForwardWorker {
       tile_.drop(weights, row, keys.padded);
     }
     if (keys != loaded_values_) {
-      load_rows(problem_.value, problem_.dtype, keys, value_);
+      load_keys(problem_, problem_.value, keys, value_);
       loaded_values_ = keys;
     }
     multiply(tile_.scores(), value_, out_,
@@ -62,19 +61,19 @@ class ForwardWorker {
               .columns = problem_.value_dim,
               .depth = keys.padded,
               .accumulate = true,
-              .first_row = slot});
+              .first_row = slot,
+              .batch_invariant = problem_.batch_invariant});
   }
 
   void store(const Rows& queries, int slot) {
     for (int row = 0; row < queries.count; ++row) {
       const RowTotal& total = softmax_[slot + row].total;
-      const RowResult result = finish_row(total, problem_, params_.empty_logsumexp);
+      const RowResult result = finish_row(total, problem_, queries.batch, queries.head, params_.empty_logsumexp);
       float* out = out_[slot + row];
       if (total.is_empty()) std::fill_n(out, problem_.value_dim, 0.f);  // Hidden values may be NaN.
       simd_.narrow(problem_.dtype, out, row_address(params_.out, problem_.dtype, queries, row), 1, problem_.value_dim,
                    result.factor);
-      if (params_.logsumexp)
-        params_.logsumexp.row(batch_head(problem_, queries))[queries.first + row] = result.logsumexp;
+      if (params_.logsumexp) stats_of(params_.logsumexp, queries)[row] = result.logsumexp;
     }
   }
 
@@ -93,9 +92,12 @@ class ForwardWorker {
 
 void forward(const ForwardParams& params) {
   const Problem& problem = params.problem;
-  if (const StatView& logsumexp = params.logsumexp) {  // What no query overwrites is padding.
-    std::fill(logsumexp.row(0), logsumexp.row(int64_t{problem.batch} * problem.heads), INFINITY);
+  if (const StatView& logsumexp = params.logsumexp) {  // What no query overwrites is a spare row, or padding.
+    const int64_t heads = int64_t{logsumexp.is_packed() ? 1 : problem.batch} * problem.heads;
+    std::fill_n(logsumexp.data, heads * logsumexp.length, logsumexp.is_packed() ? params.empty_logsumexp : INFINITY);
   }
+  const Varlen& varlen = problem.varlen;
+  zero_spare_rows(problem, {params.out, varlen.query_starts, problem.heads, varlen.query_rows, problem.value_dim});
   const QueryBlocks blocks(problem);
   for_each_task(blocks.count(), [&] { return ForwardWorker(params, blocks); });
 }

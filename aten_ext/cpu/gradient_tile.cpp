@@ -7,6 +7,10 @@
 namespace sdpa_memeff::cpu {
 namespace {
 
+RowSummary* summaries_of(const Matrix<RowSummary>& summaries, const Problem& problem, const Rows& queries) {
+  return summaries[problem.varlen ? queries.head : batch_head(problem, queries)] + queries.start + queries.first;
+}
+
 class SummaryWorker {
  public:
   SummaryWorker(const BackwardParams& params, const QueryBlocks& blocks, const Matrix<RowSummary>& summaries)
@@ -22,9 +26,10 @@ class SummaryWorker {
     const QueryBlock block = blocks_[task];
     for (int64_t tile = block.begin; tile < block.end; ++tile) {
       const Rows queries = block.group.queries(tile);
-      RowSummary* summaries = summaries_[batch_head(problem_, queries)] + queries.first;
+      RowSummary* summaries = summaries_of(summaries_, problem_, queries);
       summarise(queries, summaries);
       if (std::any_of(summaries, summaries + queries.count, lost_its_sum)) recover_sums(block.group, tile, summaries);
+      if (params_.grad_sinks) write_grad_sinks(queries, summaries);
     }
   }
 
@@ -34,13 +39,11 @@ class SummaryWorker {
   void summarise(const Rows& queries, RowSummary* summaries) {
     load_rows(params_.out, problem_.dtype, queries, out_);
     load_rows(params_.grad_out, problem_.dtype, queries, grad_out_);
-    const int64_t head = batch_head(problem_, queries);
     for (int row = 0; row < queries.count; ++row) {
-      const int query = queries.first + row;
       double delta = std::transform_reduce(out_[row], out_[row + 1], grad_out_[row], 0.0);
-      const float logsumexp = params_.logsumexp.row(head)[query];
+      const float logsumexp = stats_of(params_.logsumexp, queries)[row];
       // The gradient of a logsumexp of -inf is often NaN, and must not reach the keys.
-      if (params_.grad_logsumexp && logsumexp != -INFINITY) delta -= params_.grad_logsumexp.row(head)[query];
+      if (params_.grad_logsumexp && logsumexp != -INFINITY) delta -= stats_of(params_.grad_logsumexp, queries)[row];
       summaries[row] = {.shift = subtrahend(logsumexp), .factor = 1.f, .delta = static_cast<float>(delta)};
     }
   }
@@ -58,14 +61,20 @@ class SummaryWorker {
     for (int row = 0; row < queries.count; ++row) {
       RowSummary& summary = summaries[row];
       // Context parallelism passes the logsumexp over more keys than this call has. That one has to stand.
-      const RowTotal& total = softmax[row].total;
-      const bool is_ours =
-          std::abs(finish_row(total, problem_, -INFINITY).logsumexp / summary.shift - 1) <= 2 * FLT_EPSILON;
+      RowTotal& total = softmax[row].total;
+      add_sink(total, problem_, queries.batch, queries.head);
+      const bool is_ours = std::abs((total.max + std::log(total.sum)) / summary.shift - 1) <= 2 * FLT_EPSILON;
       if (lost_its_sum(summary) && is_ours) {
         summary.shift = total.max;
         summary.factor = 1 / total.sum;
       }
     }
+  }
+
+  void write_grad_sinks(const Rows& queries, const RowSummary* summaries) const {
+    const float sink = problem_.sinks.at(queries.batch, queries.head);
+    std::transform(summaries, summaries + queries.count, stats_of(params_.grad_sinks, queries),
+                   [sink](const RowSummary& row) { return grad_sink(sink, row.shift, row.delta) * row.factor; });
   }
 
   const BackwardParams& params_;
@@ -81,7 +90,8 @@ class SummaryWorker {
 
 Matrix<RowSummary> summarise_rows(const BackwardParams& params) {
   const Problem& problem = params.problem;
-  Matrix<RowSummary> summaries(int64_t{problem.batch} * problem.heads, problem.queries);
+  Matrix<RowSummary> summaries(int64_t{problem.varlen ? 1 : problem.batch} * problem.heads,
+                               problem.varlen ? problem.varlen.query_rows : problem.queries);
   const QueryBlocks blocks(problem);
   for_each_task(blocks.count(), [&] { return SummaryWorker(params, blocks, summaries); });
   return summaries;
@@ -115,7 +125,7 @@ bool GradientTile::compute(const Sequence& sequence, const Rows& queries, const 
   const bool needs_grad_scores = params_.grad_query || params_.grad_key || params_.grad_bias;
   if (needs_grad_scores) multiply_grad_out_by_values(queries, keys);
 
-  const RowSummary* summaries = summaries_[batch_head(problem_, queries)] + queries.first;
+  const RowSummary* summaries = summaries_of(summaries_, problem_, queries);
   for (int row = 0; row < queries.count; ++row) {
     const RowSummary& summary = summaries[row];
     float* weights = tile_.scores()[row];

@@ -12,7 +12,7 @@ struct RowSummary {
   float delta;  // sum(grad_out * out) - grad_logsumexp
 };
 
-// [batch * heads, queries]
+// [batch * heads, queries], or [heads, rows] when packed. Also writes the shares of the sinks' gradient.
 Matrix<RowSummary> summarise_rows(const BackwardParams& params);
 
 class GradientTile {

@@ -47,9 +47,17 @@ void multiply(const Matrix<float>& left, const Matrix<float>& right, const Matri
   // ATen adds a product's terms one by one, so its error grows with the depth. Partial sums keep it level.
   constexpr int kDepthStep = 256;
   for (int done = 0; done < product.depth; done += kDepthStep) {
-    at::native::cpublas::brgemm(product.rows, product.columns, smaller(product.depth - done, kDepthStep), left.pitch(),
-                                right.pitch(), result.pitch(), product.accumulate || done > 0, left[0] + done,
-                                right[done], result[product.first_row], /*is_vnni=*/false);
+    const int depth = smaller(product.depth - done, kDepthStep);
+    const bool accumulate = product.accumulate || done > 0;
+    float* sums = result[product.first_row];
+    if (product.batch_invariant) {
+      simd().multiply_in_order(
+          {left[0] + done, left.pitch(), right[done], right.pitch(), sums, result.pitch(), depth, accumulate},
+          product.rows, product.columns);
+    } else {
+      at::native::cpublas::brgemm(product.rows, product.columns, depth, left.pitch(), right.pitch(), result.pitch(),
+                                  accumulate, left[0] + done, right[done], sums, /*is_vnni=*/false);
+    }
   }
 }
 

@@ -51,6 +51,7 @@ struct Product {
   int depth;
   bool accumulate = false;
   int64_t first_row = 0;
+  bool batch_invariant = false;  // ATen may order a sum by the shape, so then our own loop runs.
 };
 void multiply(const Matrix<float>& left, const Matrix<float>& right, const Matrix<float>& result,
               const Product& product);

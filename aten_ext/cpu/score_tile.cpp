@@ -39,9 +39,15 @@ ScoreTile::ScoreTile(const Problem& problem)
       key_(kKeyTile, problem.head_dim),
       key_transposed_(problem.head_dim, kKeyPitch),
       scores_(kQueryTile, kKeyPitch),
-      slopes_(problem.score.is_linear() ? 0 : kQueryTile, kKeyPitch),
+      derivatives_(problem.score.is_linear() ? 0 : kQueryTile, kKeyPitch),
       bias_row_(1, kKeyPitch),
       draws_(problem.dropout ? kQueryTile : 0, kKeyPitch) {}
+
+// By the band and the ranges. It begins no later than it ends, within the tile.
+Range ScoreTile::visible_columns(const Sequence& sequence, const Rows& queries, int row, const Rows& keys) const {
+  const Range seen = problem_.keys_seen_by(sequence, queries.batch, queries.first + row) & keys.range();
+  return seen.is_empty() ? Range{0, 0} : Range{seen.begin - keys.first, seen.end - keys.first};
+}
 
 ScoreTile::Coverage ScoreTile::mask_coverage(const Rows& queries, const Rows& keys) const {
   const ScoreView& mask = problem_.mask;
@@ -85,28 +91,34 @@ bool ScoreTile::bias_hides_all(const Rows& queries, const Rows& keys) const {
 }
 
 bool ScoreTile::compute(const Sequence& sequence, const Rows& queries, const Rows& keys) {
-  const Range seen = sequence.keys_seen_by_any(queries.range());
-  if (queries.count == 0 || larger(seen.begin, keys.first) >= smaller(seen.end, keys.range().end)) return false;
+  int blind_rows = 0;
+  while (blind_rows < queries.count && visible_columns(sequence, queries, blind_rows, keys).is_empty()) ++blind_rows;
+  if (blind_rows == queries.count) return false;
   const Coverage coverage = mask_coverage(queries, keys);
   if (coverage == Coverage::empty || bias_hides_all(queries, keys)) return false;
 
   if (keys != loaded_keys_) {
-    load_rows(problem_.key, problem_.dtype, keys, key_);
+    load_keys(problem_, problem_.key, keys, key_);
     transpose(key_, key_transposed_, keys.padded, problem_.head_dim);
     loaded_keys_ = keys;
   }
   load_rows(problem_.query, problem_.dtype, queries, scaled_query_, problem_.score.scale);
   multiply(scaled_query_, key_transposed_, scores_,
-           {.rows = queries.padded, .columns = keys.padded, .depth = problem_.head_dim});
+           {.rows = queries.padded,
+            .columns = keys.padded,
+            .depth = problem_.head_dim,
+            .batch_invariant = problem_.batch_invariant});
 
   for (int row = 0; row < queries.count; ++row) {
     float* scores = scores_[row];
     simd_.to_scores(scores, keys.count, problem_.score, problem_.bias ? bias_row(queries, row, keys) : nullptr,
-                    problem_.score.is_linear() ? nullptr : slopes_[row]);
+                    problem_.score.is_linear() ? nullptr : derivatives_[row]);
+    if (const HeadView& slopes = problem_.score.alibi) {
+      const int diagonal = queries.first + row + sequence.keys - sequence.queries;
+      simd_.add_alibi(scores, keys.count, slopes.at(queries.batch, queries.head), diagonal - keys.first);
+    }
     if (coverage == Coverage::partial) apply_mask(queries, row, keys);
-    const Range band = sequence.keys_seen_by(queries.first + row);
-    const int begin = clamp(band.begin - keys.first, 0, keys.count);
-    const int end = clamp(larger(band.end, 0) - keys.first, begin, keys.count);
+    const auto [begin, end] = visible_columns(sequence, queries, row, keys);
     std::fill(scores, scores + begin, -INFINITY);
     std::fill(scores + end, scores + keys.padded, -INFINITY);
   }
@@ -118,10 +130,11 @@ const Matrix<float>& ScoreTile::chain(const Matrix<float>& grad_scores, const Ro
   if (problem_.score.is_linear()) return grad_scores;
   for (int row = 0; row < queries.padded; ++row) {
     const int count = row < queries.count ? keys.count : 0;
-    std::transform(slopes_[row], slopes_[row] + count, grad_scores[row], slopes_[row], std::multiplies());
-    std::fill(slopes_[row] + count, slopes_[row] + keys.padded, 0.f);
+    std::transform(derivatives_[row], derivatives_[row] + count, grad_scores[row], derivatives_[row],
+                   std::multiplies());
+    std::fill(derivatives_[row] + count, derivatives_[row] + keys.padded, 0.f);
   }
-  return slopes_;
+  return derivatives_;
 }
 
 void ScoreTile::draw(const Rows& queries, const Rows& keys) {

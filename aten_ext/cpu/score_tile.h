@@ -10,8 +10,8 @@ class ScoreTile {
  public:
   explicit ScoreTile(const Problem& problem);
 
-  // Computes the scores, with -inf for hidden keys and padding. If the band, the mask or the bias hides the
-  // whole tile, returns false without reading Q or K.
+  // Computes the scores, with -inf for hidden keys and padding. If the band, the ranges, the mask or the bias hides
+  // the whole tile, returns false without reading Q or K.
   bool compute(const Sequence& sequence, const Rows& queries, const Rows& keys);
 
   // From the gradient of those scores to what dQ and dK are sums of. Once for each tile.
@@ -28,6 +28,7 @@ class ScoreTile {
  private:
   enum class Coverage { empty, partial, full };
 
+  Range visible_columns(const Sequence& sequence, const Rows& queries, int row, const Rows& keys) const;
   Coverage mask_coverage(const Rows& queries, const Rows& keys) const;
   void apply_mask(const Rows& queries, int row, const Rows& keys) const;
   bool bias_hides_all(const Rows& queries, const Rows& keys) const;
@@ -40,7 +41,7 @@ class ScoreTile {
   Matrix<float> key_;             // [keys, head_dim]
   Matrix<float> key_transposed_;  // [head_dim, keys]
   Matrix<float> scores_;          // [queries, keys]
-  Matrix<float> slopes_;          // [queries, keys]
+  Matrix<float> derivatives_;     // [queries, keys], of the cap.
   Matrix<float> bias_row_;        // [1, keys]
   Matrix<uint16_t> draws_;        // [queries, keys]
 };

@@ -3,6 +3,7 @@
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 
@@ -58,10 +59,58 @@ void transpose(const float* from, int64_t from_pitch, float* to, int64_t to_pitc
   }
 }
 
-void to_scores(float* row, int count, const ScoreMod& scaled, const float* bias, float* slopes) {
+// One block of the result, in registers. Its last vector has `last` columns.
+template <int kRows, int kVectors>
+C10_ALWAYS_INLINE void multiply_block(const Operands& operands, int row, int column, int last) {
+  const auto lanes = [last](int vector) { return vector == kVectors - 1 ? last : Floats::size(); };
+  Floats sums[kRows][kVectors];
+  for (auto& sums_of_row : sums) std::fill_n(sums_of_row, kVectors, Floats(0.f));
+  for (int k = 0; k < operands.depth; ++k) {
+    for (int j = 0; j < kVectors; ++j) {
+      const float* right = operands.right + k * operands.right_pitch + column + j * Floats::size();
+      const Floats factors = Floats::loadu(right, lanes(j));
+      for (int i = 0; i < kRows; ++i) {
+        sums[i][j] = at::vec::fmadd(Floats(operands.left[(row + i) * operands.left_pitch + k]), factors, sums[i][j]);
+      }
+    }
+  }
+  for (int i = 0; i < kRows; ++i) {
+    for (int j = 0; j < kVectors; ++j) {
+      float* result = operands.result + (row + i) * operands.result_pitch + column + j * Floats::size();
+      (operands.accumulate ? Floats::loadu(result, lanes(j)) + sums[i][j] : sums[i][j]).store(result, lanes(j));
+    }
+  }
+}
+
+template <int kRows>
+void multiply_rows(const Operands& operands, int row, int columns) {
+  constexpr int kVectors = Floats::size() == 16 ? 4 : 2;  // AVX-512 has twice the registers.
+  int column = 0;
+  for (; column + kVectors * Floats::size() <= columns; column += kVectors * Floats::size()) {
+    multiply_block<kRows, kVectors>(operands, row, column, Floats::size());
+  }
+  for (; column < columns; column += Floats::size()) {
+    multiply_block<kRows, 1>(operands, row, column, smaller<int>(columns - column, Floats::size()));
+  }
+}
+
+void multiply_in_order(const Operands& operands, int rows, int columns) {
+  int row = 0;
+  for (; row + 4 <= rows; row += 4) multiply_rows<4>(operands, row, columns);
+  for (; row < rows; ++row) multiply_rows<1>(operands, row, columns);
+}
+
+void to_scores(float* row, int count, const ScoreMod& scaled, const float* bias, float* derivatives) {
   const ScoreMod mod = scaled.with_scale(1.f);
-  for (int i = 0; slopes && i < count; ++i) slopes[i] = mod.slope(row[i]);
+  for (int i = 0; mod.softcap && i < count; i += Floats::size()) {  // ScoreMod::squash, a vector at a time.
+    (Floats::loadu(row + i) * Floats(mod.tanh_factor())).tanh().store(row + i);
+  }
+  for (int i = 0; derivatives && i < count; ++i) derivatives[i] = ScoreMod::derivative(row[i]);
   for (int i = 0; i < count; ++i) row[i] = bias ? mod.score(row[i], bias[i]) : mod.score(row[i]);
+}
+
+void add_alibi(float* scores, int count, float slope, int distance) {
+  for (int i = 0; i < count; ++i) scores[i] = ScoreMod::with_alibi(scores[i], slope, static_cast<float>(distance - i));
 }
 
 void multiply(float* row, int count, float factor) {
@@ -133,7 +182,9 @@ void softmax_gradient(float* gradient, const float* weights, int width, float ke
 extern constinit const Simd kSimd{.widen = widen,
                                   .narrow = narrow,
                                   .transpose = transpose,
+                                  .multiply_in_order = multiply_in_order,
                                   .to_scores = to_scores,
+                                  .add_alibi = add_alibi,
                                   .multiply = multiply,
                                   .hide = hide,
                                   .hide_by_bits = hide_by_bits,

@@ -18,14 +18,31 @@ inline constexpr int kKeyTile = 256;
 inline constexpr int kQueryPitch = kQueryTile + kLanes;
 inline constexpr int kKeyPitch = kKeyTile + kLanes;
 
+// result[i, j] (+)= sum over k < depth of left[i, k] * right[k, j]
+struct Operands {
+  const float* left;
+  int64_t left_pitch;
+  const float* right;
+  int64_t right_pitch;
+  float* result;
+  int64_t result_pitch;
+  int depth;
+  bool accumulate;
+};
+
 struct Simd {
   // to[i] = from[i * stride] * factor, to and from fp32.
   void (*widen)(DType dtype, const void* from, int64_t stride, float* to, int count, float factor);
   void (*narrow)(DType dtype, const float* from, void* to, int64_t stride, int count, float factor);
   void (*transpose)(const float* from, int64_t from_pitch, float* to, int64_t to_pitch, int rows, int columns);
 
-  // Turns products that already have their scale into scores. `bias` and `slopes` may be null.
-  void (*to_scores)(float* row, int count, const ScoreMod& mod, const float* bias, float* slopes);
+  // Adds each element's terms one by one, so that its bits depend on neither the product's shape nor its place in it.
+  void (*multiply_in_order)(const Operands& operands, int rows, int columns);
+
+  // Turns products that already have their scale into scores, but for ALiBi. `bias` and `derivatives` may be null.
+  void (*to_scores)(float* row, int count, const ScoreMod& mod, const float* bias, float* derivatives);
+  // The row's first key lies `distance` ahead of its diagonal.
+  void (*add_alibi)(float* scores, int count, float slope, int distance);
   void (*multiply)(float* row, int count, float factor);
   // Sets scores to -inf where the mask is zero.
   void (*hide)(float* scores, const uint8_t* mask, int64_t stride, int count);

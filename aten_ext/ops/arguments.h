@@ -107,17 +107,24 @@ void give_results(const Arguments& arguments, c10::Stack& stack, Results&&... re
   torch::jit::push(stack, std::forward<Results>(results)...);
 }
 
-inline FourTensors pop_results(c10::Stack& stack) {
-  FourTensors results;
+template <class Results>
+void push_all(c10::Stack& stack, const Results& results) {
+  stack.insert(stack.end(), results.begin(), results.end());
+}
+
+template <class Results = FourTensors>
+Results pop_results(c10::Stack& stack) {
+  Results results;
   std::ranges::transform(torch::jit::last(stack, results.size()), results.begin(), tensor_of);
   torch::jit::drop(stack, results.size());
   return results;
 }
 
-inline FourTensors call_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
+template <class Results = FourTensors>
+Results call_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
   const at::AutoDispatchBelowAutograd guard;
   op.redispatchBoxed(keys & c10::after_autograd_keyset, &stack);
-  return pop_results(stack);
+  return pop_results<Results>(stack);
 }
 
 }  // namespace sdpa_memeff::ops

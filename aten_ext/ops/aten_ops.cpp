@@ -37,7 +37,7 @@ void efficient_forward(const EfficientOp& op) {
 }
 
 // As the meta says: like the inputs, or as three slices of one [batch, rows, 3, heads, channels] tensor.
-FourTensors empty_low_level_gradients(const EfficientOp& op, const at::Tensor& grad_bias) {
+Gradients empty_low_level_gradients(const EfficientOp& op, const at::Tensor& grad_bias) {
   const at::Tensor &query = op.tensor("query"), &key = op.tensor("key"), &value = op.tensor("value");
   if (!op["shared_storage_dqdkdv"].toBool()) {
     return {at::empty_like(query), at::empty_like(key), at::empty_like(value), grad_bias};
@@ -56,21 +56,21 @@ bool wants_contiguous_gradients(const at::Tensor& out) {
   return node && node->name() == "ScaledDotProductEfficientAttentionBackward0";
 }
 
-FourTensors efficient_backward(const EfficientOp& op) {
+Gradients efficient_backward(const EfficientOp& op) {
   if (!op.tensor("grad_out_").defined()) return {};
   const Call call = op.call();
   const BackwardInputs inputs = op.backward_inputs();
   // The meta promises dQ, dK and dV whatever is needed, and context parallelism adds up all three.
   const bool top_level = !op.is_low_level();
   const bool contiguous = top_level && wants_contiguous_gradients(inputs.out), by_rows = top_level && !contiguous;
-  FourTensors results = empty_gradients(call, {by_rows, by_rows, by_rows, inputs.needed[3]});
+  Gradients results = empty_gradients(call, {by_rows, by_rows, by_rows, inputs.needed[3]});
   if (contiguous) {
     const auto like = [](const at::Tensor& t) { return at::empty_like(t, at::MemoryFormat::Contiguous); };
     results = {like(call.query), like(call.key), like(call.value), results[3]};
   }
   if (!top_level) results = empty_low_level_gradients(op, results[3]);
-  FourTensors computed = op.swap_layout(results);
-  for (size_t place = 0; place < computed.size(); ++place) {
+  Gradients computed = op.swap_layout(results);
+  for (size_t place = 0; place < inputs.needed.size(); ++place) {
     if (!inputs.needed[place] && computed[place].defined()) std::exchange(computed[place], {}).zero_();
   }
   run_backward(call, inputs, computed);
@@ -85,12 +85,13 @@ struct KernelOverride final : Override {
     if (stock_ && !runs_on_our_kernel(op)) return run_stock(handle, keys, *stack);
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     if (!op.is_backward()) return efficient_forward(op);
-    const auto [grad_query, grad_key, grad_value, grad_bias] = efficient_backward(op);
-    give_results(op, *stack, grad_query, grad_key, grad_value, grad_bias);
+    const Gradients gradients = efficient_backward(op);
+    give_results(op, *stack, gradients[0], gradients[1], gradients[2], gradients[3]);
   }
 
   void run_stock(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, c10::Stack& stack) const {
     const EfficientOp op(handle, stack);
+    if (!op.is_backward()) check_stock_may_run(handle);
     // Left uninitialised without dropout, the offset could hold the mark from an earlier call of ours.
     const bool clears_offset = op.is_low_level() && !op.is_backward() && op["dropout_p"].toDouble() == 0;
     const size_t first_result = stack.size() - op.size();
@@ -131,12 +132,14 @@ void backward_with_derivatives(const c10::OperatorHandle& handle, c10::DispatchK
   const EfficientOp op(handle, stack);
   const Call call = op.call();
   const BackwardInputs inputs = op.backward_inputs();
-  FourTensors results = call_below_autograd(handle, keys, stack);
+  const FourTensors given = call_below_autograd(handle, keys, stack);
+  Gradients results;
   {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    results = op.swap_layout(results);
+    results = op.swap_layout(Gradients{given[0], given[1], given[2], given[3]});
   }
-  for (at::Tensor& result : op.swap_layout(with_derivatives(results, inputs, call))) stack.emplace_back(result);
+  results = op.swap_layout(with_derivatives(results, inputs, call));
+  push_all(stack, std::span(results).first(given.size()));
 }
 
 struct DerivativeOverride final : Override {

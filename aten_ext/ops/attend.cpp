@@ -22,6 +22,7 @@ using Results = c10::SmallVector<at::Tensor, 2>;
 Results attend_folded(const Folding& folding, const AttendOptions& options) {
   static const c10::OperatorHandle op = find_op("sdpa_memeff::attention");
   Call call = folding.fold();
+  call.packed_logsumexp = call.packed();
   if (call.bias.defined() && !options.on_pytorch && has_kernels_for(call.bias)) call.bias = align(call.bias);
   c10::Stack stack;
   box(stack, call);
@@ -32,13 +33,14 @@ Results attend_folded(const Folding& folding, const AttendOptions& options) {
     op.callBoxed(stack);
   }
   Results results{folding.unfold(stack[0].toTensor())};
-  if (options.wants_logsumexp) results.push_back(folding.unfold_logsumexp(stack[1].toTensor(), call));
+  if (!options.wants_logsumexp) return results;
+  results.push_back(folding.unfold(stack[1].toTensor().slice_symint(2, 0, call.query.sym_size(2)).unsqueeze(3)));
   return results;
 }
 
 Results attend_any_rank(Call call, c10::SymIntArrayRef leading, const AttendOptions& options) {
   const Folding folding(std::move(call), leading);
-  if (folding.spares_mask_and_bias()) return attend_folded(folding, options);
+  if (folding.can_fold()) return attend_folded(folding, options);
 
   std::array<std::vector<at::Tensor>, 2> parts;
   for (Call& sample : folding.unbind()) {

@@ -34,13 +34,13 @@ class Backend {
   virtual std::optional<uint64_t> generator_fingerprint() const = 0;
 
   virtual void forward(const ForwardParams& params) const = 0;
-  virtual void backward(const BackwardParams& params) const = 0;
+  virtual void backward(const BackwardParams& params, bool deterministic) const = 0;
   virtual void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys, const Dropout&) const = 0;
   // Both are 4-D and of one shape, and `to` has dense keys.
   virtual void copy_scores(const at::Tensor& from, const at::Tensor& to) const = 0;
   virtual void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const = 0;
   // See plan::describe.
-  virtual std::string describe(const Problem& problem, bool trains, bool needs_grad_bias) const = 0;
+  virtual std::string describe(const Problem& problem, bool trains, bool needs_grad_bias, bool deterministic) const = 0;
 
   // Whether PyTorch's flash, cuDNN or own efficient backend, which is switched on, accepts the call.
   virtual bool stock_accepts(plan::StockBackend backend, const UserCall& call) const = 0;

@@ -22,14 +22,14 @@ struct Field {
 // What every op comes down to. Exported programs hold the arguments, so a new one goes last and has a default.
 struct Call {
   at::Tensor query;  // [batch, heads, queries, head_dim]; when packed, [1, heads, rows, head_dim].
-  at::Tensor key;    // [batch, key_heads, keys, head_dim]
+  at::Tensor key;    // [batch, key_heads, keys, head_dim]; when paged, [pages, key_heads, page_size, head_dim].
   at::Tensor value;  // [batch, key_heads, keys, value_dim]
   at::Tensor mask;   // Bool or bits. It and the bias each broadcast to [batch or sequences, heads, queries, keys].
   at::Tensor bias;
   at::Tensor query_starts;  // See Varlen.
   at::Tensor key_starts;
   at::Tensor key_counts;
-  std::optional<c10::SymInt> max_queries;  // Bounds on the packed lengths.
+  std::optional<c10::SymInt> max_queries;  // Bounds on the packed lengths, if they are known.
   std::optional<c10::SymInt> max_keys;
   std::optional<c10::SymInt> before;  // How far a query sees on either side of its diagonal.
   std::optional<c10::SymInt> after;
@@ -37,6 +37,13 @@ struct Call {
   double dropout_p = 0;
   std::optional<double> scale;
   bool unverified = false;  // The bounds are the caller's word, and may be too small.
+  at::Tensor key_ranges;    // int32 that broadcasts to [batch, 1, queries, 2]: each query's first key, and the end.
+  std::optional<double> softcap;
+  at::Tensor alibi_slopes;        // Broadcasts to [batch or sequences, heads].
+  at::Tensor sinks;               // Broadcasts to [batch, heads]. Packed sequences share theirs.
+  at::Tensor block_table;         // See Pages.
+  bool packed_logsumexp = false;  // That of packed sequences is [1, heads, rows], not [sequences, heads, longest].
+  bool deterministic = false;     // The gradients repeat bit for bit, whatever PyTorch's flag says.
 
   static constexpr std::tuple kFields{
       Field{"Tensor query", &Call::query},
@@ -55,13 +62,24 @@ struct Call {
       Field{"float dropout_p=0.", &Call::dropout_p},
       Field{"float? scale=None", &Call::scale},
       Field{"bool unverified=False", &Call::unverified},
+      Field{"Tensor? key_ranges=None", &Call::key_ranges},
+      Field{"float? softcap=None", &Call::softcap},
+      Field{"Tensor? alibi_slopes=None", &Call::alibi_slopes},
+      Field{"Tensor? sinks=None", &Call::sinks},
+      Field{"Tensor? block_table=None", &Call::block_table},
+      Field{"bool packed_logsumexp=False", &Call::packed_logsumexp},
+      Field{"bool deterministic=False", &Call::deterministic},
   };
 
   bool packed() const { return query_starts.defined(); }
+  bool paged() const { return block_table.defined(); }
+  bool has_packed_stats() const { return packed() && packed_logsumexp; }
 
   // How the kernels turn a product into a score.
-  ScoreMod score() const {
-    return {.scale = static_cast<float>(scale.value_or(1 / std::sqrt(std::max<int64_t>(query.size(3), 1))))};
+  ScoreMod score(const HeadView& slopes) const {
+    return {.scale = static_cast<float>(scale.value_or(1 / std::sqrt(std::max<int64_t>(query.size(3), 1)))),
+            .softcap = static_cast<float>(softcap.value_or(0)),
+            .alibi = slopes};
   }
 };
 
@@ -73,7 +91,7 @@ struct BackwardInputs {
   at::Tensor logsumexp;
   at::Tensor seed;
   at::Tensor offset;
-  std::array<bool, 4> needed;  // The gradients of Q, K, V and the bias.
+  std::array<bool, 4> needed;  // The gradients of Q, K, V and the bias. Sinks always get theirs.
 
   static constexpr std::tuple kFields{
       Field{"Tensor grad_out", &BackwardInputs::grad_out},
@@ -86,8 +104,10 @@ struct BackwardInputs {
   };
 };
 
-// An op's results: the output, the logsumexp, the seed and the offset; or the gradients, undefined where not needed.
+// A forward op's results: the output, the logsumexp, the seed and the offset.
 using FourTensors = std::array<at::Tensor, 4>;
+// Of Q, K, V, the bias and the sinks, undefined where not needed.
+using Gradients = std::array<at::Tensor, 5>;
 
 // The dtype of a tensor of DType::bits, whose last dimension counts words. No user's mask has it.
 inline constexpr at::ScalarType kBitsDtype = at::kUInt32;

@@ -5,7 +5,8 @@
 
 namespace sdpa_memeff::ops {
 
-// When packed, `batch` counts sequences and the lengths are the bounds.
+// When packed, `batch` counts sequences and the lengths are the bounds. When paged, `keys` is what a row of the table
+// has room for.
 struct Sizes {
   int64_t batch;
   int64_t heads;

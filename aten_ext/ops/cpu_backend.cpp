@@ -45,7 +45,7 @@ class CpuBackend final : public Backend {
   }
 
   void forward(const ForwardParams& params) const override { cpu::forward(params); }
-  void backward(const BackwardParams& params) const override { cpu::backward(params); }
+  void backward(const BackwardParams& params, bool) const override { cpu::backward(params); }
   void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys,
                      const Dropout& dropout) const override {
     cpu::fill_dropout_uniforms(uniforms, batch_heads, queries, keys, dropout);
@@ -54,7 +54,7 @@ class CpuBackend final : public Backend {
   void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const override {
     cpu::pack_mask(from, to, batch, heads, queries, keys);
   }
-  std::string describe(const Problem&, bool, bool) const override {
+  std::string describe(const Problem&, bool, bool, bool) const override {
     return c10::str(R"({"forward": {"kernel": "cpu", "query_tile": )", cpu::kQueryTile, R"(, "key_tile": )",
                     cpu::kKeyTile, "}}");
   }

@@ -33,14 +33,14 @@ Device read_device(c10::DeviceIndex index) {
           .shared_memory = read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-plan::Target target_for(const Device& device, DType dtype) {
+plan::Target target_for(const Device& device, DType dtype, bool deterministic = false) {
   const at::Context& torch = at::globalContext();
   // Unlike allowTF32CuBLAS(), this does not throw when a program has mixed PyTorch's two ways of setting it.
   const bool allow_tf32 =
       dtype == DType::f32 && !at::NoTF32Guard::should_disable_tf32() &&
       torch.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) == at::Float32Precision::TF32;
   return {.device = device,
-          .deterministic = torch.deterministicAlgorithms(),
+          .deterministic = deterministic || torch.deterministicAlgorithms(),
           .allow_tf32 = allow_tf32,
           .force_portable = switches.force_portable.load(std::memory_order_relaxed),
           .force_tiles = switches.force_tiles.load(std::memory_order_relaxed),
@@ -151,8 +151,8 @@ class CudaBackend final : public Backend {
   void forward(const ForwardParams& params) const override {
     run(plan::plan_forward(params.problem, bool{params.logsumexp}, target_for(device_, params.problem.dtype)), params);
   }
-  void backward(const BackwardParams& params) const override {
-    run(plan::plan_backward(params, target_for(device_, params.problem.dtype)), params);
+  void backward(const BackwardParams& params, bool deterministic) const override {
+    run(plan::plan_backward(params, target_for(device_, params.problem.dtype, deterministic)), params);
   }
 
   void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys,
@@ -174,8 +174,8 @@ class CudaBackend final : public Backend {
                     {.device = device_, .stream = scope.stream(), .allocator = &scratch});
   }
 
-  std::string describe(const Problem& problem, bool trains, bool needs_grad_bias) const override {
-    return plan::describe(problem, trains, needs_grad_bias, target_for(device_, problem.dtype));
+  std::string describe(const Problem& problem, bool trains, bool needs_grad_bias, bool deterministic) const override {
+    return plan::describe(problem, trains, needs_grad_bias, target_for(device_, problem.dtype, deterministic));
   }
 
   bool stock_accepts(plan::StockBackend backend, const UserCall& call) const override {

@@ -23,7 +23,7 @@ class EfficientOp : public Arguments {
                 rows.sym_sizes());
     return rows.transpose(1, 2);
   }
-  FourTensors swap_layout(const FourTensors& gradients) const {
+  Gradients swap_layout(const Gradients& gradients) const {
     return {swap_layout(gradients[0]), swap_layout(gradients[1]), swap_layout(gradients[2]), gradients[3]};
   }
 

@@ -16,7 +16,9 @@ using Explanation = std::tuple<bool, std::string, std::vector<std::string>, std:
 constexpr const char* kExplanationSchema = "(bool, str, str[], str)";
 
 Explanation explain_ours(const Call& unfolded, c10::SymIntArrayRef leading, bool trains, const char* reason) {
-  Call call = Folding(unfolded, leading).fold();
+  const Folding folding(unfolded, leading);
+  if (!folding.can_fold()) return explain_ours(folding.unbind().front(), leading.slice(1), trains, reason);
+  Call call = folding.fold();
   std::vector<std::string> copies;
   for (const auto& [name, member] : {std::pair{"query", &Call::query},
                                      {"key", &Call::key},
@@ -46,7 +48,8 @@ Explanation explain_ours(const Call& unfolded, c10::SymIntArrayRef leading, bool
   const Backend& backend = backend_for(call.query.device());
   Staging staging(backend, call.packed());
   const Problem problem = staging.problem(call, sizes, Dropout::with_probability(call.dropout_p));
-  return {true, reason, copies, backend.describe(with_shared_heads_merged(problem, trains), trains, needs_grad_bias)};
+  return {true, reason, copies,
+          backend.describe(with_shared_heads_merged(problem, trains), trains, needs_grad_bias, call.deterministic)};
 }
 
 Explanation explain_sdpa(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -64,7 +67,7 @@ void explain_attend(const c10::OperatorHandle& op, c10::Stack* stack) {
   at::SymDimVector leading = check_unfolded_call(call, arguments["enable_gqa"].toBool());
   while (leading.size() < 2) leading.insert(leading.begin(), 1);
   std::apply([&](const auto&... parts) { give_results(arguments, *stack, parts...); },
-             explain_ours(call, leading, arguments.want_gradient(), /*reason=*/""));
+             explain_ours(call, leading, arguments.want_gradient() && !call.paged(), /*reason=*/""));
 }
 
 }  // namespace

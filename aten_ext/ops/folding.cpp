@@ -2,7 +2,6 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/searchsorted.h>
 
 #include <algorithm>
 #include <numeric>
@@ -40,10 +39,15 @@ at::Tensor repeat_starts(const at::Tensor& starts, const c10::SymInt& samples, c
   return at::constant_pad_nd(first_rows.add(starts.slice(0, 1)).flatten(), {1, 0});
 }
 
-// Copies nothing when there is one sample, or when tokens are outermost.
+// Whether the offsets are all that the sequences have of their own, and are known to leave no spare rows.
+bool can_repeat_starts(const Call& call) {
+  return call.max_queries && !call.unverified && !call.key_counts.defined() &&
+         !(call.alibi_slopes.defined() && call.alibi_slopes.dim() > 1);
+}
+
+// Copies nothing when tokens are outermost.
 void lay_samples_end_to_end(Call& call) {
   const c10::SymInt samples = call.query.sym_size(0);
-  if (same(samples, 1)) return;
   call.query_starts = repeat_starts(call.query_starts, samples, call.query.sym_size(2));
   call.key_starts = repeat_starts(call.key_starts, samples, call.key.sym_size(2));
   for (at::Tensor* rows : {&call.query, &call.key, &call.value}) {
@@ -51,23 +55,36 @@ void lay_samples_end_to_end(Call& call) {
   }
 }
 
+// Serves any offsets, but copies unless the heads lie outside the tokens.
+void put_samples_among_heads(Call& call) {
+  const c10::SymInt samples = call.query.sym_size(0);
+  for (at::Tensor* numbers : {&call.alibi_slopes, &call.sinks}) {
+    if (numbers->defined() && !same(broadcast_size(*numbers, -1), 1)) *numbers = numbers->tile_symint({samples});
+  }
+  for (at::Tensor* rows : {&call.query, &call.key, &call.value}) *rows = rows->flatten(0, 1).unsqueeze(0);
+}
+
 }  // namespace
 
 Folding::Folding(Call call, c10::SymIntArrayRef leading) : call_(std::move(call)), leading_(leading) {
+  call_.query = expand_leading(call_.query, leading);
+  if (call_.paged()) return;
   const c10::SymInt key_heads = common_heads(call_.key, call_.value);
   at::SymDimVector key_leading(leading.begin(), leading.end());
   if (!leading.empty()) key_leading.back() = key_heads;
-  call_.query = expand_leading(call_.query, leading);
   call_.key = expand_leading(repeat_heads(call_.key, key_heads), key_leading);
   call_.value = expand_leading(repeat_heads(call_.value, key_heads), key_leading);
   const int64_t axes = std::ssize(leading);
-  for (at::Tensor* scores : {&call_.mask, &call_.bias}) {
+  for (at::Tensor* scores : {&call_.mask, &call_.bias, &call_.key_ranges}) {
     if (!scores->defined()) continue;
     *scores = with_rank(scores->dim() == 0 ? scores->to(call_.query.device()) : *scores, axes + 2);
     if (axes != 2) *scores = unexpanded(*scores);
   }
   if (axes == 2) return;
 
+  for (at::Tensor* numbers : {&call_.alibi_slopes, &call_.sinks}) {
+    if (numbers->defined() && !call_.packed()) *numbers = with_rank(*numbers, axes);
+  }
   order_.resize(axes + 2);
   std::iota(order_.begin(), order_.end(), 0);
   // A lone axis is the batch where it can be, which makes the output contiguous.
@@ -75,6 +92,13 @@ Folding::Folding(Call call, c10::SymIntArrayRef leading) : call_(std::move(call)
   // Q, K and V are linear in the length, so they may be copied into an order that suits a bias or a mask.
   if (!spares(call_.bias)) group_axes(call_.bias);
   if (!spares(call_.mask)) group_axes(call_.mask);
+}
+
+bool Folding::can_fold() const {
+  const at::Tensor& ranges = call_.key_ranges;
+  const auto has_one_range = [&](int64_t axis) { return same(ranges.sym_size(axis), 1); };
+  if (ranges.defined() && !order_.empty() && !std::ranges::all_of(head_axes(), has_one_range)) return false;
+  return spares(call_.mask) && spares(call_.bias);
 }
 
 // Merging these axes would copy the tensor at its expanded size, since it varies along some and is broadcast along
@@ -102,7 +126,9 @@ void Folding::group_axes(const at::Tensor& scores) {
 
 std::vector<Call> Folding::unbind() const {
   std::vector<Call> samples(leading_[0].guard_int(__FILE__, __LINE__), call_);
-  for (at::Tensor Call::* member : {&Call::query, &Call::key, &Call::value, &Call::mask, &Call::bias}) {
+  for (at::Tensor Call::* member : {&Call::query, &Call::key, &Call::value, &Call::mask, &Call::bias, &Call::key_ranges,
+                                    &Call::alibi_slopes, &Call::sinks}) {
+    if (!(call_.*member).defined()) continue;
     const std::vector<at::Tensor> parts = (call_.*member).unbind();
     for (size_t sample = 0; sample < samples.size(); ++sample) samples[sample].*member = parts[sample % parts.size()];
   }
@@ -130,11 +156,17 @@ Call Folding::fold() const {
   Call call = call_;
   if (!order_.empty()) {
     for (at::Tensor* rows : {&call.query, &call.key, &call.value}) *rows = merge_axes(*rows);
-    for (at::Tensor* scores : {&call.mask, &call.bias}) {
+    for (at::Tensor* scores : {&call.mask, &call.bias, &call.key_ranges}) {
       if (scores->defined()) *scores = merge_axes_of_scores(*scores);
     }
+    for (at::Tensor* numbers : {&call.alibi_slopes, &call.sinks}) {
+      if (!numbers->defined() || call.packed()) continue;
+      *numbers = merge_axes_of_scores(numbers->unsqueeze(-1).unsqueeze(-1)).flatten(1);
+    }
   }
-  if (call.packed()) lay_samples_end_to_end(call);
+  if (call.packed() && !same(call.query.sym_size(0), 1)) {
+    can_repeat_starts(call) ? lay_samples_end_to_end(call) : put_samples_among_heads(call);
+  }
   return call;
 }
 
@@ -142,7 +174,12 @@ at::Tensor Folding::unfold(at::Tensor out) const {
   if (call_.packed()) {
     const c10::SymInt samples =
         std::accumulate(leading_.begin(), leading_.end() - 1, c10::SymInt(1), std::multiplies());
-    out = out.squeeze(0).transpose(0, 1).unflatten_symint(0, {samples, call_.query.sym_size(-2)}).transpose(1, 2);
+    const at::Tensor by_row = out.squeeze(0).transpose(0, 1);
+    if (can_repeat_starts(call_)) {
+      out = by_row.unflatten_symint(0, {samples, call_.query.sym_size(-2)}).transpose(1, 2);
+    } else if (!same(samples, 1)) {
+      out = by_row.unflatten_symint(1, {samples, leading_.back()}).transpose(0, 1).contiguous().transpose(1, 2);
+    }
   }
   if (order_.empty()) return out;
   at::SymDimVector shape;
@@ -150,17 +187,6 @@ at::Tensor Folding::unfold(at::Tensor out) const {
   shape.append({out.sym_size(2), out.sym_size(3)});
   const at::Tensor ordered = out.reshape_symint(shape);
   return std::ranges::is_sorted(order_) ? ordered : ordered.permute(inverse_of(order_));
-}
-
-// Gives it a last dimension of size 1, like an output's channels.
-at::Tensor Folding::unfold_logsumexp(const at::Tensor& logsumexp, const Call& folded) const {
-  const c10::SymInt queries = folded.query.sym_size(2);
-  if (!folded.packed()) return unfold(logsumexp.slice_symint(2, 0, queries).unsqueeze(3));
-  const at::Tensor starts = folded.query_starts.to(at::kLong), rows = at::arange(queries, starts.options());
-  const at::Tensor sequences = at::searchsorted(starts, rows, /*out_int32=*/false, /*right=*/true).sub(1);
-  const c10::List<std::optional<at::Tensor>> places({sequences, rows.sub(starts.index_select(0, sequences))});
-  const at::Tensor by_row = logsumexp.transpose(1, 2).index(places);  // [rows, heads]
-  return unfold(by_row.t().unsqueeze(0).unsqueeze(3));
 }
 
 }  // namespace sdpa_memeff::ops

@@ -7,17 +7,19 @@ namespace sdpa_memeff::ops {
 
 class Folding {
  public:
-  // `leading` is what the call's check returned. Offsets of packed sequences are those within each sample.
+  // `leading` is what the call's check returned. Offsets of packed sequences are those within each sample. Beside a
+  // verified max_queries they must run from its first row to its last.
   Folding(Call call, c10::SymIntArrayRef leading);
 
-  // False if the mask and the bias vary along such different axes that fold() would write one out at a larger size.
-  bool spares_mask_and_bias() const { return spares(call_.mask) && spares(call_.bias); }
+  // False if the mask, the bias and the ranges vary along such different axes that fold() would write one out at a
+  // larger size, or give the heads different ranges.
+  bool can_fold() const;
   // The call for each index of the first axis.
   std::vector<Call> unbind() const;
 
   Call fold() const;
+  // Takes the output, or the logsumexp with a last dimension of size 1.
   at::Tensor unfold(at::Tensor out) const;
-  at::Tensor unfold_logsumexp(const at::Tensor& logsumexp, const Call& folded) const;
 
  private:
   void group_axes(const at::Tensor& scores);
@@ -30,7 +32,7 @@ class Folding {
     return c10::IntArrayRef(order_).slice(batch_axes_, leading_.size() - batch_axes_);
   }
 
-  Call call_;  // With Q, K and V expanded, and the mask and the bias of their rank.
+  Call call_;  // With Q, K and V expanded, and the others of their rank.
   c10::SymIntArrayRef leading_;
   at::DimVector order_;  // Every axis: the batch's, the heads', and the last two. Empty if the inputs are 4-D.
   size_t batch_axes_ = 0;

@@ -1,6 +1,8 @@
 #include "ops/launch.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/util/strides.h>
 
 #include "ops/masks.h"
@@ -26,8 +28,15 @@ at::Tensor empty_output(const Backend& backend, const Call& call, at::IntArrayRe
   return backend.empty({query.size(0), query.size(1), query.size(2), call.value.size(3)}, strides, query.scalar_type());
 }
 
-at::Tensor empty_logsumexp(const Backend& backend, const Sizes& sizes, bool wanted) {
-  const int64_t shape[] = {sizes.batch, sizes.heads, wanted ? round_up(sizes.queries, kLogsumexpPadding) : 0};
+// Of the logsumexp, without its padding.
+std::array<int64_t, 3> stats_shape(const Call& call, const Sizes& sizes) {
+  if (call.has_packed_stats()) return {1, sizes.heads, call.query.size(2)};
+  return {sizes.batch, sizes.heads, sizes.queries};
+}
+
+at::Tensor empty_logsumexp(const Backend& backend, const Call& call, const Sizes& sizes, bool wanted) {
+  std::array shape = stats_shape(call, sizes);
+  shape[2] = wanted ? round_up(shape[2], call.has_packed_stats() ? 1 : kLogsumexpPadding) : 0;
   return backend.empty(shape, c10::contiguous_strides(shape), at::kFloat);
 }
 
@@ -37,22 +46,42 @@ void check_like(const char* name, const at::Tensor& tensor, at::IntArrayRef shap
   check_storage(name, tensor);
 }
 
-at::Tensor checked_stats(const char* name, const at::Tensor& stats, const Sizes& sizes, const at::Tensor& query) {
-  const int64_t length = stats.dim() == 3 ? std::max(stats.size(2), sizes.queries) : sizes.queries;
-  check_like(name, stats, {sizes.batch, sizes.heads, length}, query);
-  return (stats.scalar_type() == at::kFloat ? stats : stats.to(at::kFloat)).contiguous();
+at::Tensor checked_stats(const char* name, const at::Tensor& stats, const Call& call, const Sizes& sizes) {
+  std::array shape = stats_shape(call, sizes);
+  if (stats.dim() == 3 && !call.has_packed_stats()) shape[2] = std::max(shape[2], stats.size(2));
+  check_like(name, stats, shape, call.query);
+  return in_dtype(stats, at::kFloat).contiguous();
 }
 
-at::Tensor in_dtype_of(const at::Tensor& query, const at::Tensor& tensor) {
-  return tensor.scalar_type() == query.scalar_type() ? tensor : tensor.to(query.scalar_type());
+// A query without keys still has its sink. The kernels want at least one key, so they get one that nobody sees.
+bool has_only_sinks(const Call& call, const Sizes& sizes) {
+  return call.sinks.defined() && !has_work(call, sizes) &&
+         std::min({sizes.batch, sizes.heads, sizes.queries, call.query.size(2)}) > 0;
+}
+
+Call with_one_hidden_key(Call call) {
+  for (at::Tensor* rows : {&call.key, &call.value})
+    *rows = rows->new_zeros({rows->size(0), rows->size(1), 1, rows->size(3)});
+  call.mask = call.query.new_zeros({1}, at::kBool);
+  call.bias = call.key_counts = at::Tensor();
+  if (call.packed()) call.key_starts = at::zeros_like(call.key_starts);
+  call.max_keys = 1;
+  return call;
+}
+
+// Takes each query's share.
+void sum_grad_sinks(const at::Tensor& shares, const at::Tensor& grad_sinks) {
+  const at::Tensor sums = grad_sinks.unsqueeze(-1);
+  sums.copy_(at::sum_to(shares, sums.sizes()));
 }
 
 // The output too, because the gradients need the two to have been rounded together.
 Attended recompute(const Backend& backend, const Call& call, const Sizes& sizes, const Problem& problem,
                    Staging& staging) {
   Attended again{.out = empty_rows(backend, call.query, Staging::width(call.value)),
-                 .logsumexp = empty_logsumexp(backend, sizes, /*wanted=*/true)};
-  backend.forward({.problem = problem, .out = staging.output(again.out), .logsumexp = stat_view(again.logsumexp)});
+                 .logsumexp = empty_logsumexp(backend, call, sizes, /*wanted=*/true)};
+  backend.forward(
+      {.problem = problem, .out = staging.output(again.out), .logsumexp = stat_view(again.logsumexp, call)});
   return again;
 }
 
@@ -62,12 +91,13 @@ Attended run_forward(const Call& call, const ForwardOptions& options) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sizes sizes = check_call(call);
   const Backend& backend = backend_for(call.query.device());
+  if (has_only_sinks(call, sizes)) return run_forward(with_one_hidden_key(call), options);
   Attended result{.out = empty_output(backend, call, options.out_strides),
-                  .logsumexp = empty_logsumexp(backend, sizes, options.keep_logsumexp),
+                  .logsumexp = empty_logsumexp(backend, call, sizes, options.keep_logsumexp),
                   .random = backend.draw(call.dropout_p > 0)};
   if (!has_work(call, sizes)) {
     result.out.zero_();
-    result.logsumexp.fill_(INFINITY).slice(2, 0, sizes.queries).fill_(options.empty_logsumexp);
+    result.logsumexp.fill_(INFINITY).slice(2, 0, stats_shape(call, sizes)[2]).fill_(options.empty_logsumexp);
     return result;
   }
 
@@ -76,23 +106,24 @@ Attended run_forward(const Call& call, const ForwardOptions& options) {
   forward_launches.fetch_add(1, std::memory_order_relaxed);
   backend.forward({.problem = with_shared_heads_merged(problem, options.keep_logsumexp),
                    .out = staging.output(result.out),
-                   .logsumexp = options.keep_logsumexp ? stat_view(result.logsumexp) : StatView{},
+                   .logsumexp = options.keep_logsumexp ? stat_view(result.logsumexp, call) : StatView{},
                    .empty_logsumexp = options.empty_logsumexp});
   staging.copy_outputs_back();
   return result;
 }
 
-FourTensors empty_gradients(const Call& call, std::array<bool, 4> needed) {
+Gradients empty_gradients(const Call& call, std::array<bool, 4> needed) {
   const Backend& backend = backend_for(call.query.device());
   const auto rows_like = [&](const at::Tensor& input, bool wanted) {
     return wanted && input.dim() == 4 ? empty_rows(backend, input, input.size(3)) : at::Tensor();
   };
   const bool has_bias = needed[3] && call.bias.defined();
   return {rows_like(call.query, needed[0]), rows_like(call.key, needed[1]), rows_like(call.value, needed[2]),
-          has_bias ? empty_with_padded_rows(call.bias, kBiasGradientPadding) : at::Tensor()};
+          has_bias ? empty_with_padded_rows(call.bias, kBiasGradientPadding) : at::Tensor(),
+          call.sinks.defined() ? call.sinks.new_empty(call.sinks.sizes()) : at::Tensor()};
 }
 
-void run_backward(const Call& call, const BackwardInputs& inputs, const FourTensors& gradients) {
+void run_backward(const Call& call, const BackwardInputs& inputs, const Gradients& gradients) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sizes sizes = check_call(call);
   const Backend& backend = backend_for(call.query.device());
@@ -101,36 +132,42 @@ void run_backward(const Call& call, const BackwardInputs& inputs, const FourTens
   check_like("out", inputs.out, out_shape, call.query);
   check_like("grad_out", inputs.grad_out, out_shape, call.query);
   const Dropout dropout = dropout_of(call.dropout_p, {inputs.seed, inputs.offset}, call.query.device());
+  const auto& [grad_query, grad_key, grad_value, grad_bias, grad_sinks] = gradients;
   if (!has_work(call, sizes)) {
     for (const at::Tensor& gradient : gradients) {
       if (gradient.defined()) gradient.zero_();
     }
+    if (has_only_sinks(call, sizes)) run_backward(with_one_hidden_key(call), inputs, {{{}, {}, {}, {}, grad_sinks}});
     return;
   }
 
-  const at::Tensor grad = in_dtype_of(call.query, inputs.grad_out);
+  const at::Tensor grad = in_dtype(inputs.grad_out, call.query.scalar_type());
   const at::Tensor grad_stats = inputs.grad_logsumexp.defined()
-                                    ? checked_stats("grad_logsumexp", inputs.grad_logsumexp, sizes, call.query)
+                                    ? checked_stats("grad_logsumexp", inputs.grad_logsumexp, call, sizes)
                                     : at::Tensor();
   Staging staging(backend, call.packed());
   const Problem problem = staging.problem(call, sizes, dropout);
   const Attended forward = inputs.logsumexp.defined() && inputs.logsumexp.numel() > 0
-                               ? Attended{in_dtype_of(call.query, inputs.out),
-                                          checked_stats("logsumexp", inputs.logsumexp, sizes, call.query)}
+                               ? Attended{in_dtype(inputs.out, call.query.scalar_type()),
+                                          checked_stats("logsumexp", inputs.logsumexp, call, sizes)}
                                : recompute(backend, call, sizes, problem, staging);
-  const auto& [grad_query, grad_key, grad_value, grad_bias] = gradients;
   if (call.packed() && grad_bias.defined()) grad_bias.zero_();
+  const at::Tensor sink_shares = grad_sinks.defined() ? at::zeros_like(forward.logsumexp) : at::Tensor();
+  const bool has_unused_keys = call.key_counts.defined();
   backward_launches.fetch_add(1, std::memory_order_relaxed);
   backend.backward({.problem = problem,
                     .out = staging.input(forward.out),
                     .grad_out = staging.input(grad),
-                    .logsumexp = stat_view(forward.logsumexp),
-                    .grad_logsumexp = stat_view(grad_stats),
+                    .logsumexp = stat_view(forward.logsumexp, call),
+                    .grad_logsumexp = stat_view(grad_stats, call),
                     .grad_query = staging.output(grad_query),
-                    .grad_key = staging.output(grad_key),
-                    .grad_value = staging.output(grad_value),
-                    .grad_bias = score_view(grad_bias)});
+                    .grad_key = staging.output(grad_key, /*zeroed=*/has_unused_keys),
+                    .grad_value = staging.output(grad_value, /*zeroed=*/has_unused_keys),
+                    .grad_bias = score_view(grad_bias),
+                    .grad_sinks = stat_view(sink_shares, call)},
+                   call.deterministic);
   staging.copy_outputs_back();
+  if (grad_sinks.defined()) sum_grad_sinks(sink_shares, grad_sinks);
 }
 
 Dropout dropout_of(double probability, const RandomState& random, c10::Device device) {

@@ -10,7 +10,7 @@ namespace sdpa_memeff::ops {
 
 struct Attended {
   at::Tensor out;        // [batch, heads, queries, value_dim]
-  at::Tensor logsumexp;  // [batch, heads, queries rounded up to 32], or of length 0 if it was not asked for.
+  at::Tensor logsumexp;  // [batch, heads, queries rounded up to 32], or packed. Of length 0 if it was not asked for.
   RandomState random;
 };
 
@@ -27,10 +27,10 @@ inline std::atomic<int64_t> backward_launches = 0;
 Attended run_forward(const Call& call, const ForwardOptions& options);
 
 // In the layouts that PyTorch's metas promise.
-FourTensors empty_gradients(const Call& call, std::array<bool, 4> needed);
+Gradients empty_gradients(const Call& call, std::array<bool, 4> needed);
 
 // Fills the gradients that are defined.
-void run_backward(const Call& call, const BackwardInputs& inputs, const FourTensors& gradients);
+void run_backward(const Call& call, const BackwardInputs& inputs, const Gradients& gradients);
 
 inline bool has_work(const Call& call, const Sizes& sizes) {
   return std::min({sizes.batch, sizes.heads, sizes.queries, sizes.keys, call.query.size(2), call.key.size(2)}) > 0;

@@ -62,7 +62,7 @@ void warn_of_copy(const at::Tensor& mask) {
 }  // namespace
 
 at::Tensor unexpanded(const at::Tensor& mask) {
-  if (mask.scalar_type() != at::kBool && (needs_gradient(mask) || has_tangent(mask) || under_transform())) return mask;
+  if (mask.is_floating_point() && (needs_gradient(mask) || has_tangent(mask) || under_transform())) return mask;
   at::Tensor narrowed = mask;
   for (int64_t dim = 0; dim < mask.dim(); ++dim) {
     if (TORCH_STATICALLY_KNOWN_TRUE(mask.sym_stride(dim).sym_eq(0)) &&

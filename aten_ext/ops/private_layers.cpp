@@ -18,8 +18,8 @@ struct Attention : torch::autograd::Function<Attention> {
 
   // The tensors are on the stack too. They are named here because they get gradients.
   static Tensors forward(Context* context, const at::Tensor&, const at::Tensor&, const at::Tensor&,
-                         const std::optional<at::Tensor>&, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                         c10::Stack* stack) {
+                         const std::optional<at::Tensor>&, const std::optional<at::Tensor>&,
+                         const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     Tensors saved;
     std::vector<c10::IValue> others;  // None for each tensor.
     for (const c10::IValue& argument : Arguments(op, *stack).first(std::tuple_size_v<decltype(Call::kFields)>)) {
@@ -55,46 +55,52 @@ struct Attention : torch::autograd::Function<Attention> {
                               .needed = {needs(0), needs(1), needs(2), call.bias.defined() && needs(3)}});
     box(stack, call);
     op.callBoxed(stack);
-    const auto [grad_query, grad_key, grad_value, grad_bias] = pop_results(stack);
-    return {grad_query, grad_key, grad_value, grad_bias, {}, {}, {}};  // One for each argument of forward().
+    const auto [grad_query, grad_key, grad_value, grad_bias, grad_sinks] = pop_results<Gradients>(stack);
+    return {grad_query, grad_key, grad_value, grad_bias,
+            grad_sinks, {},       {},         {}};  // One for each argument of forward().
   }
 };
 
 namespace {
 
-template <class Tensors>
-void push_all(c10::Stack& stack, const Tensors& results) {
-  stack.insert(stack.end(), results.begin(), results.end());
+void refuse_learned_slopes(const Arguments& arguments) {
+  const at::Tensor& slopes = arguments.tensor("alibi_slopes");
+  TORCH_CHECK(!slopes.defined() || !(needs_gradient(slopes) || has_tangent(slopes)),
+              "sdpa_memeff: alibi_slopes get no derivative. Detach them, or learn them through a bias");
 }
 
-// Autograd can save neither a mask that its caller may change, nor the offsets of a mask object from inference mode.
+// Autograd can save neither a mask that its caller may change, nor the tensors of a mask object from inference mode.
 void take_over_masks(const Arguments& arguments) {
   if (is_bool(arguments["mask"]))
     take_over_mask(arguments["mask"], arguments, /*may_pack=*/arguments["query_starts"].isNone());
-  for (const char* name : {"query_starts", "key_starts", "key_counts"}) {
-    const at::Tensor& offsets = arguments.tensor(name);
-    if (offsets.defined() && offsets.is_inference()) arguments[name] = offsets.clone();
+  for (const char* name :
+       {"mask", "query_starts", "key_starts", "key_counts", "key_ranges", "alibi_slopes", "block_table"}) {
+    const at::Tensor& tensor = arguments.tensor(name);
+    if (tensor.defined() && tensor.is_inference()) arguments[name] = tensor.clone();
   }
 }
 
 void forward_with_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const Arguments arguments(op, *stack);
   if (!arguments.want_any_derivative()) return push_all(*stack, call_below_autograd(op, keys, *stack));
+  refuse_learned_slopes(arguments);
   arguments["wants_logsumexp"] = true;
   if (arguments.want_gradient()) take_over_masks(arguments);
   const Call call = unbox_call(arguments);
   if (arguments.want_tangent() || under_transform()) {
     return push_all(*stack, with_derivatives(call_below_autograd(op, keys, *stack), call));
   }
-  push_all(*stack, Attention::apply(call.query, call.key, call.value, if_defined(call.bias), op, keys, stack));
+  push_all(*stack, Attention::apply(call.query, call.key, call.value, if_defined(call.bias), if_defined(call.sinks), op,
+                                    keys, stack));
 }
 
 void backward_with_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const Arguments arguments(op, *stack);
-  if (!arguments.want_any_derivative()) return push_all(*stack, call_below_autograd(op, keys, *stack));
+  if (!arguments.want_any_derivative()) return push_all(*stack, call_below_autograd<Gradients>(op, keys, *stack));
+  refuse_learned_slopes(arguments);
   const Call call = unbox_call(arguments);
   const auto inputs = unbox<BackwardInputs>(arguments["grad_out"]);
-  push_all(*stack, with_derivatives(call_below_autograd(op, keys, *stack), inputs, call));
+  push_all(*stack, with_derivatives(call_below_autograd<Gradients>(op, keys, *stack), inputs, call));
 }
 
 // Unlike SDPA's mask, a float32 bias keeps its precision and is not copied. Autocast's cache is left out, because it

@@ -1,5 +1,6 @@
 // sdpa_memeff::attention and its backward pass carry what PyTorch's ops have no room for: a mask beside a bias, any
-// band, and a gradient through the logsumexp. Their fake kernels and vmap rules are in Python.
+// band, ranges, pages, score functions, and a gradient through the logsumexp. Their fake kernels and vmap rules are in
+// Python.
 #include "ops/arguments.h"
 #include "ops/launch.h"
 
@@ -26,10 +27,12 @@ void private_forward(const c10::OperatorHandle& op, c10::Stack* stack) {
 void private_backward(const c10::OperatorHandle& op, c10::Stack* stack) {
   const Arguments arguments(op, *stack);
   const Call call = unbox_call(arguments);
+  TORCH_CHECK(!call.paged(), "sdpa_memeff: attention over a paged cache (block_table) has no backward pass");
   const auto inputs = unbox<BackwardInputs>(arguments["grad_out"]);
-  const FourTensors gradients = empty_gradients(call, inputs.needed);
+  const Gradients gradients = empty_gradients(call, inputs.needed);
   run_backward(call, inputs, gradients);
-  give_results(arguments, *stack, gradients[0], gradients[1], gradients[2], gradients[3]);
+  give_results(arguments, *stack);
+  push_all(*stack, gradients);
 }
 
 void check_for_python(const c10::OperatorHandle& op, c10::Stack* stack) {
@@ -44,15 +47,16 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
   using enum c10::DispatchKey;
   const std::string call = declare<Call>(), backward_call = c10::str(declare<BackwardInputs>(), ", ", call);
   const char* four_tensors = ") -> (Tensor, Tensor, Tensor, Tensor)";
+  const char* five_tensors = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
   // The logsumexp is empty unless it is wanted, by the caller or by autograd.
   library.def(c10::str("attention(", call,
                        ", *, bool wants_logsumexp=True) -> (Tensor out, Tensor logsumexp, Tensor seed, Tensor offset)")
                   .c_str(),
               {at::Tag::nondeterministic_seeded, at::Tag::pt2_compliant_tag});
-  library.def(c10::str("attention_backward(", backward_call, four_tensors).c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(c10::str("attention_backward(", backward_call, five_tensors).c_str(), {at::Tag::pt2_compliant_tag});
   library.def(c10::str("check_attention(", call, ") -> ()").c_str());
   library.def(c10::str("derive_attention(Tensor?[] results, ", call, four_tensors).c_str());
-  library.def(c10::str("derive_attention_backward(Tensor?[] results, ", backward_call, four_tensors).c_str());
+  library.def(c10::str("derive_attention_backward(Tensor?[] results, ", backward_call, five_tensors).c_str());
   library.def("launches() -> (int, int)", [] { return std::tuple(forward_launches.load(), backward_launches.load()); });
 
   implement<check_for_python>(library, "check_attention", {CompositeImplicitAutograd});

@@ -13,15 +13,15 @@ inline void call_python(const char* name, c10::Stack& stack) {
 
 // Makes what an op gave below autograd a function of its arguments, in forward mode, under torch.func and to any order.
 // The arguments are a Call, or BackwardInputs and a Call.
-template <class... Structs>
-FourTensors with_derivatives(const FourTensors& results, const Structs&... arguments) {
+template <class Results, class... Structs>
+Results with_derivatives(const Results& results, const Structs&... arguments) {
   c10::List<std::optional<at::Tensor>> list;
   for (const at::Tensor& result : results) list.push_back(if_defined(result));
   c10::Stack stack{list};
   (box(stack, arguments), ...);
   call_python(sizeof...(arguments) == 1 ? "sdpa_memeff::derive_attention" : "sdpa_memeff::derive_attention_backward",
               stack);
-  return pop_results(stack);
+  return pop_results<Results>(stack);
 }
 
 inline bool is_dtensor(const at::Tensor& tensor) {

@@ -58,10 +58,17 @@ class History {
     add_to(calls_, note);
   }
   void add(const SwitchNote& note) { add_to(switches_, note); }
+  void add_invariance(const SwitchNote& note) { add_to(invariance_, note); }
+
+  bool was_batch_invariant(Moment node) {
+    const std::lock_guard lock(mutex_);
+    const SwitchNote* change = first_switch_since(invariance_, node);
+    return change ? !change->enabled : switches.batch_invariant.load();
+  }
 
   Precedent precedent(Moment node, std::optional<uint64_t> fingerprint) {
     const std::lock_guard lock(mutex_);
-    const SwitchNote* change = first_switch_since(node);
+    const SwitchNote* change = first_switch_since(switches_, node);
     const CallNote* call = fingerprint ? find_call(node, *fingerprint, change) : nullptr;
     // Calls are noted from the first enable() on. If another thread made that one, only the lack of notes dates the
     // node.
@@ -88,10 +95,10 @@ class History {
   }
 
   // Null if the recomputation has itself set the switch, which then stands as it did in the forward pass.
-  const SwitchNote* first_switch_since(Moment node) const {
-    if (switches_.empty() || switches_.back().running_node == node) return nullptr;
+  static const SwitchNote* first_switch_since(const std::deque<SwitchNote>& notes, Moment node) {
+    if (notes.empty() || notes.back().running_node == node) return nullptr;
     const SwitchNote* first = nullptr;
-    for (const SwitchNote& note : std::views::reverse(switches_)) {
+    for (const SwitchNote& note : std::views::reverse(notes)) {
       if (note.moment.thread != node.thread) continue;
       if (note.moment.number <= node.number) break;
       first = &note;
@@ -119,6 +126,7 @@ class History {
   std::atomic<bool> has_seen_forward_pass_ = false;
   std::deque<CallNote> calls_;
   std::deque<SwitchNote> switches_;
+  std::deque<SwitchNote> invariance_;
 };
 
 }  // namespace
@@ -145,5 +153,11 @@ void NotedCall::note(bool ours, bool has_node) const {
 }
 
 void note_switch(bool enabled) { History::get().add(SwitchNote{Moment::now(), enabled, running_node()}); }
+void note_invariance(bool on) { History::get().add_invariance({Moment::now(), on, running_node()}); }
+
+bool is_batch_invariant() {
+  const std::optional<Moment> node = running_node();
+  return node ? History::get().was_batch_invariant(*node) : switches.batch_invariant.load(std::memory_order_relaxed);
+}
 
 }  // namespace sdpa_memeff::ops

@@ -32,5 +32,9 @@ class NotedCall {
 };
 
 void note_switch(bool enabled);
+void note_invariance(bool on);
+
+// The switch as it stands. For a backward pass and its recomputations, as it stood in the forward pass.
+bool is_batch_invariant();
 
 }  // namespace sdpa_memeff::ops

@@ -42,9 +42,9 @@ bool is_dense(const UserCall& call) {
 }
 
 // Why we may not take the call, however well formed it is. Null if we may.
-const char* obstacle(const UserCall& call, bool enabled) {
+const char* obstacle(const UserCall& call, bool enabled, bool invariant) {
   if (!enabled) return "sdpa_memeff is disabled";
-  if (!is_switched_on(StockBackend::efficient)) return "the efficient backend is switched off";
+  if (!invariant && !is_switched_on(StockBackend::efficient)) return "the efficient backend is switched off";
   if (!is_dense(call)) return "PyTorch chooses the backend for nested and sparse tensors";
   if (!is_supported_dtype(call.query.scalar_type())) return "the dtype is not float32, float16 or bfloat16";
   if (find_backend(call.query.device())) return nullptr;
@@ -91,6 +91,12 @@ bool is_our_backward(const EfficientOp& op) {
   return (op["dropout_p"].toDouble() > 0 ? bits & kOffsetMark : bits) == kOffsetMark;
 }
 
+void pass_unless_invariant(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  check_stock_may_run(op);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
+                     stack);
+}
+
 // For tests without a GPU: the route of a call on a device that need not exist. `inference` and `training` list the
 // backends that accept it. Returns ours, and the backend that PyTorch would choose.
 std::tuple<bool, std::string> route_of_facts(int64_t compute_capability, bool fp32, int64_t head_dim, int64_t value_dim,
@@ -120,8 +126,13 @@ std::tuple<bool, std::string> route_of_facts(int64_t compute_capability, bool fp
 }  // namespace
 
 Decision foresee_route(const UserCall& call, bool enabled) {
-  if (const char* reason = obstacle(call, enabled)) return {{.ours = false, .reason = reason}};
+  const bool invariant = is_batch_invariant() && !call.query.device().is_meta();
+  if (const char* reason = obstacle(call, enabled, invariant)) {
+    TORCH_CHECK(!invariant, "sdpa_memeff: cannot make this call batch-invariant, because ", reason);
+    return {{.ours = false, .reason = reason}};
+  }
   at::SymDimVector leading = check_user_call(call);
+  if (invariant) return {{.ours = true, .reason = "batch invariance is on"}, std::move(leading)};
   const auto accepts = [&](StockBackend backend, bool trains) { return stock_accepts(call, backend, trains); };
   return {plan::choose_route(facts_of(call), accepts), std::move(leading)};
 }
@@ -148,6 +159,23 @@ Decision decide_route(const UserCall& call) {
 bool runs_on_our_kernel(const EfficientOp& op) {
   if (!has_kernels_for(op.tensor("query"))) return false;
   return (op.is_backward() ? is_our_backward(op) : is_our_forward(op)) || needs_our_kernel(op);
+}
+
+void check_stock_may_run(const c10::OperatorHandle& op) {
+  TORCH_CHECK(!is_batch_invariant(),
+              "sdpa_memeff: cannot make this call batch-invariant, because it has reached "
+              "PyTorch's own kernel for ",
+              op.schema().name(),
+              ". Export a program inside batch_invariant(), and use "
+              "sdpa_memeff.masks in place of torch.nn.attention.bias");
+}
+
+// An exported graph may hold these, and PyTorch's mask objects call them past the shim.
+void override_fused_ops(torch::Library& library) {
+  for (const char* name : {"_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu",
+                           "_scaled_dot_product_cudnn_attention"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<pass_unless_invariant>());
+  }
 }
 
 TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {

@@ -21,6 +21,9 @@ Decision foresee_route(const UserCall& call, bool enabled);
 // For a call of an efficient op on a GPU, where PyTorch has a kernel too.
 bool runs_on_our_kernel(const EfficientOp& op);
 
+// Throws if a forward op of PyTorch's is about to break the promise of batch invariance.
+void check_stock_may_run(const c10::OperatorHandle& op);
+
 enum class Kernel { undecided, ours, stock };
 
 // What the shim tells the efficient op, which has no arguments for it.

@@ -17,14 +17,20 @@ bool is_packable(const at::Tensor& mask) {
 }
 
 at::Tensor pack_mask(const at::Tensor& mask) {
-  TORCH_CHECK(is_packable(mask), "sdpa_memeff: expected a bool mask of 1 to 4 dimensions, none of them empty");
+  TORCH_CHECK(mask.scalar_type() == at::kBool && mask.dim() > 0,
+              "sdpa_memeff: expected a bool mask of at least 1 dimension, but it is ", mask.scalar_type(), " of shape ",
+              mask.sizes());
   check_storage("mask", mask);
   const Backend& backend = backend_for(mask.device());
   at::DimVector shape(mask.sizes());
   shape.back() = bit_words(shape.back());
   at::Tensor bits = backend.empty(shape, c10::contiguous_strides(shape), kBitsDtype);
-  const auto size = [&](int dim) { return -dim <= mask.dim() ? static_cast<int>(mask.size(dim)) : 1; };
-  backend.pack_mask(score_view(mask), static_cast<uint32_t*>(bits.mutable_data_ptr()), size(-4), size(-3), size(-2),
+  if (mask.numel() == 0) return bits;
+  const at::Tensor from = mask.dim() > 4 ? mask.flatten(0, -4) : mask;
+  TORCH_CHECK(is_packable(from), "sdpa_memeff: a mask's sizes are limited to ", kMaxLength, ", but they are ",
+              from.sizes());
+  const auto size = [&](int dim) { return -dim <= from.dim() ? static_cast<int>(from.size(dim)) : 1; };
+  backend.pack_mask(score_view(from), static_cast<uint32_t*>(bits.mutable_data_ptr()), size(-4), size(-3), size(-2),
                     size(-1));
   return bits;
 }

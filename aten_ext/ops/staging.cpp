@@ -2,11 +2,21 @@
 
 #include <algorithm>
 
+#include "ops/recomputation.h"
+
 namespace sdpa_memeff::ops {
 namespace {
 
 // The views serve inputs too. Asking for a mutable pointer would copy a copy-on-write tensor.
 void* address(const at::Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); }
+
+// Of dimension `dim` < 0. It is 0 where the tensor is broadcast.
+int64_t broadcast_stride(const at::Tensor& tensor, int64_t dim) {
+  return -dim > tensor.dim() || tensor.size(dim) == 1 ? 0 : tensor.stride(dim);
+}
+
+// The checks have seen to it that sizes fit.
+int to_int(int64_t size) { return static_cast<int>(size); }
 
 }  // namespace
 
@@ -29,14 +39,15 @@ DType kernel_dtype(at::ScalarType dtype) {
 
 ScoreView score_view(const at::Tensor& scores) {
   if (!scores.defined()) return {};
-  const auto stride = [&](int64_t dim) {
-    return -dim > scores.dim() || scores.size(dim) == 1 ? 0 : scores.stride(dim);
-  };
+  const auto stride = [&](int64_t dim) { return broadcast_stride(scores, dim); };
   return {address(scores), kernel_dtype(scores.scalar_type()), stride(-4), stride(-3), stride(-2), stride(-1)};
 }
 
-StatView stat_view(const at::Tensor& stats) {
-  return stats.defined() ? StatView{static_cast<float*>(address(stats)), stats.size(2)} : StatView{};
+StatView stat_view(const at::Tensor& stats, const Call& call) {
+  if (!stats.defined()) return {};
+  float* data = static_cast<float*>(address(stats));
+  const int heads = to_int(stats.size(1)), length = to_int(stats.size(2));
+  return call.has_packed_stats() ? StatView::packed(data, length) : StatView::dense(data, heads, length);
 }
 
 Problem with_shared_heads_merged(Problem problem, bool trains) {
@@ -65,13 +76,13 @@ at::Tensor Staging::buffer_for(const at::Tensor& tensor) const {
 }
 
 // A dimension of size 1 may carry any stride, so it gets one that is known to be aligned.
-RowView Staging::view(const at::Tensor& tensor) const {
+RowView Staging::view(const at::Tensor& tensor, bool packed) {
   const auto stride = [&](int dim) { return tensor.size(dim) == 1 ? tensor.size(3) : tensor.stride(dim); };
-  return {address(tensor), packed_ ? 0 : stride(0), stride(1), stride(2)};
+  return {address(tensor), packed ? 0 : stride(0), stride(1), stride(2)};
 }
 
-RowView Staging::input(const at::Tensor& tensor) {
-  if (!needs_copy(tensor)) return view(tensor);
+const at::Tensor& Staging::readable(const at::Tensor& tensor) {
+  if (!needs_copy(tensor)) return tensor;
   at::Tensor source = tensor;
   for (const int dim : {0, 1}) {
     if (source.stride(dim) == 0) source = source.narrow(dim, 0, 1);
@@ -79,15 +90,15 @@ RowView Staging::input(const at::Tensor& tensor) {
   const at::Tensor buffer = buffer_for(source);
   if (buffer.size(3) != source.size(3)) buffer.zero_();
   buffer.narrow(3, 0, source.size(3)).copy_(source);
-  return view(inputs_.emplace_back(buffer.expand({tensor.size(0), tensor.size(1), -1, -1})));
+  return inputs_.emplace_back(buffer.expand({tensor.size(0), tensor.size(1), -1, -1}));
 }
 
-RowView Staging::output(const at::Tensor& tensor) {
+RowView Staging::output(const at::Tensor& tensor, bool zeroed) {
   if (!tensor.defined()) return {};
   const at::Tensor& target =
       needs_copy(tensor) ? outputs_.emplace_back(Redirected{tensor, buffer_for(tensor)}).buffer : tensor;
-  if (packed_) target.zero_();
-  return view(target);
+  if (zeroed) target.zero_();
+  return view(target, packed_);
 }
 
 ScoreView Staging::mask(const at::Tensor& tensor) {
@@ -100,35 +111,72 @@ const int32_t* Staging::integers(const at::Tensor& tensor) {
   return tensor.defined() ? inputs_.emplace_back(tensor.contiguous()).const_data_ptr<int32_t>() : nullptr;
 }
 
+Varlen Staging::varlen(const Call& call, const Sizes& sizes) {
+  if (!call.packed() && !call.paged()) return {};
+  const bool has_bounds = call.packed() && (call.max_queries || (call.max_keys && !call.paged()));
+  return {.query_starts = integers(call.query_starts),
+          .key_starts = integers(call.key_starts),
+          .key_counts = integers(call.key_counts),
+          .query_rows = to_int(call.query.size(2)),
+          .key_rows = to_int(call.paged() ? sizes.keys : call.key.size(2)),
+          .unverified = call.unverified && has_bounds && !call.query.is_cpu()};
+}
+
+Pages Staging::pages(const Call& call) {
+  const at::Tensor& table = call.block_table;
+  if (!table.defined()) return {};
+  const at::Tensor& dense = table.stride(1) == 1 ? table : inputs_.emplace_back(table.contiguous());
+  return {.table = dense.const_data_ptr<int32_t>(),
+          .batch_stride = dense.stride(0),
+          .width = to_int(dense.size(1)),
+          .count = to_int(call.key.size(0)),
+          .size = to_int(call.key.size(2))};
+}
+
+KeyRanges Staging::ranges(const at::Tensor& tensor, int64_t queries) {
+  if (!tensor.defined()) return {};
+  const auto view_of = [](const at::Tensor& pairs) {
+    return KeyRanges{static_cast<const Range*>(pairs.const_data_ptr()), broadcast_stride(pairs, -4) / 2};
+  };
+  const uintptr_t bytes = reinterpret_cast<uintptr_t>(address(tensor)) | broadcast_stride(tensor, -4) * sizeof(int32_t);
+  const bool is_dense = tensor.stride(-1) == 1 && (queries == 1 || broadcast_stride(tensor, -2) == 2);
+  if (is_dense && bytes % alignof(Range) == 0) return view_of(tensor);
+  const at::Tensor pairs = with_rank(tensor, 4).expand({-1, 1, queries, 2});
+  return view_of(inputs_.emplace_back(pairs.clone(at::MemoryFormat::Contiguous)));
+}
+
+HeadView Staging::per_head(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const at::Tensor& dense = inputs_.emplace_back(in_dtype(tensor, at::kFloat).contiguous());
+  return {dense.const_data_ptr<float>(), to_int(broadcast_stride(dense, -2)), to_int(broadcast_stride(dense, -1))};
+}
+
 Problem Staging::problem(const Call& call, const Sizes& sizes, const Dropout& dropout) {
-  const auto narrow = [](int64_t size) { return static_cast<int>(size); };
   const auto reach = [](const std::optional<c10::SymInt>& bound) {
     return static_cast<int>(std::min<int64_t>(bound ? bound->expect_int() : Band::kUnbounded, Band::kUnbounded));
   };
-  const int64_t query_rows = call.query.size(2), key_rows = call.key.size(2);
+  const bool has_packed_keys = call.key_starts.defined();
   return {.dtype = kernel_dtype(call.query.scalar_type()),
-          .batch = narrow(sizes.batch),
-          .heads = narrow(sizes.heads),
-          .key_heads = narrow(call.key.size(1)),
-          .queries = narrow(std::min(sizes.queries, query_rows)),
-          .keys = narrow(std::min(sizes.keys, key_rows)),
-          .head_dim = narrow(width(call.query)),
-          .value_dim = narrow(width(call.value)),
-          .score = call.score(),
+          .batch = to_int(sizes.batch),
+          .heads = to_int(sizes.heads),
+          .key_heads = to_int(call.key.size(1)),
+          .queries = to_int(std::min(sizes.queries, call.query.size(2))),
+          .keys = to_int(has_packed_keys ? std::min(sizes.keys, call.key.size(2)) : sizes.keys),
+          .head_dim = to_int(width(call.query)),
+          .value_dim = to_int(width(call.value)),
+          .score = call.score(per_head(call.alibi_slopes)),
           .query = input(call.query),
-          .key = input(call.key),
-          .value = input(call.value),
-          .varlen = !call.packed() ? Varlen{}
-                                   : Varlen{.query_starts = integers(call.query_starts),
-                                            .key_starts = integers(call.key_starts),
-                                            .key_counts = integers(call.key_counts),
-                                            .query_rows = narrow(query_rows),
-                                            .key_rows = narrow(key_rows),
-                                            .unverified = call.unverified && !call.query.is_cpu()},
+          .key = view(readable(call.key), has_packed_keys),
+          .value = view(readable(call.value), has_packed_keys),
+          .pages = pages(call),
+          .varlen = varlen(call, sizes),
           .band = {reach(call.before), reach(call.after), call.bottom_right},
+          .ranges = ranges(call.key_ranges, sizes.queries),
           .mask = mask(call.mask),
           .bias = score_view(call.bias),
-          .dropout = dropout};
+          .sinks = per_head(call.sinks),
+          .dropout = dropout,
+          .batch_invariant = is_batch_invariant()};
 }
 
 void Staging::copy_outputs_back() const {

@@ -16,8 +16,8 @@ DType kernel_dtype(at::ScalarType dtype);
 // Takes up to four dimensions, counted from the last. An undefined tensor gives an absent view.
 ScoreView score_view(const at::Tensor& scores);
 
-// Takes a contiguous [batch, heads, length] tensor, or an undefined one.
-StatView stat_view(const at::Tensor& stats);
+// Takes a contiguous tensor that is laid out like the call's logsumexp, or an undefined one.
+StatView stat_view(const at::Tensor& stats, const Call& call);
 
 // K and V that were expanded over the heads are one head, which lets a kernel share its tiles among the query heads.
 // The backward pass cannot merge them, and in fp32 the two passes must choose their kernels alike.
@@ -33,9 +33,9 @@ class Staging {
   static bool needs_copy(const at::Tensor& tensor);
 
   Problem problem(const Call& call, const Sizes& sizes, const Dropout& dropout);
-  RowView input(const at::Tensor& tensor);
-  // An undefined tensor gives an absent view. Rows that belong to no packed sequence become zeros.
-  RowView output(const at::Tensor& tensor);
+  RowView input(const at::Tensor& tensor) { return view(readable(tensor), packed_); }
+  // An undefined tensor gives an absent view.
+  RowView output(const at::Tensor& tensor, bool zeroed = false);
 
   // Call after the launch.
   void copy_outputs_back() const;
@@ -43,9 +43,14 @@ class Staging {
  private:
   // Bits are copied if they have lost their alignment, as they may in a saved-tensor hook.
   ScoreView mask(const at::Tensor& tensor);
+  const at::Tensor& readable(const at::Tensor& tensor);
+  Varlen varlen(const Call& call, const Sizes& sizes);
+  Pages pages(const Call& call);
+  KeyRanges ranges(const at::Tensor& tensor, int64_t queries);
+  HeadView per_head(const at::Tensor& tensor);
   const int32_t* integers(const at::Tensor& tensor);
   at::Tensor buffer_for(const at::Tensor& tensor) const;
-  RowView view(const at::Tensor& tensor) const;
+  static RowView view(const at::Tensor& tensor, bool packed);
 
   struct Redirected {
     at::Tensor result;

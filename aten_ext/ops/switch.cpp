@@ -46,12 +46,26 @@ bool set_enabled(bool on) {
   return before;
 }
 
+bool set_batch_invariant(bool on) {
+  static std::once_flag registered;
+  const auto watch_fused_ops = [] {
+    override_fused_ops(
+        *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__));
+  };
+  if (on) std::call_once(registered, watch_fused_ops);
+  const bool before = flip(switches.batch_invariant, on);
+  if (before != on) note_invariance(on);
+  return before;
+}
+
 }  // namespace
 
 // Each setter returns the previous value.
 TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
   library.def("is_enabled() -> bool", [] { return is_enabled(); });
   library.def("set_enabled(bool on) -> bool", &set_enabled);
+  library.def("is_batch_invariant() -> bool", &is_batch_invariant);
+  library.def("set_batch_invariant(bool on) -> bool", &set_batch_invariant);
   library.def("set_observed(bool on) -> bool", [](bool on) { return flip(switches.observed, on); });
   library.def("set_force_portable(bool on) -> bool", [](bool on) { return switches.force_portable.exchange(on); });
   library.def("set_force_tiles(bool on) -> bool", [](bool on) { return switches.force_tiles.exchange(on); });

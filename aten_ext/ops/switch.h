@@ -14,7 +14,8 @@ namespace sdpa_memeff::ops {
 
 struct Switches {
   std::atomic<bool> enabled = false;
-  std::atomic<bool> observed = false;  // The shim reports each call to Python.
+  std::atomic<bool> batch_invariant = false;  // A call asks is_batch_invariant().
+  std::atomic<bool> observed = false;         // The shim reports each call to Python.
   std::atomic<bool> force_portable = false;
   std::atomic<bool> force_tiles = false;
   // For the tuner and tests, which set them while no call runs.
@@ -30,6 +31,7 @@ void override_composite(torch::Library& library);
 void override_dropout_mask(torch::Library& library);
 void override_kernels(torch::Library& library, c10::DispatchKey key);
 void override_metas(torch::Library& library);
+void override_fused_ops(torch::Library& library);
 void override_derivatives(torch::Library& library, c10::DispatchKey key);
 
 }  // namespace sdpa_memeff::ops

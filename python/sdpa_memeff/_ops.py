@@ -20,7 +20,7 @@ BIAS_GRADIENT_PADDING = 16
 # The dtype of a mask that a forward pass has packed for its backward pass. Key k is bit k % 32 of word k // 32.
 BITS = torch.uint32
 
-DIFFERENTIABLE = "query", "key", "value", "bias"
+DIFFERENTIABLE = "query", "key", "value", "bias", "sinks"
 
 
 @functools.cache
@@ -70,12 +70,21 @@ class Call(types.SimpleNamespace):
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:
         batch, heads, queries, _ = self.query.shape
-        keys = self.key.size(2)
+        keys = self.key.size(2) * (1 if self.block_table is None else self.block_table.size(1))
         if self.query_starts is not None:
             batch = self.query_starts.size(0) - 1
             queries = queries if self.max_queries is None else self.max_queries
-            keys = keys if self.max_keys is None else self.max_keys
+            keys = keys if self.max_keys is None or self.block_table is not None else self.max_keys
         return batch, heads, queries, keys
+
+    @property
+    def has_packed_stats(self) -> bool:
+        return self.packed_logsumexp and self.query_starts is not None
+
+    @property
+    def key_lengths(self) -> Tensor:
+        """Of packed or paged sequences."""
+        return self.key_starts.diff() if self.key_counts is None else self.key_counts
 
 
 class Explanation(NamedTuple):
@@ -107,6 +116,16 @@ def explain(
 ) -> Explanation:
     """What the shim would do with this call under the present switch and flags. Runs no attention."""
     return Explanation(*ops.explain(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa))
+
+
+def explain_attend(query: Tensor, key: Tensor, value: Tensor, *, enable_gqa: bool, **arguments: Any) -> Explanation:
+    """What sdpa_memeff::attend would do with this call. It gives no reason, since the call is always ours."""
+    return Explanation(*ops.explain_attend(query, key, value, **arguments, enable_gqa=enable_gqa))
+
+
+def is_batch_invariant() -> bool:
+    """In a backward pass, whether its forward pass was. No mode sees the question."""
+    return ops.is_batch_invariant.default.decompose()
 
 
 def launches() -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Switches the backend on and off for the whole process."""
+"""Switches the backend, and batch invariance, on and off for the whole process."""
 
 import contextlib
 import dataclasses
@@ -9,8 +9,20 @@ from collections.abc import Iterator
 
 import torch
 
+from _sdpa_memeff_autoload import environment
 from sdpa_memeff import _devices, _fallback, _library, _ops
-from sdpa_memeff._torch import autograd, compiler, context_parallel, dtensor, fakes, flops, patches, tangents, vmap
+from sdpa_memeff._torch import (
+    autograd,
+    compiler,
+    context_parallel,
+    dtensor,
+    fakes,
+    flops,
+    nested,
+    patches,
+    tangents,
+    vmap,
+)
 
 _PRIVATE_OP_PATCHES = [flops.PRIVATE_OPS, _devices.CONSTANT_IN_GRAPHS]
 _PATCHES = [
@@ -23,6 +35,7 @@ _PATCHES = [
     flops.ATEN_OPS,
     vmap.ATEN_RULES,
 ]
+_INVARIANCE_PATCHES = [*compiler.INVARIANCE, nested.INVARIANCE]
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,6 +47,7 @@ class _Block:
 
 _lock = threading.RLock()
 _blocks: list[_Block] = []  # Of every thread, oldest first.
+_invariant_blocks = 0  # Of every thread. The environment variable is one that never ends.
 _while_enabled = contextlib.ExitStack()
 _python_kernels = torch.library.Library("sdpa_memeff", "FRAGMENT")
 
@@ -52,8 +66,11 @@ def load(and_enable: bool) -> None:
             module.register(_python_kernels)
         patches.on_late_failure.append(disable)
         patches.require(*_PRIVATE_OP_PATCHES)
-        if and_enable:
+        is_invariant = environment.requested(environment.BATCH_INVARIANT)
+        if and_enable or is_invariant:
             enable()
+        if is_invariant:
+            _count_invariant_blocks(+1)
     except (_library.LibraryError, patches.PatchError) as problem:
         warnings.warn(str(problem), RuntimeWarning, stacklevel=2)
 
@@ -69,7 +86,7 @@ def enable() -> None:
             return
         _devices.warn_of_gpus_without_kernels()
         patches.require(*_PATCHES)
-        _while_enabled.enter_context(compiler.separate_caches())
+        _while_enabled.enter_context(compiler.separate_caches(_invariant_blocks > 0))
         _ops.ops.set_enabled(True)
 
 
@@ -112,3 +129,30 @@ def _end(block: _Block) -> None:
             enable()
         else:
             disable()
+
+
+@contextlib.contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Gives a row of attention the same bits in any batch, and in prefill, a chunk or a decoding step.
+
+    It also switches the backend on. Every call of F.scaled_dot_product_attention then runs on our kernels, or raises.
+    Like `enabled`, it holds for the whole process until the last of any overlapping blocks has ended.
+    """
+    with enabled():
+        _count_invariant_blocks(+1)
+        try:
+            yield
+        finally:
+            _count_invariant_blocks(-1)
+
+
+def _count_invariant_blocks(change: int) -> None:
+    global _invariant_blocks
+    with _lock:
+        if change > 0:
+            patches.require(*_INVARIANCE_PATCHES)
+        _invariant_blocks += change
+        is_on = _invariant_blocks > 0
+        if _ops.ops.set_batch_invariant(is_on) != is_on and is_enabled():
+            _while_enabled.close()
+            _while_enabled.enter_context(compiler.separate_caches(is_on))

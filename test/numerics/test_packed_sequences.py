@@ -1,12 +1,25 @@
-"""The low-level op: sequences laid end to end, key counts, both causal alignments and windows."""
+"""Sequences laid end to end, with key counts, both causal alignments and windows."""
 
 import itertools
 from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from support import BF16, FP32, assert_close, band, check, dropout_factors, each_dtype, poisoned_memory, sdpa, textbook
+from support import (
+    BF16,
+    FP32,
+    assert_close,
+    attend,
+    band,
+    check,
+    dropout_factors,
+    each_dtype,
+    poisoned_memory,
+    sdpa,
+    textbook,
+)
 
 pytestmark = pytest.mark.usefixtures("efficient")
 
@@ -35,11 +48,8 @@ class Packed:
     def __init__(self, make, queries, keys, *, counts=None, spare=0):
         self.make, self.queries, self.keys, self.counts, self.spare = make, queries, keys, counts or keys, spare
         self.query_starts, self.key_starts = ([0, *itertools.accumulate(lengths)] for lengths in (queries, keys))
-        self.options = {"seqlen_k": self.int32(counts)} if counts else {}
-        self.offsets = self.int32(self.query_starts), self.int32(self.key_starts), max(queries), max(keys)
-
-    def int32(self, values):
-        return torch.tensor(values, dtype=torch.int32, device=self.make.device)
+        self.options = {"seqlen_k": make.int32(counts)} if counts else {}
+        self.offsets = make.int32(self.query_starts), make.int32(self.key_starts), max(queries), max(keys)
 
     def block_diagonal(self, block):
         """The dense matrix with block(sequence, queries, keys) for each sequence, and zeros elsewhere."""
@@ -166,7 +176,7 @@ def test_dropout_counts_positions_from_the_start_of_each_sequence(make, dtype):
 
 def test_nan_stays_in_its_own_sequence(make):
     packed = Packed(make, [70, 50, 30], [70, 50, 30])
-    leaves = [t.index_fill(2, packed.int32([70, 119]).long(), torch.nan).requires_grad_() for t in packed.qkv(BF16, 64)]
+    leaves = [t.index_fill(2, make.int32([70, 119]).long(), torch.nan).requires_grad_() for t in packed.qkv(BF16, 64)]
     out = low_level(*leaves, packed.offsets)[0]
     for result in (out, *torch.autograd.grad(out, leaves, out.detach())):
         assert result.isnan().any(-1).any(1)[0].nonzero().flatten().tolist() == list(range(70, 120))
@@ -195,3 +205,80 @@ def test_jagged_nested_tensors(make, dtype):
         return sdpa(q, k, v).transpose(1, 2).values().transpose(0, 1)[None]
 
     check(*packed.qkv(dtype, 32), packed.visible("full"), run=run)
+
+
+# --- The private op, whose logsumexp is packed too, and which needs no longest lengths
+
+
+class Ragged:
+    """Offsets with spare rows at both ends, and the same call on each sequence in turn."""
+
+    def __init__(self, make, queries, keys):
+        self.starts = [list(itertools.accumulate(lengths, initial=3)) for lengths in (queries, keys)]
+        self.rows = [starts[-1] + 4 for starts in self.starts]
+        self.offsets = {"query_starts": make.int32(self.starts[0]), "key_starts": make.int32(self.starts[1])}
+
+    def reference(self, q, k, v, sinks, slopes):
+        """Spare rows have a logsumexp of 0 here."""
+        outs, logsumexps = [], []
+        for i, (rows, columns) in enumerate(zip(*map(itertools.pairwise, self.starts), strict=True)):
+            tensors = q[..., slice(*rows), :], k[..., slice(*columns), :], v[..., slice(*columns), :]
+            visible = band(rows[1] - rows[0], columns[1] - columns[0], q.device, after=0, bottom_right=True)
+            groups = q.size(-3) // k.size(-3)
+            repeated = (t.repeat_interleave(groups, -3) for t in tensors[1:])
+            out, lse = textbook(tensors[0], *repeated, visible, sinks=sinks, alibi_slopes=slopes[i], with_lse=True)
+            outs.append(out)
+            logsumexps.append(lse)
+        return F.pad(torch.cat(outs, -2), (0, 0, 3, 4)), F.pad(torch.cat(logsumexps, -1), (3, 4))
+
+    def run(self, q, k, v, sinks, slopes, **bounds):
+        causal = {"after": 0, "bottom_right": True}
+        out, lse = attend(q, k, v, sinks=sinks, alibi_slopes=slopes, with_lse=True, **causal, **self.offsets, **bounds)
+        assert lse[..., :3].isneginf().all() and lse[..., -4:].isneginf().all()
+        return out, F.pad(lse[..., 3:-4], (3, 4))
+
+
+@each_dtype
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("bounds", [{}, {"max_queries": 300, "max_keys": 530, "unverified": True}], ids=str)
+def test_score_functions_count_from_each_sequences_start(make, dtype, samples, bounds):
+    ragged = Ragged(make, [5, 0, 300, 70, 1, 0, 130], [9, 40, 300, 0, 530, 0, 63])
+    slopes = make.slopes(7, 4)
+    results = check(
+        *make.qkv(samples, 4, *ragged.rows, 64, dtype, key_heads=2),
+        make.sinks(4) - 2,
+        grads="qkvm",
+        run=partial(ragged.run, slopes=slopes, **bounds),
+        reference=partial(ragged.reference, slopes=slopes),
+    )
+    assert results["out"].transpose(1, 2).is_contiguous()
+    for name in ("out", "dq", "dk", "dv"):
+        assert not results[name][:, :, :3].any() and not results[name][:, :, -4:].any()
+
+
+@pytest.mark.one_family
+def test_tangents_and_second_derivatives_of_ragged_sequences(make):
+    ragged = Ragged(make, [5, 0, 40, 7, 1, 6], [9, 4, 40, 0, 33, 12])
+    inputs, slopes = (*make.qkv(1, 2, *ragged.rows, 8, FP32, key_heads=1), make.sinks(2) - 3), make.slopes(6, 2)
+    direction = tuple(map(torch.randn_like, inputs))
+
+    def derivatives(function, inputs, direction):
+        function = partial(function, slopes=slopes)
+        gradient = torch.func.grad(lambda *t: sum(result.square().sum() for result in function(*t)), (0, 1, 2, 3))
+        return *torch.func.jvp(function, inputs, direction)[1], *torch.func.jvp(gradient, inputs, direction)[1]
+
+    want = derivatives(ragged.reference, *(tuple(t.double() for t in tensors) for tensors in (inputs, direction)))
+    for pair in zip(derivatives(ragged.run, tuple(t.contiguous() for t in inputs), direction), want, strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.one_family
+def test_nothing_has_the_size_of_the_sequences_times_the_longest(make):
+    """One number for each row and sequence would be 256 GiB, and a task for each tile and sequence would not end."""
+    starts = make.int32([0] * 2**19 + list(range(0, 2**17 + 1, 64)))
+    leaves = [t.requires_grad_() for t in make.qkv(1, 1, 2**17, 2**17, 8, FP32)]
+    out, logsumexp = attend(*leaves, query_starts=starts, key_starts=starts, with_lse=True)
+    exact = textbook(*(t.double().view(-1, 64, 8) for t in leaves), with_lse=True)
+    got, want = (torch.autograd.grad(o.square().sum() + lse.sum(), leaves) for o, lse in ((out, logsumexp), exact))
+    for pair in zip((out, *got), (exact[0].view_as(out), *want), strict=True):
+        assert_close(*pair)

@@ -1,8 +1,8 @@
 """What the tests share: inputs, a reference, measures of error, and proof of whose kernel ran."""
 
-from .compare import assert_close, check, differentiate, measure, pytorch_efficient, sdpa, switched_off
+from .compare import assert_close, attend, check, differentiate, measure, pytorch_efficient, sdpa, switched_off
 from .inputs import BF16, DTYPES, FP16, FP32, Inputs, each_dtype, poisoned_memory, surround
-from .reference import band, dropout_factors, textbook
+from .reference import band, dropout_factors, textbook, within
 from .witness import kernel_names, our_kernels
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "FP32",
     "Inputs",
     "assert_close",
+    "attend",
     "band",
     "check",
     "differentiate",
@@ -26,4 +27,5 @@ __all__ = [
     "surround",
     "switched_off",
     "textbook",
+    "within",
 ]

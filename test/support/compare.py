@@ -16,6 +16,12 @@ from .witness import our_kernels
 sdpa = F.scaled_dot_product_attention
 
 
+def attend(q, k, v, *, with_lse=False, **arguments):
+    """The private op behind attention(), with the arguments of aten_ext/ops/call.h."""
+    results = torch.ops.sdpa_memeff.attend(q, k, v, **arguments, enable_gqa=q.dim() > 2, wants_logsumexp=with_lse)
+    return tuple(results) if with_lse else results[0]
+
+
 class Error(NamedTuple):
     rms: float  # Over the exact result's rms.
     peak: float  # Over the exact result's largest element. Shows a single wrong element.

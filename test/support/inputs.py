@@ -5,6 +5,7 @@ import ctypes
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 FP32, FP16, BF16 = DTYPES = torch.float32, torch.float16, torch.bfloat16
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
@@ -27,6 +28,36 @@ class Inputs:
 
     def coin(self, *shape, p=0.7):
         return torch.rand(shape, device=self.device) < p
+
+    def int32(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def slopes(self, *shape):
+        return torch.rand(shape, device=self.device) / 32
+
+    def sinks(self, *shape, dtype=FP32):
+        """Large enough to take a good share of a row of some hundred keys."""
+        return (torch.randn(shape, device=self.device) + 5).to(dtype)
+
+    def ranges(self, *leading, queries, keys, longest=150):
+        """[..., 1, queries, 2] in no order. Some are empty, and some reach past either end."""
+        first = torch.randint(-20, keys, (*leading, 1, queries), device=self.device)
+        return torch.stack([first, first + torch.randint_like(first, -10, longest)], -1).int()
+
+    def pages(self, k, v, counts, page_size):
+        """K and V as caches of shuffled pages, and their table. Unused slots hold NaN, and unused entries -1."""
+        batch, keys, counts = k.size(0), k.size(2), self.int32(counts)
+        width = -(-keys // page_size)
+        table = torch.randperm(batch * width, device=self.device)
+        is_unused = torch.arange(width * page_size, device=self.device) >= counts[:, None]
+
+        def cache(rows):
+            padded = F.pad(rows, (0, 0, 0, width * page_size - keys)).transpose(1, 2)
+            slots = padded.masked_fill(is_unused[..., None, None], torch.nan)
+            return slots.reshape(-1, page_size, *slots.shape[2:])[table.argsort()].transpose(1, 2)
+
+        entries = table.view(batch, width).masked_fill(is_unused[:, ::page_size], -1).int()
+        return cache(k), cache(v), {"block_table": entries, "key_counts": counts}
 
     def qkv(self, batch, heads, queries, keys, head_dim, dtype=BF16, *, key_heads=None, value_dim=None):
         return [

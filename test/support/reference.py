@@ -1,6 +1,7 @@
 """Attention as the textbook has it."""
 
 import torch
+import torch.nn.functional as F
 
 
 def band(queries, keys, device, *, before=None, after=None, bottom_right=False):
@@ -9,6 +10,12 @@ def band(queries, keys, device, *, before=None, after=None, bottom_right=False):
     visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
     visible = visible if after is None else visible.tril(diagonal + after)
     return visible if before is None else visible.triu(diagonal - before)
+
+
+def within(ranges, keys):
+    """The bool mask that [..., queries, 2] ranges of keys stand for."""
+    columns = torch.arange(keys, device=ranges.device)
+    return (ranges[..., :1] <= columns) & (columns < ranges[..., 1:])
 
 
 def dropout_factors(shape, p, device, seed):
@@ -50,7 +57,20 @@ class _RoundedAverage(torch.autograd.Function):
 
 
 def textbook(
-    q, k, v, attn_mask=None, is_causal=False, scale=None, enable_gqa=False, *, visible=None, keep=None, with_lse=False
+    q,
+    k,
+    v,
+    attn_mask=None,
+    is_causal=False,
+    scale=None,
+    enable_gqa=False,
+    *,
+    visible=None,
+    keep=None,
+    with_lse=False,
+    softcap=None,
+    alibi_slopes=None,
+    sinks=None,
 ):
     """The reference when given float64. In a narrower type, a model of the error that a fused kernel cannot avoid.
 
@@ -67,11 +87,19 @@ def textbook(
         return t.unflatten(-2, (-1, q.size(-2))).flatten(-4, -3) if enable_gqa else t
 
     scores = ungrouped(grouped(q) @ k.mT) * (q.size(-1) ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        queries, keys = (torch.arange(-length, 0, device=q.device) for length in scores.shape[-2:])
+        scores = scores - alibi_slopes.to(q.dtype)[..., None, None] * (queries[:, None] - keys).abs()
     causal = band(q.size(-2), k.size(-2), q.device, after=0) if is_causal else None
     for mask in (attn_mask, visible, causal):
         if mask is not None:
             scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     keep = None if keep is None else grouped(keep.to(scores.dtype).expand_as(scores))
+    if sinks is not None:  # One more key, whose value is zero.
+        scores = torch.cat([scores, sinks.to(q.dtype)[..., None, None].expand(*scores.shape[:-1], 1)], -1)
+        v, keep = F.pad(v, (0, 0, 0, 1)), None if keep is None else F.pad(keep, (0, 1))
     if dtype == torch.float64:
         out = ungrouped(_dropped(_softmax(grouped(scores)), keep) @ v)
     else:

@@ -27,7 +27,7 @@ class Attention(Derivatives):
     ) -> Any:
         call = Call.of(ops.attention, arguments)
         saved = dict(zip(("out", "logsumexp", "seed", "offset"), results))
-        backward = call.replace(needed=Call.of(ops.attention, needed).differentiable, **saved)
+        backward = call.replace(needed=Call.of(ops.attention, needed).differentiable[:4], **saved)
         found = dict(zip(DIFFERENTIABLE, _backward_op(backward, *grads[:2])))
         return [found.get(name) for name in vars(call)]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sdpa_memeff import _library
-from sdpa_memeff._ops import Call, ops
+from sdpa_memeff._ops import Call, is_batch_invariant, ops
 from sdpa_memeff._torch.patches import Patch, private_names_of, wrap
 
 aten = torch.ops.aten
@@ -58,18 +58,35 @@ def _call_through_the_dispatcher(ir: Any) -> None:
     wrap(ir.FallbackKernel, "codegen", codegen)
 
 
+def _guard_on_invariance(guards: Any) -> None:
+    """The shim chooses a backend at trace time, so a function needs one graph inside batch_invariant() and another
+    outside."""
+
+    def with_our_state(guard_global_state: Callable[..., None], builder: Any, guard: Any) -> None:
+        guard_global_state(builder, guard)
+        traced = is_batch_invariant()
+        text = [f"sdpa_memeff.batch_invariant() is {'on' if traced else 'off'}"]
+        builder.guard_manager.root.add_lambda_guard(lambda _: is_batch_invariant() == traced, text, guard.user_stack)
+
+    wrap(guards.GuardBuilder, "GLOBAL_STATE", with_our_state)
+
+
 DROPOUT = [
     Patch("torch._functorch.compile_utils", _never_merge_calls),
     Patch("torch._functorch.partitioners", _never_redraw_dropout),
 ]
 CPP_WRAPPER = Patch("torch._inductor.ir", _call_through_the_dispatcher)
+INVARIANCE = [
+    Patch("torch._dynamo.guards", _guard_on_invariance),
+    Patch("torch._dynamo", lambda dynamo: dynamo.reset_code_caches()),  # What it has compiled so far lacks that guard.
+]
 
 
 @contextlib.contextmanager
-def separate_caches() -> Iterator[None]:
+def separate_caches(batch_invariant: bool) -> Iterator[None]:
     """The shim runs at trace time, unknown to the keys of torch.compile's caches, so we add to their tag."""
     config: Any = torch.compiler.config
-    suffix = f"+sdpa_memeff{_library.fingerprint()}"
+    suffix = f"+sdpa_memeff{'_invariant' * batch_invariant}{_library.fingerprint()}"
     # In torch 2.14 an assignment reaches only this thread, so change the value that every thread falls back to.
     with private_names_of("torch.compiler.config"):
         entry = config._config["cache_key_tag"]

@@ -36,8 +36,8 @@ def _attention(*arguments: Any, wants_logsumexp: bool = True) -> tuple[Tensor, .
     call = Call.of(ops.attention, arguments)
     call.check()
     batch, heads, queries, _ = call.scores_shape
-    length = round_up(queries, LOGSUMEXP_PADDING) if wants_logsumexp else 0
-    logsumexp = call.query.new_empty(batch, heads, length, dtype=torch.float32)
+    batch, length = (1, call.query.size(2)) if call.has_packed_stats else (batch, round_up(queries, LOGSUMEXP_PADDING))
+    logsumexp = call.query.new_empty(batch, heads, length if wants_logsumexp else 0, dtype=torch.float32)
     seed, offset = (call.query.new_empty(() if call.dropout_p else (0,), dtype=torch.int64) for _ in range(2))
     return _empty_rows(call.query, call.value.size(3)), logsumexp, seed, offset
 
@@ -45,7 +45,8 @@ def _attention(*arguments: Any, wants_logsumexp: bool = True) -> tuple[Tensor, .
 def _attention_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     call = Call.of(ops.attention_backward, arguments)
     call.check()
-    return _empty_gradients(call.differentiable, call.needed)
+    *inputs, sinks = call.differentiable
+    return *_empty_gradients(inputs, call.needed), None if sinks is None else sinks.new_empty(sinks.shape)
 
 
 def _dropout_uniforms(like: Tensor, seed: Tensor, offset: Tensor, shape: Sequence[int], first_query: int) -> Tensor:
@@ -65,7 +66,7 @@ def _top_level_backward(*arguments: Any, scale: float | None = None) -> tuple[Te
 
 def _low_level_backward(*arguments: Any, shared_storage_dqdkdv: bool = False, **_: Any) -> tuple[Tensor | None, ...]:
     call = Call.of(aten._efficient_attention_backward, arguments)
-    query, key, value, bias = call.differentiable
+    query, key, value, bias = call.query, call.key, call.value, call.bias
     if shared_storage_dqdkdv:
         gradients = query.new_empty(*query.shape[:2], 3, *query.shape[2:]).unbind(2)
     else:

@@ -29,11 +29,13 @@ def _dense_sizes(shapes: Call) -> tuple[int, int, int]:
 
 
 def _sizes(call: Call) -> tuple[int, int, int]:
-    """Offsets that hold no data count as sequences of the longest length."""
-    scores, starts = math.prod(call.scores_shape), call.query_starts
-    if type(starts) is Tensor and not starts.is_meta and call.key_starts is not None:
-        keys = call.key_starts.diff() if call.key_counts is None else call.key_counts
-        scores = call.query.size(1) * int((starts.diff().long() * keys).sum())
+    """Offsets and counts that hold no data stand for sequences of the longest length."""
+    batch, heads, queries, keys = call.scores_shape
+    scores = heads * (call.query.size(2) if call.has_packed_stats else batch * queries) * keys
+    lengths = [t for t in (call.query_starts, call.key_starts, call.key_counts) if t is not None]
+    if lengths and all(type(t) is Tensor and not t.is_meta for t in lengths):
+        query_lengths = queries if call.query_starts is None else call.query_starts.diff()
+        scores = heads * int((query_lengths * call.key_lengths.long()).sum())
     return scores, call.query.size(3), call.value.size(3)
 
 

@@ -15,6 +15,7 @@ from sdpa_memeff._torch.patches import Patch, overriding_quietly
 _FORWARD = torch.ops.aten._scaled_dot_product_efficient_attention.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
 _VMAP_MODE = torch.DispatchKeySet(torch.DispatchKey.FuncTorchVmapMode)
+_BROADCAST_RANKS = {"mask": 4, "bias": 4, "attn_bias": 4, "key_ranges": 4, "alibi_slopes": 2, "sinks": 2}
 _aten_rules = torch.library.Library("aten", "IMPL")
 
 
@@ -33,6 +34,10 @@ class _Mapped:
 
     def sample_shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.arguments[name].shape[name in self.mapped :])
+
+    def broadcast_shape(self, name: str) -> tuple[int, ...]:
+        """The same, from the batch on."""
+        return (1, 1, 1, 1, *self.sample_shape(name))[-_BROADCAST_RANKS[name] :]
 
     def stacked(self, name: str) -> Tensor:
         tensor = self.arguments[name]
@@ -55,14 +60,15 @@ def _can_join_batch(call: _Mapped) -> bool:
     """Dropout depends on a sample's place in the batch, and a backward pass need not be mapped as its forward was."""
     if call.samples == 0:
         return True
-    if call.arguments.get("dropout_p") or call.arguments.get("query_starts") is not None:
+    has_own_lengths = any(call.arguments.get(name) is not None for name in ("query_starts", "block_table"))
+    if call.arguments.get("dropout_p") or has_own_lengths:
         return False
     return call.sample_shape("query")[0] == 1 or all(_joins_as_a_view(call, name) for name in call.scores)
 
 
 def _joins_as_a_view(call: _Mapped, name: str) -> bool:
     """A mask must vary over both the samples and the batch, or over neither. A bias's gradient always varies."""
-    has_batch = (1, 1, 1, 1, *call.sample_shape(name))[-4] > 1
+    has_batch = call.broadcast_shape(name)[0] > 1
     varies_over_batch = has_batch and call.arguments[name].stride(-4) != 0
     needs_gradient = name == call.bias and call.needed is not None and call.needed[3]
     return (name in call.mapped) == varies_over_batch and (has_batch or not needs_gradient)
@@ -74,9 +80,9 @@ def _joined(call: _Mapped, op: Any) -> tuple[Any, Any]:
     def join(name: str, argument: Any) -> Any:
         if not isinstance(argument, Tensor):
             return argument
-        if name in call.scores:
-            shape = (1, 1, 1, 1, *call.sample_shape(name))[-4:]
-            return call.stacked(name).reshape(call.samples, *shape).expand(-1, batch, -1, -1, -1).flatten(0, 1)
+        if name in _BROADCAST_RANKS:
+            shape = call.broadcast_shape(name)
+            return call.stacked(name).reshape(call.samples, *shape).expand(-1, batch, *shape[1:]).flatten(0, 1)
         if len(call.sample_shape(name)) < 2:  # The seed and the offset, which mean nothing without dropout.
             return argument[0] if name in call.mapped else argument
         return call.stacked(name).flatten(0, 1)
@@ -86,6 +92,9 @@ def _joined(call: _Mapped, op: Any) -> tuple[Any, Any]:
     results = [r if dim is None else r.unflatten(0, (call.samples, batch)) for r, dim in zip(results, dims)]
     if call.needed is not None and results[3] is not None:
         results[3] = results[3].reshape(call.samples, *call.sample_shape(call.bias))
+    if call.needed is not None and call.arguments.get("sinks") is not None:
+        sums = results[4].sum_to_size(call.samples, *call.broadcast_shape("sinks"))
+        results[4] = sums.reshape(call.samples, *call.sample_shape("sinks"))
     return tuple(results), tuple(dims)
 
 
@@ -106,6 +115,10 @@ def _dropout_uniforms(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any
     return _Mapped(ops.dropout_uniforms.default, info, in_dims, arguments).one_by_one(ops.dropout_uniforms)
 
 
+def _pack_mask(info: Any, in_dims: Sequence[int], mask: Tensor) -> Any:
+    return ops.pack_mask(mask.movedim(in_dims[0], 0)), 0
+
+
 def _map_dropout(op: Any, query: Tensor, *rest: Any, **options: Any) -> Any:
     """A rule only sees calls with a mapped argument, but the samples' dropout may have to differ without one."""
     level: Any = retrieve_current_functorch_interpreter()
@@ -122,6 +135,7 @@ def register(library: torch.library.Library) -> None:
         torch.library.register_vmap(op, functools.partial(_rule, op), lib=library)
     library.impl("attention", functools.partial(_map_dropout, ops.attention.default), "FuncTorchVmapMode")
     torch.library.register_vmap(ops.dropout_uniforms.default, _dropout_uniforms, lib=library)
+    torch.library.register_vmap(ops.pack_mask.default, _pack_mask, lib=library)
 
 
 # --- PyTorch's ops. Its forward rule copies masks and before torch 2.14 mishandles shared ones, and it has no backward
