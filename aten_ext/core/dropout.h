@@ -31,10 +31,12 @@ struct Dropout {
   }
   SDPA_HOST_DEVICE explicit operator bool() const { return threshold != 0; }
 
-  // NaN when a graph pairs our backward pass with another back end's forward pass, which the host cannot see.
-  SDPA_HOST_DEVICE float checked_keep_scale() const {
-    return device_offset && !(static_cast<uint64_t>(*device_offset) & kOffsetMark) ? NAN : keep_scale;
+  // Whether a graph pairs our backward pass with another back end's forward pass, which the host cannot see. The
+  // gradients are then made NaN.
+  SDPA_HOST_DEVICE bool is_foreign() const {
+    return device_offset && !(static_cast<uint64_t>(*device_offset) & kOffsetMark);
   }
+  SDPA_HOST_DEVICE float checked_keep_scale() const { return is_foreign() ? NAN : keep_scale; }
 };
 
 // Word (query / 8) % 2 + 2 * ((key / 8) % 2) holds the even key's draw in its low half and the odd key's above it.

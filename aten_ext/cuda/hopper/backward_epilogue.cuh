@@ -123,8 +123,7 @@ struct StripPlace {
 template <class Block, int kQueries, class Use>
 SDPA_DEVICE void for_each_score(const ScoreView& view, const Sequence& sequence, const StripPlace& place, Use use) {
   const auto walk = [&]<DType kBiasType>() {
-    uint32_t lane = tile::lane_index();
-    ptx::pin(lane);  // Or the addresses are worked out before the main loop, and spilled.
+    const int lane = tile::fresh_lane_index();
     const int key = place.first_key + lane / 4, query = place.first_query + lane % 4 * 2;
     const int queries = sequence.queries - query;
     const int columns[2] = {key < sequence.keys ? queries : 0, key + 8 < sequence.keys ? queries : 0};

@@ -50,7 +50,7 @@ class ScoreGrad {
   using Bits = tile::ScoreBits<kQueries>;
   using CapDerivative = tile::CapDerivative<kType, kQueries>;
   // As much early as the registers allow.
-  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 2 : 4;
+  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 1 : 4;
   using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
   using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
 
@@ -143,7 +143,7 @@ class ScoreGrad {
   SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, const QueryStats& deltas,
                                   Scores& grads) const {
     if (problem().dropout) {
-      grads.scale(problem().dropout.checked_keep_scale());
+      grads.scale(problem().dropout.keep_scale);
       kept.select(grads, 0.f);
     }
     deltas.for_each([&](int i, float delta) { grads[i] = weights[i] * (grads[i] - delta); });
@@ -195,7 +195,7 @@ class ScoreGrad {
 
   SDPA_DEVICE tile::Alibi find_alibi(const BackwardItem& item, const Visit& visit) const {
     const StripPlace place = place_of(item, visit);
-    const int key = place.first_key + tile::lane_row();
+    const int key = place.first_key + tile::fresh_lane_index() / 4;
     return tile::Alibi::of<true>(problem().score, item.sequence, place.batch, {place.head, place.head}, {key, key + 8},
                                  place.first_query);
   }

@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   if (params.grad_sinks && query < sequence.queries) {
     own(params.grad_sinks) = grad_sink(problem.sinks.at(batch, head), logsumexp, delta);
   }
+  if (problem.dropout.is_foreign()) delta = NAN;
   logsumexp = subtrahend(logsumexp);
   own(stats.delta) = delta;
   own(stats.logsumexp) = args.request.in_log2 ? logsumexp * kLog2e : logsumexp;

@@ -166,12 +166,11 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
       pipeline.template fetch_contract<kGradValue>(values(), grads(tile));
       stats.fetch(args.stats, block.place.batch, tile.head, block.sequence.query_start, first_query);
     });
-    typename ScoreTile<C>::CapDerivative derivative;
-    if (has_rows) derivative = score_tile.finish(weights, block.strip(tile.head));
     auto grad_scores = pipeline.template contract<kGradValue>(
         values(), grads(tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced(queries(tile))); });
 
     if (has_rows) {
+      const auto derivative = score_tile.finish(weights, block.strip(tile.head));
       tile::ScoreBits<C::kColumns> kept;
       if (problem.dropout) {
         kept = tile::kept_transposed<C::kColumns>(problem.dropout, batch_head, first_query,

@@ -33,16 +33,17 @@ struct ScoreBits {
       const auto keys_before = [&](int key) { return (1u << (clamp(key, first_key, first_key + 16) - first_key)) - 1; };
       return keys_before(keys.end) & ~keys_before(keys.begin);
     };
+    const int lane = fresh_lane_index();
     uint32_t seen[2] = {}, pair = 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 32) {
-      const int query = first_query + column + 2 * lane_index();
+      const int query = first_query + column + 2 * lane;
       if (column % 64 == 0) pair = keys_seen_by(query) | keys_seen_by(query + 1) << 16;
       uint32_t bytes = 0;  // For each of the two queries and the two halves, one bit in two.
 #pragma unroll
       for (int group = 0; group < 4; ++group) {
-        const uint32_t theirs = __shfl_sync(kAllLanes, pair, column % 64 / 2 + 4 * group + lane_index() % 4);
-        bytes |= (theirs >> lane_row() & 0x01010101) << 2 * group;
+        const uint32_t theirs = __shfl_sync(kAllLanes, pair, column % 64 / 2 + 4 * group + lane % 4);
+        bytes |= (theirs >> lane / 4 & 0x01010101) << 2 * group;
       }
       bytes |= bytes >> 15;
       seen[0] |= (bytes & 0xff) << column / 4;

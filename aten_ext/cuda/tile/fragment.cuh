@@ -9,6 +9,14 @@ inline constexpr uint32_t kAllLanes = 0xffffffff;
 
 SDPA_DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// For a branch that seldom runs. The compiler would work out what follows from lane_index() before the main loop, and
+// spill to make room for it.
+SDPA_DEVICE int fresh_lane_index() {
+  uint32_t thread = threadIdx.x;
+  ptx::pin(thread);
+  return thread % 32;
+}
+
 // Four lanes, a quad, share two rows: lane_row() and the one 8 below. Of every 8 columns, a lane holds lane_column()
 // and the next.
 SDPA_DEVICE int lane_row() { return lane_index() / 4; }

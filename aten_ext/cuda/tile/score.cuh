@@ -18,7 +18,7 @@ struct Alibi {
   SDPA_DEVICE static Alibi of(const ScoreMod& mod, const Sequence& sequence, int batch, const int (&heads)[2],
                               const int (&rows)[2], int columns) {
     const int shift = sequence.keys - sequence.queries;
-    const int column = columns + lane_column() + (kTransposed ? shift : -shift);
+    const int column = columns + fresh_lane_index() % 4 * 2 + (kTransposed ? shift : -shift);
     return {{mod.alibi.at(batch, heads[0]), mod.alibi.at(batch, heads[1])},
             {static_cast<float>(column - rows[0]), static_cast<float>(column - rows[1])}};
   }

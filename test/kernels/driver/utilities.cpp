@@ -40,7 +40,7 @@ Verdict verify_utility(const Case& c, Call& call) {
   if (c.operation == "uniforms") {
     const Range rows = {c.span, c.span + c.queries};
     const Tensor uniforms(DType::f32, {c.batch, c.heads, c.queries, c.keys}, {}, c.exact);
-    cuda::fill_dropout_uniforms(uniforms.stats().data, c.batch * c.heads, rows, c.keys, call.problem().dropout,
+    cuda::fill_dropout_uniforms(uniforms.stats(false).data, c.batch * c.heads, rows, c.keys, call.problem().dropout,
                                 nullptr);
     const DropoutStream stream(dropout_of(c));
     return expect_values(uniforms,
