@@ -29,6 +29,9 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_logsumexp: Literal[False] = False,
 ) -> Tensor: ...
 
@@ -44,6 +47,9 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_logsumexp: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
 
@@ -58,6 +64,9 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     return_logsumexp: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention on our kernels, whether or not the backend is enabled. On a device that lacks them, on PyTorch's.
@@ -70,15 +79,25 @@ def attention(
         bias: Added to the scaled scores, and may need a gradient. A mask and a bias each broadcast to
             [..., heads, queries, keys] on their own, and are never combined in memory.
         is_causal: Also hide the keys after each query's position.
-        return_logsumexp: Also return the natural logsumexp of each row's scores before dropout, as fp32
-            [..., heads, queries]. Gradients flow through it. It is -inf for a row that sees no key.
+        softcap: Each scaled score s becomes softcap * tanh(s / softcap), before the bias is added.
+        alibi_slopes: [heads] or [..., heads]. Adds -slope * |i + keys - queries - j| to query i's score of key j.
+        sinks: [heads], and may need a gradient. The score of one more key, which every query sees and whose value is 0.
+        return_logsumexp: Also return the natural logsumexp of each row's scores and sink before dropout, as fp32
+            [..., heads, queries]. Gradients flow through it. It is -inf for a row that sees neither.
     """
     if not query.dim() == key.dim() == value.dim() >= 2:
         raise ValueError(
             "query, key and value must have the same number of dimensions, at least 2, but have "
             f"{query.dim()}, {key.dim()} and {value.dim()}"
         )
-    options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": query.dim() > 2}
+    options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": query.dim() > 2}
+    for name, given in (("softcap", softcap), ("alibi_slopes", alibi_slopes), ("sinks", sinks)):
+        if given is not None:
+            options[name] = given
+    has_sample_slopes = isinstance(alibi_slopes, Tensor) and alibi_slopes.dim() > 1
+    if has_sample_slopes and isinstance(mask, Structure) and (mask._blocks is not None or mask._pending):
+        # Beside offsets, the op would read a row of slopes as a sequence's, and not as a sample's.
+        mask = Structure._intersection([mask], (query.size(-2), key.size(-2)), query.device, as_ranges=True)
     results = attend(query, key, value, mask, bias, is_causal, options, return_logsumexp)
     return (results[0], results[1]) if return_logsumexp else results[0]
 
@@ -117,13 +136,12 @@ def attend(
     if is_eager:
         _library.require()
     structure, dense = separate(mask, is_causal)
-    _check_types(structure, dense, bias, options)
+    _check_types(dense, bias, options)
     on_pytorch = not _devices.has_kernels(query.device)
-    if on_pytorch and structure._blocks is not None:
-        structure, dense = _NO_STRUCTURE, structure.materialize(query.size(-2), key.size(-2), query.device)
     for observer in observers if is_eager and not on_pytorch else ():
         observer(query, key, value, mask, bias, is_causal, options)
-    visibility = structure._op_arguments(query, key)
+    visibility = structure._op_arguments(query, key, bias is not None, "alibi_slopes" in options)
+    dense = visibility.pop("mask", dense)
     return torch.ops.sdpa_memeff.attend.default(
         query, key, value, dense, bias, **visibility, **options, wants_logsumexp=wants_logsumexp, on_pytorch=on_pytorch
     )
@@ -137,7 +155,7 @@ def must_materialize(query: Tensor) -> bool:
 
 
 def separate(mask: Mask, is_causal: bool) -> tuple[Structure, Tensor | None]:
-    """What hides keys by their position, and what hides them by a tensor."""
+    """The mask object, and the plain tensor."""
     if not isinstance(mask, Structure):
         _refuse_causal_bias(mask)
         return _CAUSAL if is_causal else _NO_STRUCTURE, mask
@@ -152,7 +170,7 @@ def _refuse_causal_bias(mask: object) -> None:
         raise TypeError("PyTorch's CausalBias goes only to scaled_dot_product_attention; use sdpa_memeff.masks.causal")
 
 
-def _check_types(structure: Structure, mask: Tensor | None, bias: Tensor | None, options: dict[str, Any]) -> None:
+def _check_types(mask: Tensor | None, bias: Tensor | None, options: dict[str, Any]) -> None:
     """The op checks the rest."""
     _refuse_causal_bias(bias)
     if mask is not None and not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
@@ -161,10 +179,11 @@ def _check_types(structure: Structure, mask: Tensor | None, bias: Tensor | None,
     if bias is not None and not (isinstance(bias, Tensor) and bias.is_floating_point()):
         found = bias.dtype if isinstance(bias, Tensor) else type(bias).__name__
         raise TypeError(f"bias must be a floating-point tensor, not {found}")
-    if bias is not None and structure._blocks is not None:
-        raise ValueError("a block-diagonal mask object cannot go with a bias; pass what its materialize() returns")
-    for name, number in options.items():
-        if not isinstance(number, Tensor):
+    for name in ("alibi_slopes", "sinks"):
+        if name in options and not isinstance(options[name], Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(options[name]).__name__}")
+    for name in ("dropout_p", "scale", "softcap"):
+        if not isinstance(number := options.get(name), Tensor):
             continue
         # The op takes a tensor's value for a number, which would cut it from the graph.
         if (number.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(number).tangent is not None:

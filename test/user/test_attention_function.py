@@ -152,6 +152,24 @@ def test_attention_sinks_follow_from_the_logsumexp(make):
     check(*make.qkv(2, 4, 70, 70, 32, FP32), sinks, grads="qkvm", run=with_sinks, reference=reference)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cap_slopes_and_sinks_go_together(make, compiled):
+    mask, options = make.coin(2, 1, 90, 130), {"softcap": 2.0, "alibi_slopes": make.slopes(2, 4)}
+
+    def run(q, k, v, sinks):
+        return attention(q, k, v, mask=mask, sinks=sinks, return_logsumexp=True, **options)
+
+    check(
+        *make.qkv(2, 4, 90, 130, 32, FP32, key_heads=2),
+        make.sinks(4),
+        grads="qkvm",
+        run=torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run,
+        reference=lambda q, k, v, sinks: textbook(
+            q, k, v, mask, enable_gqa=True, sinks=sinks, with_lse=True, **options
+        ),
+    )
+
+
 @pytest.mark.one_family
 def test_compiles_whole_and_follows_autocast(make):
     mask = make.coin(2, 1, 1, 50)
@@ -220,7 +238,9 @@ Q = torch.zeros(2, 4, 6, 8)
         ((Q, Q, Q), {"mask": "causal"}, "mask must be a bool tensor or a mask object, not str"),
         ((Q, Q, Q), {"bias": torch.zeros(6, 6).bool()}, "bias must be a floating-point tensor, not torch.bool"),
         ((Q[0], Q[0], Q[0]), {"bias": torch.zeros(1, 1, 6, 6)}, "bias has 4 dimensions"),
-        ((Q, Q, Q), {"bias": torch.zeros(6, 6), "mask": masks.block_diagonal([6])}, "cannot go with a bias"),
+        ((Q, Q, Q), {"softcap": 0.0}, "softcap to be finite and positive"),
+        ((Q, Q, Q), {"sinks": [0.0] * 4}, "sinks must be a tensor, not list"),
+        ((Q, Q, Q), {"alibi_slopes": torch.zeros(3)}, "alibi_slopes to hold a floating-point number for each head"),
         ((Q[None], Q[None], Q[None]), {"bias": torch.zeros(3, 1, 1, 6, 8)}, "does not broadcast to a batch of 1"),
         ((Q, Q, Q), {"bias": torch.zeros(6, 8)}, "bias"),
         ((Q, Q, Q), {"dropout_p": 2.0}, "dropout_p between 0 and 1"),
@@ -251,12 +271,12 @@ def test_a_meta_tensor_beside_real_ones_is_refused(name):
         attention(**tensors | {name: tensors[name].to("meta")})
 
 
-@pytest.mark.parametrize("name", ["scale", "dropout_p"])
+@pytest.mark.parametrize("name", ["scale", "dropout_p", "softcap"])
 def test_a_number_that_needs_a_derivative_is_refused(name):
     def attend(number):
         return attention(Q, Q, Q + 1, **{name: number}).sum()
 
-    number = torch.zeros((), requires_grad=True)
+    number = torch.full((), 0.0 if name == "dropout_p" else 1.0, requires_grad=True)
     for differentiate in (attend, torch.func.grad(attend), torch.func.jacfwd(attend)):
         with pytest.raises(TypeError, match=f"{name} must be a number"):
             differentiate(number if differentiate is attend else number.detach())

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sdpa_memeff
-from sdpa_memeff import _devices, _library, _ops, attention, masks, xformers
+from sdpa_memeff import _devices, _library, _ops, attention, flash_attn, masks, xformers
 from support import BF16, FP32, assert_close, differentiate, sdpa
 
 pytestmark = [pytest.mark.one_family, pytest.mark.filterwarnings("ignore:.*align", "ignore:.*use PyTorch's attention")]
@@ -30,6 +30,21 @@ def finite(results):
     return out, logsumexp.masked_fill(logsumexp.isneginf(), -7)
 
 
+def counting(like, *numbers):
+    return torch.tensor(numbers, dtype=torch.int32, device=like.device)
+
+
+def slopes(like, *shape):
+    return torch.linspace(0.01, 0.3, 4 * shape[0], device=like.device).view(shape)
+
+
+def flash_varlen(q, k, v, bias, mask):
+    offsets = counting(q, 0, 7, 7, 18), counting(q, 1, 9, 12, 24), 11, 12
+    tokens = (t[0].transpose(0, 1) for t in (q, k, v))
+    options = {"window_size": (5, 2), "alibi_slopes": slopes(q, 3, 4), "return_attn_probs": True}
+    return finite(flash_attn.flash_attn_varlen_func(*tokens, *offsets, **options)[:2])
+
+
 BLOCKS = masks.block_diagonal([9, 2, 9], [15, 0, 9], causal=True, bottom_right=True)
 CALLS = {
     "plain": lambda q, k, v, bias, mask: attention(q, k, v, scale=0.1),
@@ -41,12 +56,18 @@ CALLS = {
     "5-D": lambda q, k, v, bias, mask: attention(q[:, None], k[None], v[None], mask=mask, bias=bias),
     "window": lambda q, k, v, bias, mask: attention(q, k, v, mask=masks.sliding_window(3, 1), bias=bias),
     "blocks": lambda q, k, v, bias, mask: finite(attention(q, k, v, mask=BLOCKS, return_logsumexp=True)),
+    "scores": lambda q, k, v, bias, mask: attention(
+        q, k, v, mask=mask, bias=bias, softcap=2.0, sinks=bias[:, 0, 0], return_logsumexp=True
+    ),
+    "slopes": lambda q, k, v, bias, mask: attention(q, k, v, alibi_slopes=slopes(q, 2, 4)),
+    "composed": lambda q, k, v, bias, mask: attention(q, k, v, mask=BLOCKS & mask, bias=bias),
+    "flash_attn": flash_varlen,
     "mask object": lambda q, k, v, bias, mask: sdpa(q, k, v, masks.causal(bottom_right=True), enable_gqa=True),
     "xformers": lambda q, k, v, bias, mask: xformers.memory_efficient_attention(
         *(t.transpose(1, 2) for t in (q, k, v)), xformers.LowerTriangularMask()
     ),
 }
-USE_THE_BIAS = "everything", "3-D", "5-D", "window"
+USE_THE_BIAS = "everything", "3-D", "5-D", "window", "scores", "composed"
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
@@ -71,6 +92,29 @@ def test_results_and_gradients_are_those_of_our_kernels(make, lose_kernels, name
         assert results[part].dtype == want.dtype
         assert_close(results[part], want.double(), part, dtype=dtype)
     assert results["out"].stride() == expected["out"].stride()
+
+
+def test_prepared_masks_and_pages_are_read_and_the_rest_is_refused(make, lose_kernels):
+    q, k, v = make.qkv(2, 4, 3, 40, 16, FP32, key_heads=2)
+    prepared, (*caches, paging) = masks.prepare(make.coin(2, 1, 3, 40)), make.pages(k, v, [2, 33], page_size=8)
+    tokens, *caches = (t.transpose(1, 2) for t in (q, *caches))
+    table, options = paging["block_table"], {"cache_seqlens": paging["key_counts"], "alibi_slopes": slopes(q, 1, 4)[0]}
+
+    def run():
+        paged = flash_attn.flash_attn_with_kvcache(tokens, *caches, block_table=table, causal=True, **options)
+        return attention(q, k, v, mask=prepared), paged
+
+    expected = run()
+    lose_kernels()
+    for got, want in zip(run(), expected, strict=True):
+        assert_close(got, want.double())
+    offsets = make.int32([0, 1, 3])
+    with pytest.raises(NotImplementedError, match="cannot take the argument (key_counts|block_table)"):
+        flash_attn.flash_attn_varlen_func(tokens[0], *caches, offsets, offsets, 2, 2, block_table=table)
+    with pytest.raises(NotImplementedError, match="cannot take the argument deterministic"):
+        flash_attn.flash_attn_func(tokens, tokens, tokens, deterministic=True)
+    with sdpa_memeff.batch_invariant(), pytest.raises(NotImplementedError, match="batch_invariant"):
+        attention(q, k, v)
 
 
 def test_it_warns_once_and_still_checks_and_drops_and_casts(make, lose_kernels):
