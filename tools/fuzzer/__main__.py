@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 
 import sdpa_memeff
-from fuzzer import cases, trial, workers
+from fuzzer import cases, drawing, trial, workers
 from fuzzer.cases import Case
 from fuzzer.summary import Summary
 
@@ -44,7 +44,7 @@ def chosen_cases(options: argparse.Namespace) -> Iterator[Case]:
         return
     end = time.monotonic() + options.seconds
     indices = itertools.takewhile(lambda _: time.monotonic() < end, itertools.count())
-    drawn = (cases.draw(options.seed, index, options.device) for index in indices)
+    drawn = (drawing.draw(options.seed, index, options.device) for index in indices)
     wanted = (case for case in drawn if options.only.items() <= dataclasses.asdict(case).items())
     yield from itertools.islice(wanted, options.cases)
 

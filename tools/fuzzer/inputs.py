@@ -16,10 +16,14 @@ class Inputs:
     q: Tensor
     k: Tensor
     v: Tensor
-    mask: Tensor | None
-    bias: Tensor | None
     grad_out: Tensor
-    grad_lse: Tensor | None
+    grad_lse: Tensor | None = None
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    ranges: Tensor | None = None  # [2, batch, queries]: each query's first key, and the one after its last.
+    ids: Tensor | None = None  # [batch, queries]: the documents that those ranges are.
+    slopes: Tensor | None = None  # [1 or samples, heads]. To the flash_attn layer, each sequence is a sample.
+    sinks: Tensor | None = None  # [heads]
 
 
 def _shape_scores(case: Case, q: Tensor, k: Tensor) -> None:
@@ -40,11 +44,53 @@ def _shape_scores(case: Case, q: Tensor, k: Tensor) -> None:
     q[..., 0], k[..., 0] = 0.5 / scale, 2 * profiles[case.scores]
 
 
+def _lengths(case: Case, device: str, *shape: int) -> Tensor:
+    """Fewer than the keys."""
+    shares = torch.rand(shape, device=device)
+    if case.skewed:
+        shares = shares**8
+        shares[case.seed % shape[0]] = 1
+    return (shares * (case.keys - 1)).long()
+
+
+def _documents(case: Case, device: str) -> tuple[Tensor, Tensor]:
+    """The ranges, and ids in no order. About one document in six is padding."""
+    shape = case.batch, case.keys
+    mean_length = case.keys ** (torch.rand(case.batch, 1, device=device) * (0.4 if case.skewed else 1))
+    begins = torch.rand(shape, device=device) * mean_length < 1
+    if case.skewed:
+        place = torch.linspace(0, 1, case.keys, device=device)
+        begins &= (place - torch.rand(case.batch, 1, device=device)).abs() > 0.3
+    numbers = begins.cumsum(1)
+    ids = torch.randperm(case.keys + 1, device=device)[numbers]
+    ids = ids.where(ids % 6 != 5, -1)
+    first, end = (torch.searchsorted(numbers, numbers, right=right) for right in (False, True))
+    return torch.stack([first, end.where(ids >= 0, first)]), ids
+
+
+def _ranges(case: Case, device: str) -> Tensor:
+    """They may be empty, or reach past the keys on either side."""
+    diagonal = torch.arange(case.queries, device=device) + case.keys - case.queries
+    length = _lengths(case, device, case.batch, 1)
+    if case.ranges == "random":
+        first = torch.randint(-20, case.keys + 5, (case.batch, case.queries), device=device)
+        end = first + (torch.rand(first.shape, device=device) * (length + 10)).long() - 3
+        first, end = first.where(first >= 0, -(2**31)), end.where(end <= case.keys, 2**31 - 1)
+    elif case.ranges == "chunks":
+        size = length // 4 + 1
+        first = diagonal // size * size
+        end = first + size
+    else:
+        end = {"prefix": length.maximum(diagonal + 1), "padding": length}[case.ranges]
+        first = torch.zeros_like(end)
+    return torch.stack([first, end]).expand(2, case.batch, case.queries)
+
+
 def _visible(case: Case, shape: tuple[int, ...], device: str) -> Tensor:
     batch, heads, queries, keys = shape
     key = torch.arange(keys, device=device)
     diagonal = torch.arange(queries, device=device)[:, None] + keys - queries
-    reach = (torch.rand(batch, heads, 1, 1, device=device) * keys).long()
+    reach = _lengths(case, device, batch, heads, 1, 1)
     if case.pattern == "coin":
         visible = torch.rand(shape, device=device) < 0.7
     elif case.pattern == "tiles":
@@ -53,8 +99,8 @@ def _visible(case: Case, shape: tuple[int, ...], device: str) -> Tensor:
     elif case.pattern == "window":
         visible = (key <= diagonal) & (key >= diagonal - reach // 2)
     else:
-        edges = {"none": key >= 0, "padding": key <= reach, "left_padding": key >= reach, "causal": key <= diagonal}
-        visible = edges[case.pattern]
+        paddings = {"padding": key <= reach, "left_padding": key.flip(0) <= reach}
+        visible = {"none": key >= 0, "causal": key <= diagonal, **paddings}[case.pattern]
     if case.hidden_rows:
         row = torch.linspace(0, 1, queries, device=device)[:, None]
         in_run = (row - torch.rand(batch, heads, 1, 1, device=device)).abs() < 0.1
@@ -74,7 +120,7 @@ def _bias(case: Case, dtype: torch.dtype, device: str) -> Tensor:
     return bias.to(dtype).masked_fill(~_visible(case, shape, device), hidden)
 
 
-def _lay_out(case: Case, name: str, values: Tensor) -> Tensor:
+def lay_out(case: Case, name: str, values: Tensor) -> Tensor:
     _, heads, rows, columns = values.shape
     is_scores = name in ("mask", "bias")
     width = columns
@@ -82,6 +128,22 @@ def _lay_out(case: Case, name: str, values: Tensor) -> Tensor:
         width = (columns + 7) // 8 * 8 + 8 * (case.layout == "padded")
     inner = [width, heads * width] if case.layout == "tokens" and not is_scores else [rows * width, width]
     return memory.place(name, values, [heads * rows * width, *inner, 1], case.edge, case.layout == "unaligned")
+
+
+def guarded(case: Case, name: str, values: Tensor) -> Tensor:
+    """A contiguous copy beside unmapped memory."""
+    return memory.place(name, values, list(values.contiguous().stride()), case.edge, misalign=False)
+
+
+def _slopes(case: Case, device: str) -> Tensor:
+    samples = 1 if case.slopes == "h" else case.sequences if case.is_flash and case.sequences else case.batch
+    return 2 ** (-1 - 11 * torch.rand(samples, case.heads, device=device))
+
+
+def _sinks(case: Case, device: str) -> Tensor:
+    """From absent to dominant."""
+    sinks = 3 + 4 * torch.randn(case.heads, device=device)
+    return sinks.where(torch.rand_like(sinks) < 0.9, -torch.inf).to(getattr(torch, case.sinks))
 
 
 def make_inputs(case: Case, device: str) -> Inputs:
@@ -93,19 +155,27 @@ def make_inputs(case: Case, device: str) -> Inputs:
     grad_out = torch.randn(case.batch, case.heads, case.queries, case.value_dim, device=device)
     _shape_scores(case, q, k)
     if case.unused:
-        used = torch.zeros(case.keys, 1, dtype=torch.bool, device=device)
-        for queries, keys in case.split():  # noqa: B007
-            used[keys.start : keys.stop] = True
-        q[:, :, queries.stop :] = torch.nan
-        k, v = k.where(used, torch.nan), v.where(used, torch.nan)
+        for tensors, side in zip(([q], [k, v]), zip(*case.split)):
+            is_spare = torch.ones(tensors[0].size(2), 1, dtype=torch.bool)
+            for rows in side:
+                is_spare[rows.start : rows.stop] = False
+            for tensor in tensors:
+                tensor.masked_fill_(is_spare.to(device), torch.nan)
 
     values = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype), "grad_out": grad_out.to(dtype)}
     if case.mask:
         values["mask"] = _visible(case, case.shape_of(case.mask), device)
     if case.bias:
         values["bias"] = _bias(case, torch.float32 if case.bias_fp32 else dtype, device)
-    placed = {name: _lay_out(case, name, tensor) for name, tensor in values.items()}
-    grad_lse = torch.randn(q.shape[:3], device=device) if case.lse else None
-    return Inputs(
-        placed["q"], placed["k"], placed["v"], placed.get("mask"), placed.get("bias"), placed["grad_out"], grad_lse
-    )
+    made = {name: lay_out(case, name, tensor) for name, tensor in values.items()}
+    if case.lse:
+        made["grad_lse"] = torch.randn(q.shape[:3], device=device)
+    if case.ranges == "documents":
+        made["ranges"], made["ids"] = _documents(case, device)
+    elif case.ranges:
+        made["ranges"] = _ranges(case, device)
+    if case.slopes:
+        made["slopes"] = guarded(case, "slopes", _slopes(case, device))
+    if case.sinks:
+        made["sinks"] = guarded(case, "sinks", _sinks(case, device))
+    return Inputs(**made)

@@ -51,8 +51,8 @@ def _map_on_cpu(size: int, gap: int) -> Tensor:
 
 @functools.cache
 def _arena(name: str, device: str, size: int) -> Tensor:
-    """One for each name, kept until the process ends."""
-    return (_map_on_gpu if device == "cuda" else _map_on_cpu)(size, gap=4 * size)
+    """A small and a large one for each name, kept until the process ends."""
+    return (_map_on_gpu if device == "cuda" else _map_on_cpu)(size, gap=4 * max(size, 4 * BUDGETS[device].elements))
 
 
 def place(name: str, values: Tensor, strides: list[int], edge: str, misalign: bool) -> Tensor:
@@ -62,7 +62,8 @@ def place(name: str, values: Tensor, strides: list[int], edge: str, misalign: bo
     """
     device, item = values.device.type, values.element_size()
     span = item * (1 + misalign + sum((size - 1) * stride for size, stride in zip(values.shape, strides)))
-    arena = _arena(name, device, -(-max(span, 4 * BUDGETS[device].elements) // _GRANULE) * _GRANULE).fill_(_POISON)
+    size = span if span <= _GRANULE else max(span, 4 * BUDGETS[device].elements)
+    arena = _arena(name, device, -(-size // _GRANULE) * _GRANULE).fill_(_POISON)
     start = 0 if edge == "start" else (arena.numel() - span) // 16 * 16
     return (
         arena[start : start + span].view(values.dtype)[int(misalign) :].as_strided(values.shape, strides).copy_(values)

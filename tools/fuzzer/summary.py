@@ -7,7 +7,10 @@ import textwrap
 from fuzzer.cases import Case
 from fuzzer.trial import Outcome
 
-_FEATURES = "mask bias sequences grads lse dropout portable tiles graph deterministic tf32"
+_FEATURES = (
+    "mask prepared ranges bias bias_fp32 sequences offsets unused skewed decoding page appended softcap slopes sinks "
+    "grads lse dropout portable tiles graph deterministic invariant tf32"
+)
 
 
 def _counts(title: str, counts: dict[str, int] | dict[str, str]) -> str:
@@ -53,7 +56,7 @@ class Summary:
             lines.append(_counts(f"By kernel (and its instantiations), in {self.traced} traced cases", kernels))
         lines.append("Largest share of the limit for an element/a row/the whole, in the cases that passed:")
         for dtype, shares in sorted(self.shares.items()):
-            names = [name for name in ("out", "lse", "dq", "dk", "dv", "db") if (name, "row") in shares]
+            names = [name for name in ("out", "lse", "dq", "dk", "dv", "db", "ds") if (name, "row") in shares]
             cells = [name + " " + "/".join(f"{s:.2f}" for (n, _), s in shares.items() if n == name) for name in names]
             lines.append(f"  {dtype:9}" + "  ".join(cells))
         lines.append(f"Nearest to a limit, at {self.nearest[0]:.2f}: {self.nearest[1]}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from fuzzer import calls, memory
+from fuzzer import calls, invariance, memory
 from fuzzer.cases import Case
 from fuzzer.inputs import make_inputs
 from fuzzer.reference import Exact, Reference
@@ -98,7 +98,7 @@ def _repeat(case: Case, call: Callable[[], Results], device: str, outcome: Outco
     with _tracing(outcome.kernels) if trace and device == "cuda" else contextlib.nullcontext():
         first = seeded(call)
     forwards, backwards = (now - then for now, then in zip(_ops.launches(), before))
-    if any(queries and keys for queries, keys in case.split()) and not (forwards and (backwards or not case.grads)):
+    if any(queries and keys for queries, keys in case.split) and not (forwards and (backwards or not case.grads)):
         outcome.faults.append(f"our kernels ran {forwards} forward and {backwards} backward passes")
     if device == "cpu":
         return [first, seeded(call)]
@@ -114,6 +114,10 @@ def _try(case: Case, device: str, trace: bool) -> Outcome:
         if not call.is_ours():
             return Outcome(skipped="left to PyTorch")
         runs = _repeat(case, call, device, outcome, trace)
+        if case.invariant:
+            outcome.faults += invariance.faults(case, inputs, runs[0])
+    if call.cache and not call.cache.holds_every_key_and_no_more():
+        outcome.faults.append("the cache does not hold what it should after the call")
     kept = calls.kept_by_dropout(case, device) if case.dropout else None
     for name, exact in Reference(case, inputs, kept).compute().items():
         first, *others = (run.pop(name) for run in runs)
