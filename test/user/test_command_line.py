@@ -1,6 +1,7 @@
 """python -m sdpa_memeff, and the SDPA_MEMEFF variable."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import sdpa_memeff
 from _sdpa_memeff_autoload import environment as variable
 from sdpa_memeff import _library
 from sdpa_memeff.__main__ import main
-from sdpa_memeff._diagnostics import doctor
+from sdpa_memeff._diagnostics import doctor, speed
 
 ATTEND = "import sys, torch; q = torch.ones(1, 2, 8, 8); torch.nn.functional.scaled_dot_product_attention(q, q, q{})\n"
 TAKEN, PASSED_ON = ATTEND.format(", dropout_p=0.1"), ATTEND.format("")
@@ -60,6 +61,14 @@ def test_run_behaves_as_python_would_and_ends_with_the_table(run, tmp_path, caps
     assert "sdpa_memeff took 1 of 1 attention calls." in err and "speed-up" in err
 
 
+def test_run_takes_a_module_of_the_working_directory(run, tmp_path, monkeypatch, capsys):
+    (tmp_path / "some_trainer").mkdir()
+    (tmp_path / "some_trainer" / "__main__.py").write_text(TAKEN + "print(__name__, __package__, sys.argv[1:])")
+    monkeypatch.chdir(tmp_path)
+    assert main(["run", "--strict", "-m", "some_trainer", "-m", "--steps=3"]) == 0
+    assert capsys.readouterr().out == "__main__ some_trainer ['-m', '--steps=3']\n"
+
+
 @pytest.mark.parametrize("source", ["pass", PASSED_ON, TAKEN + PASSED_ON])
 def test_strict_fails_unless_we_took_every_call(run, source):
     assert (run(source), run(source, "--strict")) == (0, 1)
@@ -73,7 +82,14 @@ def test_a_failing_script_fails_the_command_after_the_table(run, capsys, ending,
 
 
 @pytest.mark.parametrize(
-    ("argv", "status"), [([], 2), (["run", "no_such_file.py"], 2), (["run", "--help"], 0), (["doctor", "--help"], 0)]
+    ("argv", "status"),
+    [
+        ([], 2),
+        (["run", "no_such_file.py"], 2),
+        (["run", "-m", "no_such.module"], 2),
+        (["run", "--help"], 0),
+        (["doctor", "--help"], 0),
+    ],
 )
 def test_usage(argv, status):
     with pytest.raises(SystemExit) as stop:
@@ -82,9 +98,18 @@ def test_usage(argv, status):
 
 
 def test_doctor_passes_a_sound_installation(capsys):
-    assert main(["doctor"]) == 0, capsys.readouterr().out
-    assert capsys.readouterr().out.count("self-test") == 1 + torch.cuda.device_count()
+    status, out = main(["doctor"]), capsys.readouterr().out
+    assert status == 0, out
+    assert out.count("self-test") == 1 + torch.cuda.device_count()
+    assert len(re.findall(r" \d+\.\d\dx ", out)) == len(speed.WORKLOADS) * max(torch.cuda.device_count(), 1)
     assert not sdpa_memeff.is_enabled()
+
+
+@pytest.mark.parametrize(("our_ms", "difference", "ok"), [(9, 1e-3, True), (1, 0.1, False), (1, torch.nan, False)])
+def test_doctor_accepts_a_loss_of_speed_but_not_of_accuracy(monkeypatch, our_ms, difference, ok):
+    timing = speed.Timing("call", torch.bfloat16, "flash", 2, our_ms, difference, "cpu", is_taken=True)
+    monkeypatch.setattr(speed, "measure", lambda _: [timing])
+    assert doctor._time(torch.device("cpu")).ok is ok
 
 
 def test_doctor_and_run_report_a_library_that_did_not_load(run, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
-from sdpa_memeff import _ops, explain, masks, record
+from sdpa_memeff import _ops, explain, flash_attn, masks, record
 from sdpa_memeff._diagnostics import compare
 from sdpa_memeff._diagnostics.record import MAX_ROWS, record_into
 from support import FP32, sdpa
@@ -52,6 +52,34 @@ def test_explain_counts_the_same_empty_tiles_in_every_form_of_a_mask(make):
     assert explain(*inputs).skipped_tiles == 0
     assert 0.4 < explain(*inputs, is_causal=True).skipped_tiles < 0.5
     assert explain(*inputs).family in (("cpu",) if make.device == "cpu" else ("hopper", "portable"))
+
+
+@pytest.mark.one_family
+def test_explain_counts_the_empty_tiles_of_ranges_bits_and_intersections(make):
+    inputs, places = make.qkv(2, 2, 1536, 1536, 64), torch.arange(1536, device=make.device)
+    ids, left = torch.stack([places // 768, places * 0]), (places < 768)[None]
+    halves = masks.from_offsets(torch.tensor([0, 768, 1536], device=make.device))
+    hides_left = make.additive(~left, torch.bfloat16)
+    for mask, bias, share in (
+        (masks.documents(ids), None, 0.25),
+        (masks.key_ranges(places * 0 + 5, places * 0 + 5), None, 1),
+        (masks.prepare(left), None, 0.5),
+        (halves, None, 0.5),
+        (halves & left, None, 0.75),
+        (halves, hides_left, 0.75),
+        (masks.documents(ids) & left, hides_left, 1),
+    ):
+        assert explain(*inputs, mask, bias=bias).skipped_tiles == share, mask
+
+
+@pytest.mark.one_family
+@pytest.mark.parametrize("name", ["softcap", "alibi_slopes", "sinks"])
+def test_explain_takes_the_arguments_of_attention(make, name):
+    inputs, before = make.qkv(1, 4, 64, 64, 32, key_heads=2), _ops.launches()
+    good, bad = (5.0, -5.0) if name == "softcap" else (torch.rand(heads, device=make.device) for heads in (4, 3))
+    assert explain(*inputs, make.coin(64, 64), is_causal=True, **{name: good}).taken and _ops.launches() == before
+    with pytest.raises((RuntimeError, ValueError), match=name):
+        explain(*inputs, **{name: bad})
 
 
 @pytest.mark.usefixtures("efficient")
@@ -125,8 +153,8 @@ def test_recording_counts_by_shape_across_threads_and_nests():
 def test_recording_says_loudly_that_we_took_nothing():
     with record() as recording:
         assert "TOOK NO CALLS: nothing called" in str(recording)
-        for length in range(1, MAX_ROWS + 4):
-            sdpa(Q, *[torch.zeros(2, 4, length, 8)] * 2)
+        for heads in range(1, MAX_ROWS + 4):
+            sdpa(*[torch.zeros(2, heads, 5, 8)] * 3)
     assert str(recording).endswith(f"3 rarer shapes\nsdpa_memeff TOOK NO CALLS: all {MAX_ROWS + 3} went to flash.")
 
 
@@ -163,8 +191,52 @@ def test_compare_replays_each_distinct_call(make, monkeypatch):
         with torch.inference_mode():
             sdpa(q, k, v, masks.block_diagonal([40, 8]), enable_gqa=True)
         monkeypatch.setattr(compare, "MAX_KEPT_BYTES", 0)
-        sdpa(q, k, v, make.coin(1, 48), enable_gqa=True)
-    _, *rows, summary, left_out = recording.compare(MAX_ROWS).splitlines()
+        sdpa(q, k, v, make.coin(1, 48), 0.1, enable_gqa=True)
+    _, *rows, left_out, summary = recording.compare(MAX_ROWS).splitlines()
     assert [row.split()[0] for row in rows] == ["2", "1", "1"]
     assert all(0 < float(row.split()[6]) < 1e-5 for row in rows), rows
     assert summary.startswith("These calls in all") and "the masks kept would pass" in left_out
+
+
+@pytest.mark.one_family
+def test_record_names_every_feature_and_compare_replays_it(make):
+    q, k, v = make.qkv(2, 4, 48, 48, 16, FP32, key_heads=2)
+    slopes, sinks = (torch.rand(4, device=make.device, requires_grad=learned) for learned in (False, True))
+    ids, offsets = torch.arange(48, device=make.device) // 20, torch.tensor([0, 7, 48], device=make.device).int()
+    rows = [t.transpose(1, 2) for t in (q, k, v)]
+    table, pages = torch.tensor([[2, 0], [1, 3]], device=make.device).int(), [t.reshape(4, 24, 2, 16) for t in rows[1:]]
+    with record_into(compare.ComparingRecording()) as recording:
+        sdpa_memeff.attention(q, k, v, is_causal=True, softcap=2.0, alibi_slopes=slopes, sinks=sinks)
+        sdpa(q, k, v, masks.documents(ids) & make.coin(2, 1, 1, 48), enable_gqa=True)
+        flash_attn.flash_attn_varlen_func(*(t[0] for t in rows), offsets, offsets, 41, 41, deterministic=True)
+        flash_attn.flash_attn_with_kvcache(rows[0][:, :1], *pages, cache_seqlens=offsets[1:], block_table=table)
+        with sdpa_memeff.batch_invariant():
+            sdpa(q, q, q)
+    for tensor in (offsets, table):
+        tensor.fill_(-1)  # The recording has its own copies.
+    with sdpa_memeff.batch_invariant():  # As the environment may have it.
+        _, *lines, _ = recording.compare(MAX_ROWS).splitlines()
+    features = "causal, softcap 2, slopes, sinks, training", "ranges", "deterministic", "page table 2x2", "invariant"
+    for line, feature in zip(lines, features, strict=True):
+        assert feature in line and float(line.split()[6]) < 1e-5, line
+
+
+@pytest.mark.usefixtures("enabled")
+def test_generation_is_grouped_by_length_and_only_our_calls_are_replayed(monkeypatch):
+    replayed = []
+
+    def compare_one(arguments, is_direct):
+        replayed.append((arguments.key.size(2), arguments.mask.size(-1)))
+        return compare.Cost(ms=3, mib=0), compare.Cost(ms=1, mib=0), 0.0
+
+    monkeypatch.setattr(compare, "compare_one", compare_one)
+    with record_into(compare.ComparingRecording()) as recording:
+        for length in range(40, 101):
+            cache = torch.zeros(2, 4, length, 8)
+            sdpa(Q[:, :, :1], cache, cache, torch.ones(2, 1, 1, length, dtype=torch.bool), dropout_p=0.1)
+            sdpa(Q[:, :, :1].double(), cache.double(), cache.double())
+    assert len(recording.calls) == 122 and len(str(recording).splitlines()) == 6
+    assert "kv 2x4x(65..100)x8, bool mask 2x1x1x(65..100), dropout 0.1" in str(recording)
+    _, *rows, summary = recording.compare(MAX_ROWS).splitlines()
+    assert [row.split()[0] for row in rows] == ["36", "25"] and replayed == [(82, 82), (52, 52)]
+    assert summary.endswith("Time saved: 122.0 ms.")

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from _sdpa_memeff_autoload import environment
 from sdpa_memeff import _devices, _library
+from sdpa_memeff._diagnostics import speed
 from sdpa_memeff._diagnostics.explain import explain
 from sdpa_memeff._diagnostics.measure import device_name, relative_error
 from sdpa_memeff._switch import enabled
@@ -45,8 +46,10 @@ def examine() -> Iterator[Finding]:
     yield Finding("library", f"{_library.path()}\nbuilt for torch {build.torch}; CPU kernels and {kernels}")
 
     yield Finding("CPU", device_name(torch.device("cpu")))
-    yield _self_test(torch.device("cpu"))
+    yield (self_test := _self_test(torch.device("cpu")))
     if not torch.cuda.is_available():
+        if self_test.ok:
+            yield _time(torch.device("cpu"))
         yield Finding("GPU", "none that torch can use")
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         yield from _examine_gpu(torch.device("cuda", index))
@@ -73,8 +76,27 @@ def _examine_gpu(device: torch.device) -> Iterator[Finding]:
     if problem := _devices.why_not_built((major, minor)):
         yield Finding(topic, f"{name} keeps PyTorch's kernels: {problem}", ok=major < 8)
     else:
-        yield Finding(topic, name)
-        yield _self_test(device)
+        gpu = torch.cuda.get_device_properties(device)
+        sizes = (
+            f"{gpu.multi_processor_count} multiprocessors with {gpu.shared_memory_per_multiprocessor >> 10} KiB each"
+        )
+        yield Finding(topic, f"{name}, {sizes}, {gpu.total_memory / 2**30:.0f} GiB")
+        yield (self_test := _self_test(device))
+        if self_test.ok:
+            yield _time(device)
+
+
+def _time(device: torch.device) -> Finding:
+    """A loss is no fault of the installation, but a result far from PyTorch's is."""
+    try:
+        timings = speed.measure(device)
+    except torch.OutOfMemoryError:
+        return Finding("speed", "not measured: the device has too little free memory")
+    except RuntimeError as failure:
+        return Finding("speed", f"failed: {failure}", ok=False)
+    ok = all(timing.difference <= 2 * TOLERANCES[timing.dtype] for timing in timings)  # Each side has its own error.
+    advice = "" if ok else "\nA result is too far from PyTorch's. Keep the backend off, and send us this output."
+    return Finding("speed", speed.table(timings) + advice, ok)
 
 
 def _self_test(device: torch.device) -> Finding:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,8 @@ from sdpa_memeff._attention import Mask
 from sdpa_memeff._diagnostics.explain import DIRECT, OURS, stock_backend
 from sdpa_memeff._torch.autocast import autocast, autocast_bias
 
-MAX_ROWS = 40  # Generation makes a new shape for every token.
+MAX_ROWS = 40
+_INTEGER = re.compile(r"(?<![\d.])(\d+)(?![\d.])")
 _DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 
@@ -30,10 +32,12 @@ class Arguments:
     bias: Tensor | None
     is_causal: bool
     options: dict[str, Any]  # dropout_p, scale and the like.
+    batch_invariant: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [t for t in (self.query, self.key, self.value, self.mask, self.bias) if isinstance(t, Tensor)]
+        given = self.query, self.key, self.value, self.mask, self.bias, *self.options.values()
+        return [t for t in given if isinstance(t, Tensor)]
 
     @property
     def trains(self) -> bool:
@@ -47,13 +51,24 @@ class Arguments:
         query, key, value = (_shape(t) for t in (self.query, self.key, self.value))
         parts = [f"{self.query.device.type} {_dtype(self.query)} q {query}"]
         parts += [f"kv {key}"] if key == value else [f"k {key}", f"v {value}"]
+        if (table := self.options.get("block_table")) is not None:
+            parts.append(f"page table {_shape(table)}")
         for name, mask in (("mask", self.mask), ("bias", self.bias)):
             if isinstance(mask, Tensor):
                 parts.append(f"{_dtype(mask)} {name} {_shape(mask)}")
             elif mask is not None:
                 parts.append(f"{name} {mask!r}")
-        dropout_p = self.options["dropout_p"]
-        flags = {"causal": self.is_causal, f"dropout {dropout_p:g}": dropout_p, "training": self.trains}
+        dropout_p, softcap = self.options["dropout_p"], self.options.get("softcap", 0)
+        flags = {
+            "causal": self.is_causal,
+            f"softcap {softcap:g}": softcap,
+            "slopes": "alibi_slopes" in self.options,
+            "sinks": "sinks" in self.options,
+            f"dropout {dropout_p:g}": dropout_p,
+            "training": self.trains,
+            "deterministic": self.options.get("deterministic"),
+            "batch-invariant": self.batch_invariant,
+        }
         return ", ".join(parts + [flag for flag, present in flags.items() if present])
 
 
@@ -64,6 +79,33 @@ class Call:
     description: str
     backend: str
     reason: str
+    _widths: str = dataclasses.field(default="", repr=False, compare=False)  # The heads and their dims.
+
+
+class Group(collections.Counter[Call]):
+    """Calls that differ only in their lengths and batch sizes, each by less than a factor of 2.
+
+    Generation makes a new shape for every token, and so may a training step.
+    """
+
+    @classmethod
+    def all_of(cls, calls: collections.Counter[Call]) -> list["Group"]:
+        """The most frequent first."""
+        groups: dict[tuple[str, ...], Group] = collections.defaultdict(cls)
+        for call, count in calls.items():
+            octaves = _INTEGER.sub(lambda number: str((int(number[0]) - 1).bit_length()), call.description)
+            groups[octaves, call._widths, call.backend, call.reason][call] = count
+        return sorted(groups.values(), key=cls.total, reverse=True)
+
+    @property
+    def summary(self) -> Call:
+        """Its description has a range wherever theirs differ."""
+
+        def span(words: tuple[str, ...]) -> str:
+            return words[0] if len(set(words)) == 1 else f"({min(words, key=int)}..{max(words, key=int)})"
+
+        columns = zip(*(_INTEGER.split(call.description) for call in self))
+        return dataclasses.replace(next(iter(self)), description="".join(map(span, columns)))
 
 
 class Recording:
@@ -93,11 +135,12 @@ class Recording:
                 "sdpa_memeff TOOK NO CALLS: nothing called scaled_dot_product_attention in this process.\n"
                 'Look for attn_implementation="eager", need_weights=True, or another attention library.'
             )
-        listed = self.calls.most_common(MAX_ROWS)
+        groups = Group.all_of(self.calls)
+        listed = [(group.summary, group.total()) for group in groups[:MAX_ROWS]]
         rows = [[str(count), call.backend, call.description, call.reason] for call, count in listed]
         lines = [format_table(["calls", "backend", "shape", "why"], rows)]
-        if len(self.calls) > len(listed):
-            lines.append(f"... and {len(self.calls) - len(listed)} rarer shapes")
+        if len(groups) > len(listed):
+            lines.append(f"... and {len(groups) - len(listed)} rarer shapes")
         if self._traced:
             lines.append("Compiled code is counted each time it is traced, not each time it runs.")
         if self.taken:
@@ -150,7 +193,9 @@ def _on_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, bias: T
 
 
 def _publish(arguments: Arguments, backend: str, reason: str) -> None:
-    call = Call(str(arguments), backend, reason)
+    arguments = dataclasses.replace(arguments, batch_invariant=_ops.is_batch_invariant())
+    shapes = (_shape(t).split("x") for t in (arguments.query, arguments.key, arguments.value))
+    call = Call(str(arguments), backend, reason, str([(sizes[-3:-2], sizes[-1]) for sizes in shapes]))
     with _lock:
         for recording in _active:
             recording._add(call, arguments)
