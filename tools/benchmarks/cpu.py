@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.options import machine
 from benchmarks.timing import in_turns, using
+from benchmarks.workloads import Workload
 from sdpa_memeff._diagnostics.measure import peak_mib
 
 CPU = torch.device("cpu")
@@ -23,6 +24,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv)
 
     q, k, v, grad = (torch.randn(args.shape, dtype=getattr(torch, args.dtype), requires_grad=True) for _ in range(4))
+    q.detach().mul_(Workload.score_std)
 
     def step() -> None:
         torch.autograd.grad(F.scaled_dot_product_attention(q, k, v, dropout_p=args.dropout), (q, k, v), grad)

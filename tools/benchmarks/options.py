@@ -16,10 +16,13 @@ def add_names(parser: argparse.ArgumentParser) -> None:
 
 
 def add_score_std(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--score-std", type=float, default=1, help="the scores' standard deviation: try 3 (default: 1)")
+    summary = "the scores' standard deviation; randn gives 1 (default: %(default)g)"
+    parser.add_argument("--score-std", type=float, default=Workload.score_std, help=summary)
 
 
-def chosen_workloads(parser: argparse.ArgumentParser, names: list[str], std: float = 1) -> list[tuple[str, Workload]]:
+def chosen_workloads(
+    parser: argparse.ArgumentParser, names: list[str], std: float = Workload.score_std
+) -> list[tuple[str, Workload]]:
     """The named suites and workloads, or all, each with its suite's name."""
     everything = [(suite, replace(w, score_std=std)) for suite, members in SUITES.items() for w in members]
     if unknown := set(names) - set(SUITES) - {w.name for _, w in everything}:

@@ -11,7 +11,6 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -116,14 +115,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv)
     require_stock_pytorch_on_a_gpu(parser)
     print(machine(GPU))
-    workloads = [w for _, w in chosen_workloads(parser, args.kernels or [], std=3)]
+    workloads = [w for _, w in chosen_workloads(parser, args.kernels or [])]
     with sdpa_memeff.enabled(), torch.autograd.set_multithreading_enabled(False):
         for w in workloads if args.kernels else ():
             print(w.name, *(f"{name:24}{ms:8.3f} ms" for name, ms in race_kernels(w).items()), sep="\n  ")
         seeds = itertools.count(args.first_seed)
         for _ in range(0 if args.kernels else args.rounds):
-            fit(
-                args.header,
-                [*workloads, *(replace(draw(seed), score_std=3) for seed in itertools.islice(seeds, args.count))],
-            )
+            fit(args.header, [*workloads, *map(draw, itertools.islice(seeds, args.count))])
     return 0

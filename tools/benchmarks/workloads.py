@@ -30,7 +30,7 @@ class Workload:
     kv_heads: int | None = None
     v_dim: int | None = None
     layout: str = "blhd"  # blhd, bhld, or cache (q is blhd, k and v are bhld)
-    score_std: float = 1.0
+    score_std: float = 3.0  # Trained models have 2 to 5 in most layers.
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         def make(heads: int, length: int, dim: int, token_major: bool, std: float = 1.0) -> Tensor:
