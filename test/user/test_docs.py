@@ -1,6 +1,8 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -15,14 +17,15 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if EXAMPLE.search(text)])
-def test_examples_run_in_order(page):
-    text, namespace = PAGES[page], {"__name__": "example"}
+def test_examples_run_in_order(page, monkeypatch):
+    text, module = PAGES[page], types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, "example", module)  # The compiler imports a function's module.
     if "import transformers" in text:
         pytest.importorskip("transformers")
     try:
         for example in EXAMPLE.finditer(text):
             lines_before = "\n" * text.count("\n", 0, example.start(1))  # So that a traceback points into the page.
-            exec(compile(lines_before + example[1], ROOT / page, "exec"), namespace)
+            exec(compile(lines_before + example[1], ROOT / page, "exec"), vars(module))
     finally:
         sdpa_memeff.disable()
 
