@@ -26,14 +26,10 @@ class Prepared:
         can_pack = keys != 1 and _devices.has_kernels(mask.device)  # Bits do not broadcast over the keys.
         return Prepared(ops.pack_mask.default(mask) if can_pack else mask.clone(), keys)
 
-    def dense(self, device: torch.device) -> Tensor:
-        return unpack(self.data.to(device), self.keys)
-
-    def intersect(self, other: "Prepared", device: torch.device) -> "Prepared":
+    def __and__(self, other: "Prepared") -> "Prepared":
         if self.data.dtype != BITS or other.data.dtype != BITS:
-            return Prepared.of(self.dense(device) & other.dense(device))
-        both = self.data.to(device, torch.int32) & other.data.to(device, torch.int32)
-        return Prepared(both.to(BITS), self.keys)
+            return Prepared.of(unpack(self.data, self.keys) & unpack(other.data, other.keys))
+        return Prepared((self.data.int() & other.data.int()).to(BITS), self.keys)  # PyTorch has no `&` for uint32.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain pickle cannot load a tensor of uint32."""

@@ -36,7 +36,7 @@ def counts_of(cache_seqlens: int | Tensor | None, table: Tensor, cache: Tensor) 
 def append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, table: Tensor, counts: Tensor) -> Tensor:
     """Writes k and v behind each sequence's keys, and returns the new counts.
 
-    On a GPU, a place outside the table or the cache is left to the assertions of `gather` and of indexing.
+    In eager mode on a GPU, a place outside the table or the cache is left to the assertions of `gather` and of indexing.
     """
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         shape = [table.size(0), k.size(1) if k.dim() == 4 else "length", *cache.shape[2:]]
@@ -49,12 +49,13 @@ def append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, table: Tensor
     if v_cache.shape[:2] != k_cache.shape[:2]:
         raise ValueError(f"k_cache is {list(k_cache.shape)}, but v_cache is {list(v_cache.shape)}")
     places = counts.unsqueeze(1) + torch.arange(added, device=counts.device)
-    if places.is_cpu:
+    checks_are_free = places.is_cpu or torch.compiler.is_compiling()
+    if checks_are_free:
         require_all((places >= 0) & (places < table.size(1) * page_size), "the cache has no room for k and v")
     page = table.gather(1, places // page_size)
-    if places.is_cpu:
+    if checks_are_free:
         require_all((page >= 0) & (page < pages), "the page for k and v lies outside the cache")
-    slots = page.view(torch.uint32).long(), places % page_size  # A negative index would count from the end.
+    slots = page.long() % 2**32, places % page_size  # A negative page must fail, and not count from the end.
     k_cache[slots], v_cache[slots] = k.detach(), v.detach()
     return counts + added
 

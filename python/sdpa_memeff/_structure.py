@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sdpa_memeff._bits import Prepared
+from sdpa_memeff._bits import Prepared, unpack
 
 Device = torch.device | str | None
 Lengths = tuple[int | None, int | None]  # Of the queries and of the keys. None is any.
@@ -116,8 +116,8 @@ class Structure:
             if mask._ranges is not None:
                 result._narrow(mask._ranges.to(device))
             if mask._prepared is not None:
-                earlier = result._prepared
-                result._prepared = mask._prepared if earlier is None else earlier.intersect(mask._prepared, device)
+                prepared = Prepared(mask._prepared.data.to(device), mask._prepared.keys)
+                result._prepared = prepared if result._prepared is None else result._prepared & prepared
         result._lengths = queries, keys = lengths
 
         terms = [term for mask in masks for term in (mask, *mask._pending)]
@@ -207,7 +207,7 @@ class Structure:
         return within_band(first, end, diagonal, self._before, self._after)
 
     def _dense_part(self, device: torch.device) -> Tensor | None:
-        return None if self._prepared is None else self._prepared.dense(device)
+        return None if self._prepared is None else unpack(self._prepared.data.to(device), self._prepared.keys)
 
     def _known_lengths(self) -> Lengths:
         if self._blocks is None or self._blocks[0].total is None:

@@ -3,12 +3,16 @@
 import functools
 import inspect
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl, varlen
 
-from sdpa_memeff import _ops
+from sdpa_memeff import _ops, attention, batch_invariant, masks
 from sdpa_memeff import flash_attn as fa
 from support import BF16, FP32, assert_close, band, check, our_kernels, textbook
 
@@ -174,6 +178,19 @@ def test_prefill_from_pages(make):
     assert_close(out, packed_meaning(q.double(), k, v, offsets, key_offsets, causal=True))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_invariant_bits_outlast_packing_and_paging(make, dtype):
+    q, k, v = tokens(make, queries=400, keys=400, dtype=dtype)
+    offsets, own = make.int32([0, 37, 337, 400]), [t[None, 37:337] for t in (q, k, v)]
+    *caches, where = cache_of(make, "paged", own[1], own[2], [300])
+    with batch_invariant():
+        alone = fa.flash_attn_func(*own, causal=True)[0]
+        packed = fa.flash_attn_varlen_func(q, k, v, offsets, offsets, 300, 300, causal=True)
+        masked = swap(attention(*map(swap, (q, k, v)), mask=masks.from_offsets(offsets, causal=True)))
+        step = fa.flash_attn_with_kvcache(own[0][:, -1:], *caches, cache_seqlens=300, **where)
+    assert torch.equal(packed[37:337], alone) and torch.equal(masked, packed) and torch.equal(step[0], alone[-1:])
+
+
 def decoding_step(q, k_cache, v_cache, k, v, lengths, table):
     return fa.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=lengths, block_table=table)
 
@@ -191,6 +208,29 @@ def test_a_decoding_step_compiles_whole(make):
     copies = [tensor.clone() for tensor in inputs]
     compiled = torch.compile(decoding_step, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close([compiled(*inputs), *inputs], [decoding_step(*copies), *copies])
+
+
+@pytest.mark.one_family
+def test_a_decoding_step_maps_over_caches(make):
+    samples = [decoding_inputs(make) for _ in range(2)]
+    stacked = [torch.stack(column) for column in zip(*samples)]
+    out = torch.vmap(decoding_step)(*stacked)
+    for index, inputs in enumerate(samples):
+        torch.testing.assert_close([t[index] for t in (out, *stacked)], [decoding_step(*inputs), *inputs])
+
+
+@pytest.mark.gpu
+def test_a_gpu_asserts_where_an_append_has_no_page():
+    script = '''
+import torch
+from sdpa_memeff.flash_attn import flash_attn_with_kvcache
+q, cache, zero = torch.ones(1, 1, 2, 8).cuda(), torch.zeros(6, 8, 2, 8).cuda(), torch.zeros(1).int().cuda()
+flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=zero, block_table=zero[None] - 1)
+torch.cuda.synchronize()
+'''
+    environment = os.environ | {"PYTHONPATH": str(Path(fa.__file__).parents[1])}
+    process = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert process.returncode != 0 and "device-side assert" in process.stderr
 
 
 @pytest.mark.gpu
