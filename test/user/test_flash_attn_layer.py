@@ -221,13 +221,13 @@ def test_a_decoding_step_maps_over_caches(make):
 
 @pytest.mark.gpu
 def test_a_gpu_asserts_where_an_append_has_no_page():
-    script = '''
+    script = """
 import torch
 from sdpa_memeff.flash_attn import flash_attn_with_kvcache
 q, cache, zero = torch.ones(1, 1, 2, 8).cuda(), torch.zeros(6, 8, 2, 8).cuda(), torch.zeros(1).int().cuda()
 flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=zero, block_table=zero[None] - 1)
 torch.cuda.synchronize()
-'''
+"""
     environment = os.environ | {"PYTHONPATH": str(Path(fa.__file__).parents[1])}
     process = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert process.returncode != 0 and "device-side assert" in process.stderr
