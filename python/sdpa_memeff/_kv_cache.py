@@ -36,7 +36,7 @@ def counts_of(cache_seqlens: int | Tensor | None, table: Tensor, cache: Tensor) 
 def append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, table: Tensor, counts: Tensor) -> Tensor:
     """Writes k and v behind each sequence's keys, and returns the new counts.
 
-    In eager mode on a GPU, a place outside the table or the cache is left to the assertions of `gather` and of indexing.
+    In eager mode on a GPU, the assertions of `gather` and of indexing catch a place outside the table or the cache.
     """
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         shape = [table.size(0), k.size(1) if k.dim() == 4 else "length", *cache.shape[2:]]
