@@ -105,6 +105,13 @@ def test_doctor_passes_a_sound_installation(capsys):
     assert not sdpa_memeff.is_enabled()
 
 
+def test_doctor_reaches_pytorchs_kernels_in_spite_of_batch_invariance(monkeypatch):
+    monkeypatch.setattr(speed, "WORKLOADS", speed.WORKLOADS[:1])
+    with sdpa_memeff.batch_invariant():
+        assert doctor._self_test(torch.device("cpu")).ok and doctor._time(torch.device("cpu")).ok
+        assert sdpa_memeff.explain(*[torch.ones(1, 1, 8, 8)] * 3).reason == "batch invariance is on"
+
+
 @pytest.mark.parametrize(("our_ms", "difference", "ok"), [(9, 1e-3, True), (1, 0.1, False), (1, torch.nan, False)])
 def test_doctor_accepts_a_loss_of_speed_but_not_of_accuracy(monkeypatch, our_ms, difference, ok):
     timing = speed.Timing("call", torch.bfloat16, "flash", 2, our_ms, difference, "cpu", is_taken=True)
@@ -130,7 +137,11 @@ def test_doctor_notices_wrong_results(monkeypatch):
 
 @pytest.mark.parametrize(
     ("variables", "advice"),
-    [({"SDPA_MEMEFF": "2"}, "Use 1 or 0"), ({"SDPA_MEMEFF": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, "Unset that")],
+    [
+        ({"SDPA_MEMEFF": "2"}, "Use 1 or 0"),
+        ({"SDPA_MEMEFF_BATCH_INVARIANT": "2"}, "INVARIANT='2' is not understood"),
+        ({"SDPA_MEMEFF": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, "Unset that"),
+    ],
 )
 def test_doctor_notices_a_variable_that_has_no_effect(monkeypatch, variables, advice):
     for name, value in variables.items():

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from _sdpa_memeff_autoload import environment
 from sdpa_memeff import _devices, _library
 from sdpa_memeff._diagnostics import speed
+from sdpa_memeff._diagnostics.compare import stock_pytorch
 from sdpa_memeff._diagnostics.explain import explain
 from sdpa_memeff._diagnostics.measure import device_name, relative_error
 from sdpa_memeff._switch import enabled
@@ -56,18 +57,20 @@ def examine() -> Iterator[Finding]:
 
 
 def _examine_switch() -> Finding:
-    value, requested = os.environ.get("SDPA_MEMEFF"), environment.setting()
-    if requested is None:
-        return Finding("switch", f"SDPA_MEMEFF={value!r} is not understood. Use 1 or 0.", ok=False)
-    if not requested:
+    names = "SDPA_MEMEFF", environment.BATCH_INVARIANT
+    for name in names:
+        if environment.setting(name) is None:
+            return Finding("switch", f"{name}={os.environ[name]!r} is not understood. Use 1 or 0.", ok=False)
+    requests = " ".join(f"{name}={os.environ[name]}" for name in names if environment.setting(name))
+    if not requests:
         return Finding("switch", "off until sdpa_memeff.enable(), or SDPA_MEMEFF=1")
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         cause = "TORCH_DEVICE_BACKEND_AUTOLOAD stops torch from loading us. Unset that"
     elif not importlib.metadata.entry_points(group="torch.backends", name="sdpa_memeff"):
         cause = "the package is not installed, so torch does not load it. Install it with pip"
     else:
-        return Finding("switch", f"on, by SDPA_MEMEFF={value}")
-    return Finding("switch", f"SDPA_MEMEFF is set, but {cause}, or import sdpa_memeff in the script.", ok=False)
+        return Finding("switch", f"on, by {requests}")
+    return Finding("switch", f"{requests} is set, but {cause}, or import sdpa_memeff in the script.", ok=False)
 
 
 def _examine_gpu(device: torch.device) -> Iterator[Finding]:
@@ -112,7 +115,7 @@ def _self_test(device: torch.device) -> Finding:
 
     parts, ok = [], True
     for dtype, tolerance in TOLERANCES.items():
-        with sdpa_kernel(SDPBackend.MATH):
+        with stock_pytorch(), sdpa_kernel(SDPBackend.MATH):
             expected = results(tensors.to(dtype).double(), mask)
         inputs, name = tensors.to(device, dtype), str(dtype).removeprefix("torch.")
         try:
