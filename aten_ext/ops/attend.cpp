@@ -1,5 +1,6 @@
 // sdpa_memeff::attend is the private attention op for inputs of any rank, and what attention() and mask objects call.
 // It runs at trace time too, so it uses symbolic sizes only.
+#include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
 
 #include "ops/backend.h"
@@ -19,6 +20,13 @@ struct AttendOptions {
 // The output, and the logsumexp with a last dimension of size 1 if it is wanted.
 using Results = c10::SmallVector<at::Tensor, 2>;
 
+// A slice would guard on a symbolic length, which torch.export refuses.
+at::Tensor without_padding(const at::Tensor& logsumexp, const c10::SymInt& queries) {
+  if (surely_same(logsumexp.sym_size(2), queries)) return logsumexp;
+  if (!queries.is_symbolic()) return logsumexp.slice_symint(2, 0, queries);
+  return logsumexp.index_select(2, at::arange(queries, logsumexp.options().dtype(at::kLong)));
+}
+
 Results attend_folded(const Folding& folding, const AttendOptions& options) {
   static const c10::OperatorHandle op = find_op("sdpa_memeff::attention");
   Call call = folding.fold();
@@ -34,7 +42,7 @@ Results attend_folded(const Folding& folding, const AttendOptions& options) {
   }
   Results results{folding.unfold(stack[0].toTensor())};
   if (!options.wants_logsumexp) return results;
-  results.push_back(folding.unfold(stack[1].toTensor().slice_symint(2, 0, call.query.sym_size(2)).unsqueeze(3)));
+  results.push_back(folding.unfold(without_padding(stack[1].toTensor(), call.query.sym_size(2)).unsqueeze(3)));
   return results;
 }
 

@@ -1,5 +1,6 @@
 """What only the CPU kernels have: a choice of instruction set, and a number of threads."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -9,25 +10,28 @@ from functools import partial
 import pytest
 import torch
 
-from support import FP32, Inputs, check, differentiate, dropout_factors, each_dtype, sdpa, textbook
+from sdpa_memeff._switch import batch_invariant
+from support import FP32, Inputs, attend, check, differentiate, dropout_factors, each_dtype, sdpa, textbook
 
 pytestmark = pytest.mark.usefixtures("efficient")
 
 
 @each_dtype
-def test_every_inner_loop(dtype):
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, batch_invariant])
+def test_every_inner_loop(dtype, mode):
     make, keep = Inputs("cpu"), dropout_factors((2, 2, 83, 301), 0.2, "cpu", seed=1)
-    visible = make.coin(83, 301)
+    visible, score = make.coin(83, 301), {"softcap": 3.0, "alibi_slopes": make.slopes(2)}
 
     def run(q, k, v, bias):
         torch.manual_seed(1)
-        return torch.ops.sdpa_memeff.attention(q, k, v, visible, bias, dropout_p=0.2)[0]
+        return torch.ops.sdpa_memeff.attention(q, k, v, visible, bias, dropout_p=0.2, **score)[0]
 
     def reference(*tensors):
-        return textbook(*tensors, visible=visible, keep=keep)
+        return textbook(*tensors, visible=visible, keep=keep, **score)
 
     tensors = *make.qkv(2, 2, 83, 301, 37, dtype), make.randn(2, 1, 83, 301, dtype=dtype)
-    check(*tensors, grads="qkvm", run=run, reference=reference)
+    with mode():
+        check(*tensors, grads="qkvm", run=run, reference=reference)
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
@@ -61,6 +65,22 @@ def test_every_way_to_share_the_work_among_threads(threads, bias_shape):
     make, reference = Inputs("cpu"), partial(textbook, enable_gqa=True, with_lse=True)
     tensors = *make.qkv(2, 4, 70, 270, 8, FP32, key_heads=2), make.randn(*bias_shape, dtype=FP32)
     check(*tensors, grads="qkvm", run=run, reference=reference)
+
+
+@pytest.mark.parametrize("threads", [1, 7], indirect=True)
+@pytest.mark.parametrize("as_ranges", [False, True])
+def test_uneven_sequences_are_shared_among_threads(threads, as_ranges):
+    torch.manual_seed(0)
+    make = Inputs("cpu")
+    starts = make.int32([0, 3, 3, 600, 601, 700])
+    owners = torch.bucketize(torch.arange(700), starts[1:].long(), right=True)
+    ranges = torch.stack([starts[owners], starts[owners + 1]], 1)
+    hiding = {"key_ranges": ranges} if as_ranges else {"query_starts": starts, "key_starts": starts}
+    check(
+        *make.qkv(1, 4, 700, 700, 8, FP32, key_heads=2),
+        run=lambda q, k, v, _: attend(q, k, v, **hiding),
+        reference=partial(textbook, visible=owners[:, None] == owners, enable_gqa=True),
+    )
 
 
 @pytest.mark.parametrize("threads", [7], indirect=True)

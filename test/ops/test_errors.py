@@ -8,7 +8,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from sdpa_memeff import _ops
-from support import FP32, check, sdpa
+from support import FP32, attend, check, sdpa
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 aten, attention = torch.ops.aten, torch.ops.sdpa_memeff.attention
@@ -131,6 +131,80 @@ with dropout, expected the seed and the offset that the forward pass returned"""
     )
 
 
+def test_bad_score_functions_ranges_and_bits(make):
+    q, k, v = make.qkv(2, 4, 10, 12, 8)
+    ranges, starts = make.ranges(2, queries=10, keys=12), make.int32([0, 4, 10])
+    run, packed = partial(attend, q, k, v), partial(attend, q, k, v, query_starts=starts, key_starts=starts)
+    messages = refusals(
+        *(partial(run, softcap=cap) for cap in (0.0, -1.0, torch.inf, torch.nan)),
+        lambda: run(alibi_slopes=make.slopes(2)),
+        lambda: run(alibi_slopes=make.slopes(4).requires_grad_()),
+        lambda: run(sinks=make.int32([1, 2, 3, 4])),
+        lambda: run(key_ranges=ranges.long()),
+        lambda: run(key_ranges=ranges.expand(2, 4, 10, 2)),
+        lambda: run(mask=_ops.ops.pack_mask(make.coin(10, 200))),
+        lambda: packed(key_ranges=ranges),
+        lambda: packed(bias=make.randn(10, 12)),
+        lambda: packed(sinks=make.sinks(2, 4)),
+    )
+    assert_expected_inline(
+        messages,
+        """\
+expected softcap to be finite and positive, from 1e-30 to 1e+30, but it is 0
+expected softcap to be finite and positive, from 1e-30 to 1e+30, but it is -1
+expected softcap to be finite and positive, from 1e-30 to 1e+30, but it is inf
+expected softcap to be finite and positive, from 1e-30 to 1e+30, but it is nan
+expected alibi_slopes to hold a floating-point number for each head, and broadcast to [2, 4], but they are
+    Float of shape [2]
+alibi_slopes get no derivative. Detach them, or learn them through a bias
+expected sinks to hold a floating-point number for each head, and broadcast to [2, 4], but they are Int of
+    shape [4]
+expected key_ranges to be int32 pairs that broadcast to [2, 1, 10, 2], but they are Long of shape [2, 1, 10,
+    2]
+expected key_ranges to be int32 pairs that broadcast to [2, 1, 10, 2], but they are Int of shape [2, 4, 10, 2]
+expected mask to be bool, or the bits of 12 keys, but its shape is [10, 8]
+key_ranges cannot go with packed sequences
+a bias cannot go with packed sequences
+expected sinks to hold a floating-point number for each head, and broadcast to [4], but they are Float of
+    shape [2, 4]""",
+    )
+
+
+def test_bad_pages():
+    q, cache = torch.ones(2, 2, 1, 8), torch.ones(5, 2, 4, 8)
+
+    def paged(table=((0, 1), (2, 9)), counts=(8, 4), key=cache, dtype=torch.int32, **others):
+        table, counts = (n and torch.tensor(n, dtype=dtype) for n in (table, counts))
+        return attend(q, key, cache, block_table=table, key_counts=counts, **others)
+
+    messages = refusals(
+        lambda: paged(counts=None),
+        lambda: paged(dtype=torch.int64),
+        lambda: paged(table=((0, 1),)),
+        lambda: paged(table=((), ())),
+        lambda: paged(key=cache[:4]),
+        lambda: paged(mask=torch.tensor(True)),
+        lambda: paged(counts=(9, 4)),
+        lambda: paged(counts=(8, -1)),
+        lambda: paged(counts=(8, 5)),
+    )
+    assert_expected_inline(
+        messages,
+        """\
+a block_table needs the key counts (seqlen_k), and no key offsets
+expected block_table to be an int32 tensor of shape [2, pages], but it is Long of shape [2, 2]
+expected block_table to be an int32 tensor of shape [2, pages], but it is Int of shape [1, 2]
+expected room for a key, but the cache has shape [5, 2, 4, 8] and block_table [2, 0]
+expected value to have key's 4 pages, but it has 5
+a block_table cannot go with a mask, a bias or key_ranges
+expected the key counts (seqlen_k) between 0 and the 8 keys that a sequence has room for, but sequence 0 has 9
+expected the key counts (seqlen_k) between 0 and the 8 keys that a sequence has room for, but sequence 1 has
+    -1
+expected block_table to name one of the cache's 5 pages, but entry [1, 1] is 9""",
+    )
+    assert paged().eq(1).all()
+
+
 def with_storage(tensor, share):
     """A copy whose storage has then been cut to this share of its size."""
     copy = tensor.clone(memory_format=torch.contiguous_format)
@@ -147,6 +221,9 @@ def calls_of_every_op(make):
     out, logsumexp, seed, offset = attention(*call)
     yield attention, call
     yield _ops.ops.attention_backward, (out, logsumexp, out, logsumexp, seed, offset, [True] * 4, *call)
+    absent, per_head = [None] * 9, (make.slopes(2), make.sinks(2))
+    yield attention, (q, k, v, *absent, False, 0.0, None, False, make.ranges(queries=10, keys=10), 1.0, *per_head)
+    yield (lambda *t: attention(q, k, v, key_counts=t[0], block_table=t[1])), (make.int32([9]), make.int32([[0]]))
     yield sdpa, (q, k, v, bias)
     yield sdpa, (q[None], k, v, mask)
 

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from support import BF16, FP32, assert_close, band, dropout_factors, our_kernels, sdpa, textbook
+from support import BF16, FP32, assert_close, attend, band, dropout_factors, our_kernels, sdpa, textbook, within
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 attention = torch.ops.sdpa_memeff.attention
@@ -115,6 +115,20 @@ def test_rows_that_see_no_key_have_zero_derivatives(make, derive):
     mask[5:9] = False
     functions = (functools.partial(function, attn_mask=mask) for function in (sdpa, textbook))
     compare(derive, *functions, make.qkv(2, 2, 20, 24, 8, FP32))
+
+
+@pytest.mark.parametrize("derive", [*FIRST_AND_SECOND, jvp_of_grad, backward_through_jvp, third_order])
+def test_a_cap_slopes_sinks_and_ranges(make, derive):
+    ranges, score = make.ranges(2, queries=19, keys=23, longest=40), {"softcap": 2.0, "alibi_slopes": make.slopes(2, 4)}
+
+    def ours(q, k, v, bias, sinks):
+        return attend(q, k, v, bias=bias, sinks=sinks, key_ranges=ranges, with_lse=True, **score)
+
+    def reference(q, k, v, bias, sinks):
+        return textbook(q, k, v, bias, enable_gqa=True, sinks=sinks, visible=within(ranges, 23), with_lse=True, **score)
+
+    tensors = [*make.qkv(2, 4, 19, 23, 8, FP32, key_heads=2), make.randn(4, 19, 23, dtype=FP32), make.sinks(4) - 4]
+    compare(derive, ours, reference, tensors)
 
 
 @pytest.mark.parametrize("derive", FIRST_AND_SECOND)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import sdpa_memeff
 from sdpa_memeff import _ops
-from support import BF16, FP16, FP32, assert_close, check, our_kernels, sdpa, textbook
+from support import BF16, FP16, FP32, assert_close, captured, check, our_kernels, sdpa, textbook
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
 
@@ -87,18 +87,6 @@ def test_strided_nested_tensors(make):
         outs = sdpa(*(torch.nested.nested_tensor(pieces).transpose(1, 2) for pieces in samples)).unbind()
     for out, *tensors in zip(outs, *samples, strict=True):
         assert_close(out, textbook(*(tensor.transpose(0, 1).double() for tensor in tensors)))
-
-
-def captured(step):
-    """A graph of `step`, and its results."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
-    return graph, results
 
 
 @pytest.mark.gpu
