@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from sdpa_memeff._switch import batch_invariant
+from sdpa_memeff import batch_invariant
 from support import BF16, FP32, attend, check, each_dtype, sdpa, textbook
 
 LENGTH, PLACE = 700, 530  # The row at this place is the one that is decoded.

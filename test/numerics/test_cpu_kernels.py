@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 
-from sdpa_memeff._switch import batch_invariant
+from sdpa_memeff import batch_invariant
 from support import FP32, Inputs, attend, check, differentiate, dropout_factors, each_dtype, sdpa, textbook
 
 pytestmark = pytest.mark.usefixtures("efficient")

@@ -13,8 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import sdpa_memeff
-from sdpa_memeff import _ops
-from sdpa_memeff._switch import batch_invariant
+from sdpa_memeff import _ops, batch_invariant
 from support import FP32, check, our_kernels, sdpa
 
 pytestmark = pytest.mark.one_family
@@ -120,8 +119,8 @@ import torch
 q = torch.ones(1, 2, 8, 8)
 compiled = torch.compile(lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q), backend="aot_eager")
 compiled()
-from sdpa_memeff import _ops, _switch
-with _switch.batch_invariant():
+from sdpa_memeff import _ops, batch_invariant
+with batch_invariant():
     compiled()
 assert _ops.launches() == (1, 0)
 """)
@@ -130,9 +129,9 @@ assert _ops.launches() == (1, 0)
 def test_the_environment_variable_is_a_block_that_never_ends():
     program = """
 import sys
-from sdpa_memeff import _ops, _switch
-with _switch.batch_invariant():
+from sdpa_memeff import _ops, batch_invariant, is_enabled
+with batch_invariant():
     pass
-assert _ops.is_batch_invariant() and _switch.is_enabled() and "torch._dynamo" not in sys.modules
+assert _ops.is_batch_invariant() and is_enabled() and "torch._dynamo" not in sys.modules
 """
     run_fresh(program, SDPA_MEMEFF_BATCH_INVARIANT="1")

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.one_family
 ops = torch.ops.sdpa_memeff
 
 
-def scored(q, k, v, sinks, slopes, ranges, mask):
+def scored(q, k, v, sinks, slopes, ranges, mask, prepare=ops.pack_mask):
     score = {"softcap": 3.0, "alibi_slopes": slopes, "sinks": sinks}
-    return attend(q, k, v, mask=ops.pack_mask(mask), key_ranges=ranges, with_lse=True, **score)
+    return attend(q, k, v, mask=prepare(mask), key_ranges=ranges, with_lse=True, **score)
 
 
 def scored_reference(q, k, v, sinks, slopes, ranges, mask):
@@ -101,9 +101,11 @@ def test_the_fake_kernels_describe_the_real_ones(make):
 
 
 def test_an_exported_program_is_saved_and_takes_any_length(make):
+    prepare = ops.pack_mask if torch.__version__ >= (2, 14) else torch.clone  # torch 2.11 saves no uint32 tensor.
+
     class Scored(torch.nn.Module):
         def forward(self, *inputs):
-            return scored(*inputs)
+            return scored(*inputs, prepare)
 
     queries, keys = torch.export.Dim("queries"), torch.export.Dim("keys")
     shapes = {2: queries}, {2: keys}, {2: keys}, None, None, {2: queries}, {0: queries, 1: keys}

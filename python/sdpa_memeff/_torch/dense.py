@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from sdpa_memeff._ops import BITS, Call
+from sdpa_memeff._bits import unpack
+from sdpa_memeff._ops import Call
 from sdpa_memeff._structure import within_band
 
 
@@ -39,13 +40,6 @@ class _Rows:
 
 def _four_dims(scores: Tensor) -> Tensor:
     return scores[(None,) * (4 - scores.dim())]
-
-
-def _unpacked(bits: Tensor, keys: int) -> Tensor:
-    """The bool mask, with size 1 in each dimension that was expanded."""
-    bits = bits[tuple(slice(1 if stride == 0 else None) for stride in bits.stride())]
-    places = 1 << torch.arange(8, dtype=torch.uint8, device=bits.device)
-    return (bits.contiguous().view(torch.uint8)[..., None] & places).bool().flatten(-2)[..., :keys]
 
 
 def _with_true_bound(call: Call) -> Call:
@@ -150,7 +144,5 @@ class Dense:
         first, end = within_band(torch.zeros_like(rows), end, diagonal, call.before, call.after)
         if call.key_ranges is not None:
             first, end = first.maximum(call.key_ranges[..., :1]), end.minimum(call.key_ranges[..., 1:])
-        mask = rows.new_ones((), dtype=torch.bool) if call.mask is None else call.mask
-        if mask.dtype == BITS:
-            mask = _unpacked(mask, call.key.size(2))
+        mask = rows.new_ones((), dtype=torch.bool) if call.mask is None else unpack(call.mask, call.key.size(2))
         return _four_dims(mask), first, end
