@@ -98,6 +98,21 @@ def is_refused(plans, call):
     return hasattr(plans, "refusal")
 
 
+def check_ranks(ranks, listed, call, side, tile):
+    """A list has room for every sequence's tiles, and grows with the rows alone. Returns the samples of a slot."""
+    length = call.q if side == "q" else call.k
+    if listed == "nothing":
+        assert ranks == tiles(length, tile)
+        return call.b
+    if listed == "key_splits":
+        assert call.b < ranks <= call.b + 16 * call.multiprocessors
+    else:
+        lengths = [int(count) for count in (call.packed if side == "q" else call.packed_k).split("+")]
+        bound = call.q if side == "q" else most_keys(call)
+        assert sum(tiles(min(count, bound), tile) for count in lengths) <= ranks <= sum(lengths) // tile + call.b
+    return 1
+
+
 def check_schedule(schedule, places, splits, resident_blocks):
     items = schedule.tiles * schedule.slots
     assert 1 <= schedule.blocks <= min(items, resident_blocks)
@@ -123,13 +138,13 @@ def test_hopper_forward_plans_cover_the_call_once(plan, call, trains, row):
     check_schedule(schedule, plans.forward_places, forward.splits, call.multiprocessors * forward.resident)
     assert forward.chunked or forward.head_dim >= call.d
     assert forward.slices == tiles(call.dv, forward.value_dim)
-    assert schedule.tiles == tiles(call.q, forward.query_tile)
+    samples = check_ranks(schedule.tiles, forward.listed, call, "q", forward.query_tile)
     assert forward.epilogue != "staged" or forward.slices == forward.heads_per_item == 1
-    assert (forward.epilogue == "split_k") == (forward.splits > 1)
+    assert (forward.epilogue == "split_k") == (forward.splits > 1 or forward.listed == "key_splits")
     assert 1 <= forward.splits <= tiles(call.k, forward.key_tile)
     assert call.h // call.kh % forward.heads_per_item == 0
     assert forward.heads_per_item == 1 or forward.heads_per_item * call.q <= forward.query_tile
-    assert schedule.slots * forward.heads_per_item == call.b * call.h * forward.splits * forward.slices
+    assert schedule.slots * forward.heads_per_item == samples * call.h * forward.splits * forward.slices
 
 
 @settings(max_examples=300)
@@ -143,10 +158,11 @@ def test_hopper_backward_plans_cover_the_call_once(plan, call):
     check_schedule(schedule, plans.backward_places, splits, call.multiprocessors)
     assert backward.slices == max(tiles(call.d, backward.head_dim), tiles(call.dv, backward.value_dim))
     assert backward.chunked or backward.slices == 1
-    assert schedule.tiles == (1 if backward.dq == "block_sum" else tiles(call.k, backward.key_tile))
+    item_keys = 2**29 if backward.dq == "block_sum" else backward.key_tile
+    samples = check_ranks(schedule.tiles, backward.listed, call, "k", item_keys)
     assert call.h // call.kh % backward.head_splits == 0
     assert 1 <= backward.query_splits <= tiles(call.q, backward.query_tile)
-    assert schedule.slots == call.b * call.kh * splits * backward.slices
+    assert schedule.slots == samples * call.kh * splits * backward.slices
     assert (backward.dq == "direct") == (most_key_tiles == 1)
     assert splits == 1 or (backward.dq != "block_sum" and most_keys(call) == call.k)
     # The splits of a head may wait for each other, so they must be taken rank by rank.
@@ -166,17 +182,19 @@ def test_hopper_backward_plans_cover_the_call_once(plan, call):
 def test_portable_plans_cover_the_call(plan, call):
     plans = plan(call, family="portable", tiles=1)
     passes = [
-        (plans.forward, call.q, plans.forward.query_tile, call.h, call.dv),
-        (plans.portable_dq, call.q, plans.portable_dq.query_tile, call.h, call.d),
-        (plans.portable_dkv, call.k, plans.portable_dkv.key_tile, call.kh, max(call.d, call.dv)),
+        (plans.forward, "q", plans.forward.query_tile, call.h, call.dv),
+        (plans.portable_dq, "q", plans.portable_dq.query_tile, call.h, call.d),
+        (plans.portable_dkv, "k", plans.portable_dkv.key_tile, call.kh, max(call.d, call.dv)),
     ]
-    for chosen, rows, tile, heads, channels in passes:
+    for chosen, side, tile, heads, channels in passes:
         assert chosen.arithmetic == ("tf32x3" if call.dtype == "f32" else "native")
         assert chosen.chunked or chosen.head_dim >= max(call.d, call.dv)
-        assert chosen.grid.tiles == tiles(rows, tile)
+        grid = chosen.grid
+        entries = grid.blocks // (grid.slices * grid.splits * grid.heads)
+        check_ranks(grid.tiles if grid.listed == "nothing" else entries, grid.listed, call, side, tile)
         assert chosen.grid.slices == tiles(channels, chosen.head_dim)
         assert chosen.grid.heads * chosen.heads_per_block >= heads
-        assert chosen.heads_per_block == 1 or chosen.heads_per_block * rows <= tile
+        assert chosen.heads_per_block == 1 or chosen.heads_per_block * getattr(call, side) <= tile
         assert chosen.grid.splits == 1 or chosen.grid.blocks <= 4 * call.multiprocessors * chosen.resident
     assert plans.portable_dkv.grid.splits == 1 or most_keys(call) == call.k
 
@@ -218,11 +236,11 @@ def test_float32_inference_with_dropout_keeps_its_smallest_weights(plan, dropout
     assert plan(SimpleNamespace(dtype="f32", b=4, h=8, q=1024, lse=0, dropout=dropout)).forward.arithmetic == arithmetic
 
 
-@pytest.mark.parametrize("lacking", [{"bias": "normal", "bias_offset": 1}, {"bias": "normal", "bias_dtype": "f32"}])
-def test_a_kernel_that_lacks_a_feature_declines_the_call_even_if_forced(plan, lacking):
+def test_a_kernel_that_lacks_a_feature_declines_the_call_even_if_forced(plan):
     call = SimpleNamespace(b=4, h=8, q=1024, kernel="hopper_forward")
     assert plan(call).forward.kernel == "hopper_forward"
-    assert plan(call, **lacking).forward.kernel == "portable_forward"
+    assert plan(call, bias="normal", bias_dtype="f32").forward.kernel == "hopper_forward"
+    assert plan(call, bias="normal", bias_offset=1).forward.kernel == "portable_forward"
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])

@@ -67,7 +67,7 @@ class Head {
   void forward(Arrays& results) {
     Matrix<Real> scores = q_ * k_.transposed();
     scores.each([&](int i, int j, Real& score) {
-      const Real squashed = c_.softcap ? std::tanh(score * c_.scale / c_.softcap) : 0;
+      const Real squashed = c_.softcap ? squash(score * c_.scale / c_.softcap) : 0;
       derivative_(i, j) = 1 - squashed * squashed;
       score = visible(i, j) ? (c_.softcap ? c_.softcap * squashed : score * c_.scale) + bias(i, j) - alibi(i, j)
                             : -INFINITY;
@@ -126,6 +126,12 @@ class Head {
   Real operand(Real value) const {
     if (kExact || c_.dtype != DType::f32 || !may_use_tf32(c_)) return stored(value);
     return std::bit_cast<float>(std::bit_cast<uint32_t>(static_cast<float>(value)) & 0xffffe000);
+  }
+
+  // Beside 16-bit inputs, the hardware's tanh has 16 good bits.
+  Real squash(Real value) const {
+    if (kExact || c_.dtype == DType::f32) return std::tanh(value);
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(std::tanh(static_cast<float>(value))) + 0x80) & ~0xffu);
   }
 
   Index query_index(int i, int channel) const { return {sample_.batch, h_, sample_.query_start + i, channel}; }

@@ -82,7 +82,7 @@ void settle_overlong(const Case& c, const std::string& name, Array& actual, cons
     const Sample& sample = samples[b];
     if (!sample.overlong) continue;
     Index first = {b, 0, 0, 0}, sizes = {1, exact.sizes[1], exact.sizes[2], exact.sizes[3]};
-    if (name == "out" || name == "dq") first = {0, 0, sample.query_start, 0}, sizes[2] = sample.queries;
+    if (name == "out" || name == "dq") first = {sample.batch, 0, sample.query_start, 0}, sizes[2] = sample.queries;
     if (name == "dk" || name == "dv") first = {0, 0, sample.key_start, 0}, sizes[2] = sample.keys;
     if (c.packs_logsumexp && (name == "lse" || name == "dsinks"))
       first = {0, 0, 0, sample.query_start}, sizes[3] = sample.queries;
