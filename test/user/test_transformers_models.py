@@ -10,6 +10,8 @@ import sdpa_memeff
 from support import FP32, band, check, our_kernels
 
 hf = pytest.importorskip("transformers")
+from tiny_models import assert_same  # noqa: E402
+
 import sdpa_memeff.transformers  # noqa: E402
 
 pytestmark = [pytest.mark.one_family, pytest.mark.filterwarnings("ignore:.*align")]
@@ -86,13 +88,6 @@ def logits_and_gradients(model, inputs):
     return {"logits": outputs.logits} | {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
 
 
-def assert_same(got, want):
-    """To 1e-4 of each tensor's largest element. A key bias has a gradient of zero, which is all rounding."""
-    assert got.keys() == want.keys()
-    for name in want:
-        assert (got[name] - want[name]).abs().max() <= 1e-4 * want[name].abs().max() + 1e-6, name
-
-
 def generate(model, inputs, **options):
     options |= {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     result = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
@@ -132,8 +127,8 @@ def test_generation(device, route, name, form, cache):
 
 def test_our_implementation_copies_no_heads_and_sums_no_bias(device):
     for name, expected in [
-        ("llama", "q 3x4x75x16, kv 3x2x75x16, bool mask 3x1x75x75"),
-        ("t5", "bool mask 3x1x75x75, fp32 bias 1x4x75x75, dropout 0.1"),
+        ("llama", "q 3x4x75x16, kv 3x2x75x16, mask <causal, prepared 3x1x1x75>"),
+        ("t5", "bool mask 3x1x1x75, fp32 bias 1x4x75x75, dropout 0.1"),
     ]:
         model = MODELS[name]().to(device)
         with through("sdpa_memeff", model) as recording:
@@ -160,7 +155,7 @@ def test_queries_that_the_model_drops_leave_the_others_their_keys(device):
         assert_same({"logits": model(**inputs, logits_to_keep=4).logits}, expected)
 
 
-@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks", "block_indices", "read_index", "not_invented_yet"])
+@pytest.mark.parametrize("name", ["block_indices", "read_index", "block_table", "not_invented_yet"])
 def test_what_we_cannot_apply_is_refused_rather_than_dropped(name):
     q = torch.zeros(1, 2, 4, 8)
     with pytest.raises(NotImplementedError, match="this model uses"):
