@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import convergence
+import sdpa_memeff
 from sdpa_memeff._diagnostics.measure import peak_mib
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -26,3 +27,18 @@ def test_a_tiny_gpt_with_dropout_learns_as_it_does_with_the_math_backend():
     assert all(run["losses"][-1] < run["losses"][0] - 0.3 for run in runs)
     gap, spread = convergence.gap_and_spread(runs, "float32")
     assert 0 < gap < spread
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma2", "qwen-vision", "qwen3", "generate-batch-fp32"])
+def test_a_timed_step_runs_at_a_tiny_size(name):
+    pytest.importorskip("transformers")
+    pytest.importorskip("psutil")  # By which transformers 5.17 sizes its paged cache on a CPU.
+    import models
+
+    try:
+        row = models.measure(models.CASES[name], torch.device("cpu"), tiny=True)
+    finally:
+        sdpa_memeff.disable()
+    assert row["stock"]["taken"] == 0 < row["registered"]["taken"]
+    assert row["registered"].get("same_tokens", "3 of 3") == "3 of 3"
+    assert "failed" not in models.markdown({name: row})
