@@ -25,8 +25,8 @@ def judge_all(model_types: list[str], workers: int) -> Iterator[Verdict]:
             process.start()
             writer.close()
             running[reader] = process, model_type
-        for reader in wait(running):
-            yield _collect(reader, *running.pop(reader))
+        for ready in wait(running):
+            yield _collect(ready, *running.pop(ready))
 
 
 def _collect(reader: Any, process: Any, model_type: str) -> Verdict:

@@ -96,7 +96,7 @@ def _reach(function: MaskFunction, places: _Places, is_custom: bool) -> Reach | 
         return UNBOUNDED, 0
     if function is masking_utils.bidirectional_mask_function:
         return UNBOUNDED, UNBOUNDED
-    factory, arguments = getattr(function, "made_by", ("", ()))
+    factory, arguments = _origin(function)
     if factory == "sliding_window_overlay" and arguments[0] > 0:
         return min(arguments[0] - 1, UNBOUNDED), UNBOUNDED
     if factory == "sliding_window_bidirectional_overlay" and arguments[0] >= 0:
@@ -137,7 +137,7 @@ def _within_run(sorted_ids: Tensor, places: _Places) -> Reach:
 
 def _block_reach(function: MaskFunction, places: _Places) -> Reach | None:
     """The tokens of an image, which share an id, see each other. Text has a negative id, and gains nothing."""
-    factory, arguments = getattr(function, "made_by", ("", ()))
+    factory, arguments = _origin(function)
     if factory != "blockwise_overlay" or is_tracing(arguments[0]):
         return None
     ids = arguments[0].long()
@@ -145,6 +145,11 @@ def _block_reach(function: MaskFunction, places: _Places) -> Reach | None:
     if (starts & (ids[:, 1:] >= 0) & (ids[:, 1:] <= ids.cummax(1).values[:, :-1])).any():  # An id may have come back.
         return None
     return _within_run(torch.nn.functional.pad((starts | (ids[:, 1:] < 0)).cumsum(1), (1, 0)), places)
+
+
+def _origin(function: MaskFunction) -> tuple[str, tuple[Any, ...]]:
+    """The factory that made a function, and its arguments."""
+    return getattr(function, "made_by", ("", ()))
 
 
 def _noting(factory: str) -> Callable[..., MaskFunction]:
