@@ -9,6 +9,7 @@ hf = pytest.importorskip("transformers")
 from tiny_models import assert_same, pair  # noqa: E402
 from transformers import masking_utils  # noqa: E402
 
+import sdpa_memeff.transformers  # noqa: E402, F401
 from sdpa_memeff._transformers.lazy_mask import LazyMask  # noqa: E402
 
 pytestmark = pytest.mark.one_family
