@@ -1,5 +1,5 @@
-# The static library sdpa_memeff_cuda: every CUDA kernel, for SDPA_MEMEFF_ARCHITECTURES (such as "80;90"). It includes
-# no torch header. It holds machine code only: the kernels' launch rules depend on the architecture compiled for.
+# The library sdpa_memeff_cuda: every CUDA kernel, for SDPA_MEMEFF_ARCHITECTURES (such as "80;90"). It includes no
+# torch header. It holds machine code only: the kernels' launch rules depend on the architecture compiled for.
 include(sources.cmake)
 find_package(CUDAToolkit REQUIRED)
 sdpa_memeff_cuda_sources(hopper portable common)
@@ -12,8 +12,8 @@ endforeach()
 # An object library of these sources, with `gencode` for the .cu files among them.
 function(sdpa_memeff_kernels name gencode)
   add_library(${name} OBJECT ${ARGN})
-  set_target_properties(${name} PROPERTIES
-    CUDA_ARCHITECTURES OFF POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF POSITION_INDEPENDENT_CODE ON
+    CXX_VISIBILITY_PRESET ${visibility} CUDA_VISIBILITY_PRESET ${visibility})
   target_compile_features(${name} PRIVATE cxx_std_20 cuda_std_20)
   target_include_directories(${name} PRIVATE ..)
   target_link_libraries(${name} PRIVATE CUDA::toolkit)
@@ -21,7 +21,15 @@ function(sdpa_memeff_kernels name gencode)
   target_sources(sdpa_memeff_cuda PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_library(sdpa_memeff_cuda STATIC)
+if(SDPA_MEMEFF_SHARED_KERNELS)
+  add_library(sdpa_memeff_cuda SHARED)
+  target_link_libraries(sdpa_memeff_cuda PRIVATE CUDA::cudart)
+  target_link_options(sdpa_memeff_cuda PRIVATE LINKER:--no-undefined)
+  set(visibility protected)  # Exported to the bindings, yet called directly and inlined within the library.
+else()
+  add_library(sdpa_memeff_cuda STATIC)
+  set(visibility hidden)
+endif()
 set_target_properties(sdpa_memeff_cuda PROPERTIES LINKER_LANGUAGE CXX)
 target_include_directories(sdpa_memeff_cuda INTERFACE ..)
 target_link_libraries(sdpa_memeff_cuda INTERFACE CUDA::cudart)

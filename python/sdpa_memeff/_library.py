@@ -13,6 +13,9 @@ import torch
 REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <path or URL of the sdpa_memeff source>"
 
 _FILE_NAME = "libsdpa_memeff.so"
+# A release wheel has these instead, in the folder `lib`: a binding for each torch, and the kernels that they link to.
+_BINDING_PREFIX = "libsdpa_memeff-"
+_KERNELS_FILE_NAME = "libsdpa_memeff_cuda.so"
 _BUILD_INFO_MARKER = b"sdpa_memeff build info:"
 
 
@@ -31,9 +34,21 @@ def path() -> Path:
     """The file that SDPA_MEMEFF_LIBRARY names, or else the package's own."""
     if named := os.environ.get("SDPA_MEMEFF_LIBRARY"):
         return Path(named).absolute()
-    # An editable install spreads the package over two folders.
-    candidates = [Path(folder, _FILE_NAME) for folder in sys.modules["sdpa_memeff"].__path__]
+    folders = [Path(folder) for folder in sys.modules["sdpa_memeff"].__path__]  # An editable install has two.
+    if bindings := [file for folder in folders for file in folder.glob(f"lib/{_BINDING_PREFIX}*.so")]:
+        return _binding_for_this_torch(bindings)
+    candidates = [folder / _FILE_NAME for folder in folders]
     return next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
+
+
+def _binding_for_this_torch(bindings: list[Path]) -> Path:
+    by_version = {file.stem.removeprefix(_BINDING_PREFIX): file for file in sorted(bindings)}
+    if binding := by_version.get(torch.__version__.partition("+")[0]):
+        return binding
+    raise LibraryError(
+        f"This wheel of sdpa_memeff serves torch {', '.join(by_version)}, but this is torch {torch.__version__}. "
+        f"Install one of those, or build for this one with: {REBUILD}"
+    )
 
 
 def build_info() -> BuildInfo:
@@ -57,18 +72,21 @@ def build_info() -> BuildInfo:
 def fingerprint() -> str:
     """Tells one build from another, by the library and by the Python that runs while a graph is traced."""
     digest = hashlib.sha256()
-    for source in (path(), *sorted(Path(__file__).parent.rglob("*.py"))):
+    for source in (path(), *path().parent.glob(_KERNELS_FILE_NAME), *sorted(Path(__file__).parent.rglob("*.py"))):
         with source.open("rb") as file:
             while chunk := file.read(1 << 20):
                 digest.update(chunk)
     return digest.hexdigest()[:16]
 
 
-def _fits_this_torch(build: BuildInfo) -> bool:
+def _misfit(build: BuildInfo) -> str | None:
     """A release's CPU and CUDA builds share their CPU libraries; the CUDA runtime changes with its major version."""
     if build.torch.partition("+")[0] != torch.__version__.partition("+")[0]:
-        return False
-    return build.cuda is None or build.cuda.partition(".")[0] == (torch.version.cuda or "").partition(".")[0]
+        return f"torch {build.torch}, but this is torch {torch.__version__}"
+    if build.cuda and (major := build.cuda.partition(".")[0]) != (torch.version.cuda or "").partition(".")[0]:
+        used = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+        return f"CUDA {major}, but torch {torch.__version__} uses {used}"
+    return None
 
 
 @functools.cache
@@ -78,9 +96,8 @@ def load() -> str | None:
         build = build_info()
     except LibraryError as error:
         return str(error)
-    if not _fits_this_torch(build):
-        versions = f"torch {build.torch}, but this is torch {torch.__version__}"
-        return f"sdpa_memeff was built for {versions}. Rebuild it with: {REBUILD}"
+    if misfit := _misfit(build):
+        return f"sdpa_memeff was built for {misfit}. Rebuild it with: {REBUILD}"
     try:
         torch.ops.load_library(str(path()))
     except OSError as error:

@@ -113,6 +113,11 @@ def test_wheel_is_built_for_the_installed_torch_and_requires_it(machine, version
     assert machine.build_sees() == [version, None]
 
 
+def test_release_wheel_needs_no_torch_to_be_packed_and_requires_those_that_it_serves(machine):
+    machine.variables["SDPA_MEMEFF_RELEASE_REQUIRES"] = "torch>=2.11.0"
+    assert machine.wheel_requires() == ["torch>=2.11.0"]
+
+
 def test_torch_on_pythonpath_comes_first_although_pip_overwrites_the_variable(machine):
     add_torch(machine.site, "2.14.1")
     add_torch(machine.folder / "elsewhere", "2.12.0")

@@ -74,6 +74,8 @@ class Requirement:
         self.is_source = build_state == "sdist"
 
     def dynamic_metadata(self, settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, list[str]]:
+        if of_release := os.environ.get("SDPA_MEMEFF_RELEASE_REQUIRES"):  # From tools/release.py.
+            return {"dependencies": [of_release]}
         # Without the label after "+", which PyPI's torch has in __version__ but not in its metadata.
         return {"dependencies": [SUPPORTED if self.is_source else f"torch=={to_build_for().version.partition('+')[0]}"]}
 
