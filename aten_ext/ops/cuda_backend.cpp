@@ -33,8 +33,9 @@ Device read_device(c10::DeviceIndex index) {
           .shared_memory = read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-plan::Target target_for(const Device& device, DType dtype, bool deterministic = false) {
+plan::Target target_for(Device device, DType dtype, bool deterministic = false) {
   const at::Context& torch = at::globalContext();
+  device.multiprocessors -= std::clamp(torch._SMCarveout_EXPERIMENTAL().value_or(0), 0, device.multiprocessors - 1);
   // Unlike allowTF32CuBLAS(), this does not throw when a program has mixed PyTorch's two ways of setting it.
   const bool allow_tf32 =
       dtype == DType::f32 && !at::NoTF32Guard::should_disable_tf32() &&

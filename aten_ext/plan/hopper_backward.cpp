@@ -113,6 +113,7 @@ Schedule schedule_backward(const Problem& problem, const HopperBackward& plan, c
   Schedule schedule = make_schedule({.order = plan.order,
                                      .listing = plan.listing,
                                      .tiles = plan.dq == DqMode::block_sum ? 1 : items.key_tiles,
+                                     .visits = items.visits / plan.splits(),
                                      .slots = items.slots / problem.batch * plan.order.batch * plan.splits(),
                                      .resident_blocks = blocks,
                                      .together = plan.splits() * plan.slices,

@@ -126,6 +126,7 @@ Schedule schedule_forward(const Problem& problem, const HopperForward& plan, con
   return make_schedule({.order = plan.order,
                         .listing = plan.listing,
                         .tiles = ceil_div(problem.queries, variant.query_tile()),
+                        .visits = whole_pass ? ceil_div<int>(problem.keys, variant.key_tile) / plan.key_splits : 0,
                         .slots = shares * plan.order.batch * plan.order.heads,
                         .resident_blocks = target.device.multiprocessors * variant.blocks,
                         .together = shares * (plan.order.batch_inner ? 1 : problem.group() / plan.heads_per_item),

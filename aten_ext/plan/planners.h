@@ -103,7 +103,8 @@ SlotOrder order_slots(const Problem& problem, int heads, const Listing& listing)
 struct Workload {
   SlotOrder order;
   Listing listing;
-  int tiles;  // Of the longest sample.
+  int tiles;       // Of the longest sample.
+  int visits = 0;  // That an item makes at most.
   int64_t slots;
   int resident_blocks;   // That the GPU runs at once.
   int64_t together;      // Neighbouring slots of a sample that read the same data, and may wait for each other.

@@ -40,6 +40,7 @@ struct Route {
 // Whether we take the call even if flash or cuDNN would accept it.
 template <class Size>
 bool beats_flash_and_cudnn(const RouteFacts<Size>& call) {
+  if (call.compute_capability / 10 == 10) return false;  // There cuDNN has instructions that we lack.
   if (call.masked || call.fp32) return true;
   // The portable kernels are no match for flash attention on its own ground.
   if (call.compute_capability != 90) return false;

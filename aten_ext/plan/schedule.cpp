@@ -87,12 +87,14 @@ Schedule make_schedule(const Workload& work, const Tuning& tuning) {
   // Over many rounds, blocks with equal items drift apart, and neighbouring items no longer meet in the cache. They
   // share inputs, and with the heads inside the rows also sectors of memory, which are slow to write in parts.
   const int blocks = static_cast<int>(std::min<int64_t>(items, work.resident_blocks));
+  const bool is_long = 1. * items / blocks * work.visits >= tuning.contended_visits;
   return {.tiles = ranks,
           .slots = slots,
           .section = section,
           .last_section = at_the_end + (slots - at_the_end) % section,
           .blocks = blocks,
-          .dynamic = (work.uneven && items > blocks) || (work.drifts && items / blocks >= tuning.drift_rounds)};
+          .dynamic =
+              ((work.uneven || is_long) && items > blocks) || (work.drifts && items / blocks >= tuning.drift_rounds)};
 }
 
 }  // namespace sdpa_memeff::plan

@@ -89,6 +89,7 @@ struct Tuning {
   double last_section_mib = 24;
   double long_slot_tiles = 8;
   double drift_rounds = 8;  // From so many on, even equal items are taken from a counter.
+  double contended_visits = 32;  // Likewise from so many of a block, in case another stream holds a multiprocessor.
 
   // ---- Decoding over uneven keys, with splits for each sequence.
   double ragged_us = 25;  // From so long a block on, they repay the pass that lists them.

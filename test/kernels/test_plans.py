@@ -173,7 +173,7 @@ def test_hopper_backward_plans_cover_the_call_once(plan, call):
     if call.deterministic:
         assert backward.stagger == 0
         assert backward.dq not in ("reduce", "fused")
-        assert schedule.tiles == 1 or schedule.dynamic
+        assert backward.dq in ("direct", "block_sum") or schedule.dynamic
         assert backward.bias_grad != "reduced"
 
 
@@ -250,6 +250,14 @@ def test_ordinary_calls_fill_the_gpu_with_hopper_kernels(plan, dtype, head_dim):
     for kernel in (plans.hopper_forward, plans.hopper_backward):
         assert kernel.schedule.blocks >= 132
         assert not kernel.chunked
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_long_call_leaves_no_work_to_blocks_that_start_late(plan, dtype):
+    """As they do while another stream's kernel holds some multiprocessors."""
+    plans = plan(SimpleNamespace(dtype=dtype, h=8, q=4096, d=128))
+    assert plans.hopper_forward.schedule.dynamic
+    assert plans.hopper_backward.schedule.dynamic
 
 
 @pytest.mark.parametrize(("heads", "queries", "keys"), [(40, 2048, 192), (21, 3072, 448)])

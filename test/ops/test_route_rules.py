@@ -29,7 +29,8 @@ def route(sm, queries=1024, keys=1024, dim=64, *, value_dim=None, fp32=False, ma
 @each_gpu
 @pytest.mark.parametrize("trains", [False, True])
 def test_masked_float32_and_otherwise_unfused_calls_are_ours(sm, trains):
-    assert route(sm, masked=True, trains=trains).ours
+    assert route(sm, masked=True, trains=trains).ours == (sm != 100)  # Which keeps what cuDNN accepts.
+    assert route(sm, masked=True, accepted=UNFUSED, trains=trains).ours
     assert route(sm, fp32=True, accepted=UNFUSED, trains=trains).ours
     assert route(sm, dim=512, accepted=UNFUSED, trains=trains).ours
     assert route(sm, dim=256, flash_enabled=False, trains=trains).ours

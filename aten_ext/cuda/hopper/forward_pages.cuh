@@ -48,15 +48,20 @@ class PagedTile {
     return args_.params.problem.pages.find(item_.batch, item_.sequence.key_start + first_key_ + row);
   }
 
-  // Eight lanes take a row.
+  // The lanes look up 32 rows at a time, and then eight of them take a row.
   SDPA_DEVICE void gather(Tile& to, const RowView& view, int first_channel, int channels) const {
+    const int lane = tile::lane_index();
+    Pages::Slot found{};
 #pragma unroll 1
-    for (int row = tile::lane_index() / 8; row < kRows; row += 4) {
+    for (int first = 0; first < kRows; first += 4) {
+      if (first % 32 == 0) found = used().contains(first_key_ + first + lane) ? find(first + lane) : Pages::Slot{};
+      const int row = first + lane / 8;
+      const Pages::Slot slot{__shfl_sync(tile::kAllLanes, found.page, row % 32),
+                             __shfl_sync(tile::kAllLanes, found.row, row % 32)};
       const bool in_use = used().contains(first_key_ + row);
-      const Pages::Slot slot = in_use ? find(row) : Pages::Slot{};
       const uint16_t* from = view.row<uint16_t>(slot.page, item_.key_head, slot.row) + first_channel;
 #pragma unroll 1
-      for (int column = tile::lane_index() % 8 * 8; column < Tile::kWidth; column += kBoxColumns) {
+      for (int column = lane % 8 * 8; column < Tile::kWidth; column += kBoxColumns) {
         tile::copy_from_slot(to.bytes + Tile::offset(row, column), from + column, slot,
                              in_use && first_channel + column < channels);
       }

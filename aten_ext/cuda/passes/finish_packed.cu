@@ -21,6 +21,8 @@ struct Team {
   int64_t rank;
   int64_t size;
 
+  SDPA_DEVICE static Team grid() { return {thread_in_grid(), int64_t{gridDim.x} * kThreads}; }
+
   SDPA_DEVICE void fill(const RowTensor& to, DType dtype, Range rows, uint32_t word) const {
     if (!to.view || rows.is_empty()) return;
     const int bytes = size_of(dtype), chunks = to.channels * bytes / sizeof(uint4);
@@ -35,7 +37,7 @@ struct Team {
   }
 
   SDPA_DEVICE void fill(float* to, Range places, float value) const {
-#pragma unroll 1
+#pragma unroll 4
     for (int64_t place = places.begin + rank; place < places.end; place += size) to[place] = value;
   }
 
@@ -49,7 +51,7 @@ struct Team {
 // Before the first sequence and after the last.
 SDPA_DEVICE void clear_spare_rows(const FinishArgs& args) {
   const Varlen& varlen = args.problem.varlen;
-  const Team grid{thread_in_grid(), int64_t{gridDim.x} * kThreads};
+  const Team grid = Team::grid();
   const auto used = [&](const int32_t* starts, int rows) {
     return Range{clamp(starts[0], 0, rows), clamp(starts[args.problem.batch], 0, rows)};
   };
@@ -79,41 +81,61 @@ SDPA_DEVICE bool has_more_keys_than_rows(const Problem& problem) {
   return keys > problem.varlen.key_rows;
 }
 
-// A warp takes a sequence, and usually has nothing to do.
-SDPA_DEVICE void finish_sequence(const FinishArgs& args, int batch) {
+// Whether the offsets make no sense as a whole. Each block finds out for itself.
+SDPA_DEVICE bool is_broken(const FinishArgs& args) {
+  bool broken = args.needs_own_keys && has_more_keys_than_rows(args.problem);
+  for (int batch = threadIdx.x; batch < args.problem.batch; batch += kThreads) {
+    broken |= ends_before_its_start(args.problem.varlen, batch);
+  }
+  return __syncthreads_or(broken);
+}
+
+SDPA_DEVICE void spoil_everything(const FinishArgs& args) {
+  const Problem& problem = args.problem;
+  const Team grid = Team::grid();
+  grid.fill(args, {0, problem.varlen.query_rows}, {0, problem.varlen.key_rows}, kNaN);
+  const int64_t rows = args.logsumexp ? int64_t{problem.heads} * (args.logsumexp.is_packed() ? 1 : problem.batch) : 0;
+#pragma unroll 1
+  for (int64_t place = grid.rank; place < rows * args.logsumexp.length; place += grid.size)
+    args.logsumexp.data[place] = NAN;
+}
+
+// A warp takes some heads of a sequence. Unless their logsumexp has padding, it usually has nothing to do.
+SDPA_DEVICE void finish_sequence(const FinishArgs& args, int batch, Range heads) {
   const Problem& problem = args.problem;
   const Varlen& varlen = problem.varlen;
   const Team warp{tile::lane_index(), 32};
-  const bool is_broken =
-      ends_before_its_start(varlen, batch) || (batch == 0 && args.needs_own_keys && has_more_keys_than_rows(problem));
   const Sequence whole =
       find_sequence(varlen, problem.band, varlen.query_rows, problem.pages ? problem.keys : varlen.key_rows, batch);
-  const bool is_wrong = is_broken || whole.queries > problem.queries || whole.keys > problem.most_keys();
-  const Range queries =
-      is_broken ? Range{0, varlen.query_rows} : Range{whole.query_start, whole.query_start + whole.queries};
-  const Range keys = is_broken ? Range{0, varlen.key_rows} : Range{whole.key_start, whole.key_start + whole.keys};
-  if (is_wrong) warp.fill(args, queries, keys, kNaN);
+  const bool is_overlong = whole.queries > problem.queries || whole.keys > problem.most_keys();
+  const Range queries{whole.query_start, whole.query_start + whole.queries};
+  if (is_overlong && heads.begin == 0) warp.fill(args, queries, {whole.key_start, whole.key_start + whole.keys}, kNaN);
 
   const StatView& logsumexp = args.logsumexp;
-  if (!logsumexp || (logsumexp.is_packed() && !is_wrong)) return;
+  if (!logsumexp || (logsumexp.is_packed() && !is_overlong)) return;
   const int written = smaller(whole.queries, problem.queries);
 #pragma unroll 1
-  for (int head = 0; head < problem.heads; ++head) {
+  for (int head = heads.begin; head < heads.end; ++head) {
     float* row = logsumexp.row(batch, head, 0);
-    if (is_wrong) warp.fill(row, logsumexp.is_packed() ? queries : Range{0, written}, NAN);
+    if (is_overlong) warp.fill(row, logsumexp.is_packed() ? queries : Range{0, written}, NAN);
     if (!logsumexp.is_packed()) warp.fill(row, {written, logsumexp.length}, INFINITY);
   }
 }
 
 __global__ void __launch_bounds__(kThreads) finish_packed_kernel(const __grid_constant__ FinishArgs args) {
   begin_pass();
+  if (is_broken(args)) return spoil_everything(args);
   clear_spare_rows(args);
-  if (warp_in_grid() < args.problem.batch) finish_sequence(args, static_cast<int>(warp_in_grid()));
+  const int heads = args.problem.heads, shares = args.logsumexp && !args.logsumexp.is_packed() ? heads : 1;
+  for (int64_t job = warp_in_grid(); job < int64_t{args.problem.batch} * shares; job += gridDim.x * kWarps) {
+    Digits digits = digits_of(job);
+    const int head = digits.take(shares);
+    finish_sequence(args, static_cast<int>(digits.rest), {head, head + heads / shares});
+  }
 }
 
 void finish(const FinishArgs& args, const cuda::Context& context) {
-  const int warps = larger(args.problem.batch, 2 * kWarps * context.device.multiprocessors);
-  cuda::launch_early<finish_packed_kernel>(for_warps(warps), args, context);
+  cuda::launch_early<finish_packed_kernel>({2 * context.device.multiprocessors, kThreads}, args, context);
 }
 
 }  // namespace
