@@ -1,5 +1,7 @@
 """The scripts in tools/, at sizes that take moments."""
 
+import os
+
 import pytest
 import torch
 
@@ -42,3 +44,12 @@ def test_a_timed_step_runs_at_a_tiny_size(name):
     assert row["stock"]["taken"] == 0 < row["registered"]["taken"]
     assert row["registered"].get("same_tokens", "3 of 3") == "3 of 3"
     assert "failed" not in models.markdown({name: row})
+
+
+def test_the_sweep_outlives_a_process_that_dies(monkeypatch):
+    pytest.importorskip("transformers")
+    from sweep import checks, processes
+
+    monkeypatch.setattr(processes, "judge", lambda name: os._exit(3) if name == "b" else checks.Verdict(name))
+    faults = {verdict.model_type: verdict.faults for verdict in processes.judge_all(["a", "b", "c"], workers=2)}
+    assert faults == {"a": {}, "b": {"sweep": "its process ended with code 3"}, "c": {}}

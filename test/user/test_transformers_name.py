@@ -38,6 +38,8 @@ TEXT = ["forward", "gradients", "padding", "generation", "static cache"]
         ("qwen2_5_vl", [*TEXT, "images"]),
         ("modernbert", TEXT[:3]),
         ("splinter", TEXT[:3]),  # An encoder that does not say that it is one.
+        ("bamba", TEXT),  # Attention among recurrent layers.
+        ("wav2vec2-bert", TEXT[:3]),
     ],
 )
 def test_a_sample_of_the_sweep_equals_eager(model_type, expected):
@@ -54,6 +56,13 @@ def test_the_sweep_notices_a_dropped_argument(monkeypatch, model_type, argument)
     dropping = lambda *args, **kwargs: forward(*args, **kwargs | {argument: None})  # noqa: E731
     monkeypatch.setitem(hf.AttentionInterface._global_mapping, "sdpa_memeff", dropping)
     assert any("differs" in fault for fault in checks.judge(model_type).faults.values())
+
+
+@pytest.mark.filterwarnings("ignore:.*attention code of its own")
+@pytest.mark.parametrize(("model_type", "route"), [("sam2_video", "untested"), ("lxmert", "never")])
+def test_a_model_that_the_sweep_cannot_run_is_at_least_loaded(model_type, route):
+    verdict = checks.judge(model_type)
+    assert (verdict.route, verdict.passed, verdict.faults) == (route, ["load"], {})
 
 
 def test_a_vision_tower_makes_one_call_for_all_its_windows(device):

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,12 +18,11 @@ import sdpa_memeff
 import sdpa_memeff.transformers
 from sdpa_memeff._diagnostics.explain import DIRECT
 from sweep import tiny
+from sweep.inputs import LENGTH, Inputs, inputs_for, tokens
 
 NAME = "sdpa_memeff"
 TOLERANCE = 2e-4  # Of a result's largest element, in fp32.
-LENGTH = 28
 DOCUMENTS = (16, 11, 1)  # In whole chunks, which transformers 5.17 counts from the start of a sample.
-Inputs = dict[str, Any]
 Results = dict[str, Tensor]
 Check = Callable[[Any], Results]
 
@@ -50,7 +51,7 @@ def judge(model_type: str) -> Verdict:
         except Exception as error:
             verdict.left_out["narrow model" if narrow else "wide model"] = _describe(error)
     else:
-        return verdict
+        return _judge_unfed(verdict)
     try:
         ours = kind._from_config(copy.deepcopy(config), attn_implementation=NAME).float().eval()
         ours.load_state_dict(eager.state_dict())
@@ -64,6 +65,23 @@ def judge(model_type: str) -> Verdict:
     if verdict.passed or verdict.faults:
         reasons = {call.reason for call in recording.calls}
         verdict.route = "name" if DIRECT in reasons else "enable" if reasons else "never"
+    return verdict
+
+
+def _judge_unfed(verdict: Verdict) -> Verdict:
+    """A model that cannot be run must still load, and its source may show that the name is nothing to it."""
+    with contextlib.suppress(Exception):
+        source = inspect.getsource(sys.modules[tiny.kind_of(verdict.model_type).__module__])
+        if not re.search(r"ALL_ATTENTION_FUNCTIONS|from_config\(|load_backbone|\btimm\b", source):
+            verdict.route = "enable" if "scaled_dot_product_attention" in source else "never"
+
+    def load(name: str) -> Results:
+        kind = tiny.kind_of(verdict.model_type)
+        with torch.device("meta"):
+            model = kind._from_config(tiny.default_config(verdict.model_type), attn_implementation=name)
+        return {"parameters": torch.tensor(model.num_parameters())}
+
+    _compare(verdict, "load", lambda: load("eager"), lambda: load(NAME))
     return verdict
 
 
@@ -111,49 +129,16 @@ def _checks(model: Any) -> dict[str, tuple[Check, Check]]:
     references: dict[str, Check] = {}
     if "input_ids" in accepted and "attention_mask" in accepted:
         checks["padding"] = _padded
+    elif "attention_mask" in accepted and {"input_values", "input_features"} & accepted.keys():
+        checks["padding"] = _padded_audio
     if "input_ids" in accepted and model.can_generate():
         checks["generation"] = lambda model: _generate(model, None)
         checks["static cache"] = lambda model: _generate(model, "static")
-        if "position_ids" in accepted and not model.config.is_encoder_decoder and _packs(model):
+        if "position_ids" in accepted and "decoder_input_ids" not in accepted and _packs(model):
             checks["packing"], references["packing"] = _packed, _one_by_one
     if any(_towers(model)):
         checks["images"] = lambda model: _forward(next(_towers(model)))
     return {name: (references.get(name, check), check) for name, check in checks.items()}
-
-
-def _tokens(batch: int, length: int = LENGTH) -> Tensor:
-    return torch.randint(5, 30, (batch, length))
-
-
-def _inputs(model: Any, batch: int = 2) -> Inputs:
-    accepted, config = inspect.signature(model.forward).parameters, model.config
-    if "grid_thw" in accepted:
-        grid = torch.tensor([[1, 12, 10], [1, 4, 6]])
-        channels = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
-        return {next(iter(accepted)): torch.randn(int(grid.prod(1).sum()), channels), "grid_thw": grid}
-    inputs: Inputs = {"input_ids": _tokens(batch)} if "input_ids" in accepted else {}
-    if pixels := accepted.get("pixel_values"):
-        if not inputs or pixels.default is pixels.empty or hasattr(model, "get_text_features"):
-            inputs["pixel_values"] = _pixels(getattr(config, "vision_config", config), batch)
-    elif not inputs and "input_values" in accepted:
-        inputs["input_values"] = torch.randn(batch, 4000)
-    elif not inputs and "input_features" in accepted:
-        config = getattr(config, "encoder_config", config)
-        bins = getattr(config, "num_mel_bins", None) or getattr(config, "input_feat_per_channel", 80)
-        is_whisper = hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins")
-        inputs["input_features"] = torch.randn(
-            batch, *((bins, 2 * config.max_source_positions) if is_whisper else (96, bins))
-        )
-    if "decoder_input_ids" in accepted:
-        inputs["decoder_input_ids"] = _tokens(batch, 11)
-    return inputs
-
-
-def _pixels(config: Any, batch: int) -> Tensor:
-    size = getattr(config, "image_size", None) or 64
-    frames = [config.num_frames] if hasattr(config, "num_frames") else []
-    shape = (size, size) if isinstance(size, int) else size
-    return torch.randn(batch, *frames, getattr(config, "num_channels", 3), *shape)
 
 
 def _first(outputs: Any) -> Tensor:
@@ -165,7 +150,7 @@ def _first(outputs: Any) -> Tensor:
 
 
 def _forward(model: Any) -> Results:
-    return {"out": _first(model(**_inputs(model)))}
+    return {"out": _first(model(**inputs_for(model)))}
 
 
 def _gradients(model: Any) -> Results:
@@ -181,8 +166,20 @@ def _gradients(model: Any) -> Results:
 def _padded(model: Any) -> Results:
     """On the right. What a model makes of the padding itself is left open."""
     real = torch.arange(LENGTH) < torch.tensor([[LENGTH], [17], [3]])
-    out = _first(model(**_inputs(model, 3), attention_mask=real.long()))
+    inputs = inputs_for(model, 3) | {"attention_mask": real.long()}
+    if hasattr(model.config, "canvas_length"):  # DiffusionGemma's decoder has one mask for the prompt and itself.
+        inputs["decoder_attention_mask"] = torch.cat([real, inputs["decoder_input_ids"] >= 0], 1)
+    out = _first(model(**inputs))
     return {"out": out[real] if out.shape[:2] == real.shape else out}
+
+
+def _padded_audio(model: Any) -> Results:
+    """The output has fewer frames than the input, so only its first half is known to be real."""
+    inputs = inputs_for(model)
+    frames = max(next(iter(inputs.values())).shape)
+    real = torch.arange(frames) < torch.tensor([[frames], [frames * 3 // 4]])
+    out = _first(model(**inputs, attention_mask=real.long()))
+    return {"out": out[:, : out.size(1) // 2]}
 
 
 def _generate(model: Any, cache: str | None) -> Results:
@@ -194,7 +191,7 @@ def _generate(model: Any, cache: str | None) -> Results:
     real = (torch.arange(LENGTH) >= torch.tensor([[0], [13]])).long()
     runs = {"padded": real, "alone": real[:1, :7]}
     outputs = {
-        name: model.generate(input_ids=_tokens(*mask.shape), attention_mask=mask, cache_implementation=cache, **options)
+        name: model.generate(input_ids=tokens(*mask.shape), attention_mask=mask, cache_implementation=cache, **options)
         for name, mask in runs.items()
     }
     return {name: torch.stack(output.logits) for name, output in outputs.items()}
@@ -211,7 +208,7 @@ def _packs(model: Any) -> bool:
 
 def _packed(model: Any) -> Results:
     """By position ids with the model's default cache and without one, and by offsets too."""
-    inputs = {"input_ids": _tokens(1), "position_ids": torch.cat([torch.arange(n) for n in DOCUMENTS])[None]}
+    inputs = {"input_ids": tokens(1), "position_ids": torch.cat([torch.arange(n) for n in DOCUMENTS])[None]}
     if hasattr(model.base_model, "get_rope_index"):  # Qwen2-VL's form: those of the text, then three for the rotation.
         inputs["position_ids"] = inputs["position_ids"].expand(4, 1, -1)
     offsets = torch.tensor([0, *DOCUMENTS], dtype=torch.int32).cumsum(0, dtype=torch.int32)
@@ -222,8 +219,8 @@ def _packed(model: Any) -> Results:
 
 def _one_by_one(model: Any) -> Results:
     outs = [
-        _first(model(input_ids=tokens, position_ids=torch.arange(tokens.size(1))[None]))
-        for tokens in _tokens(1).split(DOCUMENTS, 1)
+        _first(model(input_ids=document, position_ids=torch.arange(document.size(1))[None]))
+        for document in tokens(1).split(DOCUMENTS, 1)
     ]
     return dict.fromkeys(("cache", "no cache", "offsets"), torch.cat(outs, 1))
 

@@ -10,8 +10,10 @@ import transformers as hf
 from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
 from transformers.models.auto import modeling_auto
 
+from sweep import quirks
+
 VOCABULARY = 1100
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS = 50_000_000
 HEADS = [
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -40,7 +42,7 @@ SIZES = {
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"(\w+_)?head_(dim|size)|d_kv|kv_channels|query_pre_attn_scalar|\w+_lora_rank": 16,
     r"(\w+_)?(hidden_size|embed_dim|embedding_size|embedding_dim|d_model|hidden_dim)|n_embd|dim|lru_width": 64,
-    r"(\w+_)?projection_dim|word_embed_proj_dim|hidden_size_per_layer_input": 64,
+    r"(\w+_)?projection_dim|word_embed_proj_dim|vit_dim|hidden_size_per_layer_input": 64,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|d_ff|n_inner|mlp_dim": 32,
     r"attn_logit_softcapping": 1.5,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
@@ -53,12 +55,19 @@ def model_types() -> list[str]:
     return sorted({name for head in HEADS for name in head})
 
 
+def kind_of(model_type: str) -> Any:
+    name = next(head[model_type] for head in HEADS if model_type in head)
+    return getattr(hf, name if isinstance(name, str) else name[0])
+
+
+def default_config(model_type: str) -> Any:
+    default, config_class = hf.AutoConfig.for_model(model_type), kind_of(model_type).config_class
+    return default if isinstance(default, config_class) else config_class()
+
+
 def build(model_type: str, narrow: bool = True) -> tuple[Any, Any]:
     """The model's class and a config. Some configs tie their widths together, so that only the depth can shrink."""
-    name = next(head[model_type] for head in HEADS if model_type in head)
-    kind = getattr(hf, name if isinstance(name, str) else name[0])
-    default = hf.AutoConfig.for_model(model_type)
-    config = shrink(default if isinstance(default, kind.config_class) else kind.config_class(), narrow=narrow)
+    kind, config = kind_of(model_type), shrink(default_config(model_type), narrow=narrow)
     with torch.device("meta"):
         size = kind._from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
     if size > MOST_PARAMETERS:
@@ -92,7 +101,9 @@ def shrink(default: Any, given: dict[str, Any] | None = None, narrow: bool = Tru
             changed[name] = 2
         elif isinstance(value, (list, tuple)) and len(value) == fields.get("num_hidden_layers"):
             changed[name] = [value[layer] for layer in layers]
-    return type(default)(**(changed | (_tied(default, fields, changed) if narrow else {})))
+    if narrow:
+        changed |= _tied(default, fields, changed) | copy.deepcopy(quirks.FIELDS.get(default.model_type, {}))
+    return type(default)(**changed)
 
 
 def _layers_of_each_kind(fields: dict[str, Any]) -> list[int]:
