@@ -15,6 +15,7 @@ from support import our_kernels
 
 hf = pytest.importorskip("transformers")
 from tiny_models import assert_same, pair  # noqa: E402
+from transformers.generation.continuous_batching import initialization  # noqa: E402
 from transformers.generation.continuous_batching.model_runner import ModelRunner  # noqa: E402
 
 import sdpa_memeff.transformers  # noqa: E402
@@ -110,6 +111,14 @@ def test_generate_batch_writes_what_generate_does(device, monkeypatch, model_typ
     assert ours.config._attn_implementation == "sdpa_memeff"
     if model_type == "llama" and not padded:  # Without windows, decoding reads the pages in place.
         assert any("x4x16x16" in call.description and "mask" not in call.description for call in recording.calls)
+
+
+def test_continuous_batching_takes_cuda_graphs_only_for_a_model_on_a_gpu(device, monkeypatch):
+    ours, _ = pair("llama", device)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # What transformers 5.17 asks, and then 5.27.
+    monkeypatch.setattr(initialization, "get_accelerator_graph_name", lambda: "cuda", raising=False)
+    manager = ours.init_continuous_batching(hf.GenerationConfig(eos_token_id=-1), hf.ContinuousBatchingConfig())
+    assert manager.continuous_batching_config.cuda_graph_booleans == (device == "cuda",) * 2
 
 
 def test_in_continuous_batching_a_window_ends_at_each_sequence_s_own_last_key(device):

@@ -1,6 +1,7 @@
 """Continuous batching, as in `generate_batch`, which then treats us as it does flash attention: no masks, CUDA graphs,
 and a block table for the steps that only decode."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers.generation.continuous_batching import cache as cache_module
 from transformers.generation.continuous_batching import continuous_api, initialization, input_outputs
 
+from sdpa_memeff import _devices
 from sdpa_memeff._attention import attend
 from sdpa_memeff._structure import Blocks, Structure
 from sdpa_memeff._transformers import is_ours, wrap
@@ -99,6 +101,24 @@ def _keep_our_name(original: Callable[..., None], manager: Any, model: Any, *arg
         original(manager, model, *args, **kwargs)
 
 
+def _graph_only_our_gpu_kernels(
+    original: Callable[..., None],
+    manager: Any,
+    model: Any,
+    generation_config: Any,
+    continuous_batching_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Without masks, transformers chooses CUDA graphs on any machine that has a GPU, wherever the model is."""
+    batching = continuous_batching_config
+    is_open = is_ours(model.config.get_text_config()) and batching.use_cuda_graph is None
+    if is_open and not (model.device.type == "cuda" and _devices.has_kernels(model.device)):
+        batching = copy.copy(batching)
+        batching.use_cuda_graph = False
+    original(manager, model, generation_config, batching, *args, **kwargs)
+
+
 def _keep_the_block_table(original: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
     """The cache does without it by itself if a layer cannot use it."""
     if not is_ours(config):
@@ -121,6 +141,7 @@ def _with_a_finished_mask(original: Callable[..., Any], batch: Any, *args: Any, 
 def install() -> None:
     for owner, name, wrapper in (
         (continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_our_name),
+        (continuous_api.ContinuousBatchingManager, "__init__", _graph_only_our_gpu_kernels),
         (initialization, "ensure_block_table_is_available", _keep_the_block_table),
         (initialization, "ensure_decode_fast_path_is_available", _keep_the_block_table),  # Its older name.
         (initialization, "is_flash_attention_requested", _needs_no_mask),
