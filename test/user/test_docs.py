@@ -22,6 +22,7 @@ def test_examples_run_in_order(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module)  # The compiler imports a function's module.
     if "import transformers" in text:
         pytest.importorskip("transformers")
+        pytest.importorskip("psutil")  # By which transformers 5.17 sizes its paged cache on a CPU.
     try:
         for example in EXAMPLE.finditer(text):
             lines_before = "\n" * text.count("\n", 0, example.start(1))  # So that a traceback points into the page.
