@@ -8,8 +8,9 @@ namespace sdpa_memeff::plan {
 namespace {
 
 // In the order of their enums.
-constexpr const char* kKernels[] = {"decode",          "hopper_forward", "portable_forward", "short_backward",
-                                    "hopper_backward", "portable_dq",    "portable_dkv",     "portable_dbias"};
+constexpr const char* kKernels[] = {"decode",         "hopper_forward",  "portable_forward",
+                                    "short_backward", "hopper_backward", "portable_backward",
+                                    "portable_dq",    "portable_dkv",    "portable_dbias"};
 constexpr const char* kArithmetics[] = {"native", "tf32", "tf32x3", "bf16x2", "bf16x3", "fp16x2_if_accurate"};
 constexpr const char* kEpilogues[] = {"direct", "staged", "split_k", "lse_low"};
 constexpr const char* kDqModes[] = {"none",           "direct", "block_sum",    "reduce",
@@ -120,7 +121,7 @@ std::string json(const ShortBackward& plan) {
 
 template <class Pass>
 std::string json(Kernel kernel, const PortableKernel& plan, const Pass& pass) {
-  const bool transposed = kernel == Kernel::portable_dkv;
+  const bool transposed = kernel == Kernel::portable_backward || kernel == Kernel::portable_dkv;
   return object({{"kernel", kernel, kKernels},
                  {"variant", plan.index},
                  {"query_tile", transposed ? plan.variant.columns : plan.variant.rows},
@@ -145,6 +146,7 @@ std::string json(const BackwardPlan& plan) {
   if (plan.hopper) add(json(*plan.hopper));
   if (const auto& portable = plan.portable) {
     if (portable->refine_lse) add(json(Kernel::portable_forward, *portable->refine_lse, *portable));
+    if (portable->fused) add(json(Kernel::portable_backward, *portable->fused, *portable));
     if (portable->dq) add(json(Kernel::portable_dq, *portable->dq, *portable));
     if (portable->dkv) add(json(Kernel::portable_dkv, *portable->dkv, *portable));
     if (const auto& dbias = portable->dbias) {

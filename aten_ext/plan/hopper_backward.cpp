@@ -13,23 +13,6 @@ double backward_cost(const Problem& problem, const BackwardVariant& variant, con
          round_up(problem.keys, variant.key_tile) * (3 * variant.head_dim + 2 * variant.value_dim + softmax);
 }
 
-BiasGradMode choose_bias_grad(const BackwardParams& params, bool deterministic) {
-  const Problem& problem = params.problem;
-  const ScoreView& grad = params.grad_bias;
-  if (!grad) return BiasGradMode::none;
-  // Under a cap the kernel never holds the bias's gradient, only that of the products.
-  if ((!grad.query_stride && problem.queries > 1) || (!grad.key_stride && problem.keys > 1) ||
-      !problem.score.is_linear()) {
-    return BiasGradMode::delegated;
-  }
-  if ((!grad.batch_stride && problem.batch > 1) || (!grad.head_stride && problem.heads > 1)) {
-    return deterministic ? BiasGradMode::delegated : BiasGradMode::reduced;
-  }
-  // In 16 bits, TMA stores the very tile that is multiplied by K.
-  const bool can_store = grad.dtype == DType::f32 || grad.has_aligned_rows();
-  return can_store ? BiasGradMode::stored : BiasGradMode::delegated;
-}
-
 // The work before it is split: an item is a tile of keys, which visits the tiles of queries of all its heads.
 struct Items {
   int64_t slots;

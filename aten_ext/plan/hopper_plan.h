@@ -43,13 +43,6 @@ SDPA_HOST_DEVICE constexpr bool is_ordered(DqMode mode) {
   return mode == DqMode::reduce_ordered || mode == DqMode::fused_ordered;
 }
 
-enum class BiasGradMode {
-  none,
-  stored,     // Every score has its own element.
-  reduced,    // Samples or heads share elements, so blocks add to an fp32 sum.
-  delegated,  // To the portable family's kernel for it, which sums over anything, and in a fixed order.
-};
-
 struct HopperBackward {
   int variant;  // In kBackwardVariants.
   Arithmetic arithmetic;

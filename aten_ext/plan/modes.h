@@ -24,6 +24,14 @@ enum class Epilogue {
   lse_low,  // For a backward pass: writes only the low part of each large logsumexp.
 };
 
+// How a backward kernel that holds dS hands it over as the bias's gradient.
+enum class BiasGradMode {
+  none,
+  stored,     // Every score has its own element.
+  reduced,    // Samples or heads share elements, so blocks add to an fp32 sum.
+  delegated,  // To the portable family's kernel for it, which sums over anything, and in a fixed order.
+};
+
 // The pass that finds tiles of a bias that hide their keys or add nothing.
 struct BiasSummary {
   bool wanted = false;

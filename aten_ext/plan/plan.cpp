@@ -77,6 +77,23 @@ bool suits_short_backward(const Problem& problem, const ShortBackward& plan, con
 
 }  // namespace
 
+BiasGradMode choose_bias_grad(const BackwardParams& params, bool deterministic) {
+  const Problem& problem = params.problem;
+  const ScoreView& grad = params.grad_bias;
+  if (!grad) return BiasGradMode::none;
+  // Under a cap the kernel never holds the bias's gradient, only that of the products.
+  if ((!grad.query_stride && problem.queries > 1) || (!grad.key_stride && problem.keys > 1) ||
+      !problem.score.is_linear()) {
+    return BiasGradMode::delegated;
+  }
+  if ((!grad.batch_stride && problem.batch > 1) || (!grad.head_stride && problem.heads > 1)) {
+    return deterministic ? BiasGradMode::delegated : BiasGradMode::reduced;
+  }
+  // In 16 bits, what is stored is the very tile that is multiplied by K.
+  const bool can_store = grad.dtype == DType::f32 || grad.has_aligned_rows();
+  return can_store ? BiasGradMode::stored : BiasGradMode::delegated;
+}
+
 ForwardPlan plan_forward(const Problem& problem, bool trains, const Target& given) {
   const Target target = with_precision_for(problem, given);
   if (tries(Kernel::decode, suits_decode(problem, trains, target), target)) {

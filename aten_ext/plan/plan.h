@@ -21,6 +21,7 @@ enum class Kernel {
   portable_forward,
   short_backward,
   hopper_backward,
+  portable_backward,
   portable_dq,
   portable_dkv,
   portable_dbias
@@ -57,6 +58,10 @@ struct PortableBackward {
   BiasSummary bias_summary;
   float large_logsumexp;                     // Rows past this get their low part,
   std::optional<PortableKernel> refine_lse;  // from the forward kernel.
+  // The fused kernel sums dK and dV, and whichever of the other gradients has no kernel of its own below.
+  std::optional<PortableKernel> fused;
+  BiasGradMode bias_grad;
+  bool skips_tiles;  // Some tiles of scores may never be visited.
   std::optional<PortableKernel> dq;
   std::optional<PortableKernel> dkv;
   std::optional<BiasGradientKernel> dbias;

@@ -37,6 +37,8 @@ std::optional<int> choose_variant(Kernel kernel, const Variant (&table)[kCount],
   return best;
 }
 
+BiasGradMode choose_bias_grad(const BackwardParams& params, bool deterministic);
+
 // ---- Ragged calls
 
 // A call of equal sequences that takes about as long.

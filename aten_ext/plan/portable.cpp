@@ -12,18 +12,24 @@ constexpr int kMostSplits = 128;
 
 // The first row that suits the call, or else the last that can run it. `rows` is the most that one block could use.
 template <Pass kPass>
-PortableKernel choose_kernel(Kernel kernel, const Problem& problem, int64_t rows, const Target& target) {
+std::optional<PortableKernel> find_kernel(Kernel kernel, const Problem& problem, int64_t rows, const Target& target) {
   const auto& table = variants_of<kPass>();
   const int width = larger(problem.head_dim, problem.value_dim);
   const auto index = choose_variant(kernel, table, problem, target, [&](int row) -> std::optional<double> {
     const PortableVariant& variant = table[row];
-    if (width > variant.width && !variant.chunked) return {};
+    if ((width > variant.width && !variant.chunked) || variant.memory > target.device.shared_memory) return {};
     const bool wide_enough = width <= variant.slice || variant.slice == kWidestSlice;
     const bool tall_enough = variant.rows > kShortRows || rows <= variant.rows;
     return wide_enough && tall_enough ? row : 2 * std::ssize(table) - row;
   });
-  if (!index) throw std::runtime_error("sdpa_memeff: no CUDA kernel has all the features that this call needs");
-  return {.index = *index, .variant = table[*index], .gqa = PackGqa::none(table[*index].rows)};
+  if (!index) return {};
+  return PortableKernel{.index = *index, .variant = table[*index], .gqa = PackGqa::none(table[*index].rows)};
+}
+
+template <Pass kPass>
+PortableKernel choose_kernel(Kernel kernel, const Problem& problem, int64_t rows, const Target& target) {
+  if (const auto found = find_kernel<kPass>(kernel, problem, rows, target)) return *found;
+  throw std::runtime_error("sdpa_memeff: no CUDA kernel has all the features that this call needs");
 }
 
 // As many as fit the GPU in one wave.
@@ -34,11 +40,28 @@ int count_splits(int64_t blocks, int64_t tiles, Pass pass, const PortableVariant
 }
 
 // Packed sequences get blocks only for the tiles that they have.
-void list_packed_tiles(const Problem& problem, Listing::Of of, PortableKernel& kernel) {
-  if (!problem.varlen) return;
-  kernel.grid.listing = list_tiles(problem, of, kernel.variant.rows);
-  kernel.grid.tiles = kernel.grid.listing.capacity;
-  kernel.grid.batch = 1;
+void order_blocks(const Problem& problem, Listing::Of of, PortableKernel& kernel, const Target& target) {
+  Grid& grid = kernel.grid;
+  const int tiles = grid.tiles;
+  if (problem.varlen) {
+    grid.listing = list_tiles(problem, of, kernel.variant.rows);
+    grid.tiles = grid.listing.capacity;
+    grid.batch = 1;
+  }
+  // What a block reads of each of its columns, and for a query its fp32 row of dQ.
+  const bool of_keys = of == Listing::Of::key_tiles;
+  const int64_t column_bytes = int64_t{problem.head_dim + problem.value_dim} * size_of(problem.dtype) +
+                               (of_keys ? int64_t{4} * problem.head_dim : 0);
+  grid.order = order_slots(problem, grid.heads, grid.listing);
+  grid.schedule = make_schedule({.order = grid.order,
+                                 .listing = grid.listing,
+                                 .tiles = tiles,
+                                 .slots = int64_t{grid.batch} * grid.heads,
+                                 .resident_blocks = target.device.multiprocessors * kernel.variant.blocks,
+                                 .together = grid.order.batch_inner ? 1 : grid.heads / problem.key_heads,
+                                 .shared_bytes = (of_keys ? problem.queries : problem.keys) * column_bytes,
+                                 .uneven = may_skip_tiles(problem)},
+                                *target.tuning);
 }
 
 // It reads the bias once more, which must be little beside the kernels' reads. A mask takes its place.
@@ -71,22 +94,35 @@ PortableKernel plan_query_gradient(const Problem& problem, const Target& target)
                .tiles = ceil_div(problem.queries, plan.variant.rows),
                .heads = problem.heads,
                .batch = problem.batch};
-  list_packed_tiles(problem, Listing::Of::query_tiles, plan);
+  order_blocks(problem, Listing::Of::query_tiles, plan, target);
   return plan;
 }
 
-PortableKernel plan_key_gradient(const Problem& problem, const Target& target) {
-  auto plan = choose_kernel<Pass::key_gradient>(Kernel::portable_dkv, problem, problem.keys, target);
+// For the two kernels whose rows are keys.
+PortableKernel divide_keys(const Problem& problem, Pass pass, PortableKernel plan, const Target& target) {
   plan.grid = {.slices = ceil_div(larger(problem.head_dim, problem.value_dim), plan.variant.slice),
                .tiles = ceil_div(problem.keys, plan.variant.rows),
                .heads = problem.key_heads,
                .batch = problem.batch};
   if (!problem.has_open_end()) {  // Partial sums have room for problem.keys alone.
     const int64_t query_tiles = int64_t{problem.group()} * ceil_div(problem.queries, plan.variant.columns);
-    plan.grid.splits = count_splits(plan.grid.blocks(), query_tiles, Pass::key_gradient, plan.variant, target);
+    plan.grid.splits = count_splits(plan.grid.blocks(), query_tiles, pass, plan.variant, target);
   }
-  list_packed_tiles(problem, Listing::Of::key_tiles, plan);
+  order_blocks(problem, Listing::Of::key_tiles, plan, target);
   return plan;
+}
+
+std::optional<PortableKernel> plan_fused(const Problem& problem, const Target& target) {
+  if (target.forced && target.forced->kernel == Kernel::portable_dkv) return {};
+  const auto kernel = find_kernel<Pass::backward>(Kernel::portable_backward, problem, problem.keys, target);
+  return kernel ? divide_keys(problem, Pass::backward, *kernel, target) : kernel;
+}
+
+// The fused kernel has dS in the inputs' dtype alone.
+BiasGradMode choose_fused_bias_grad(const BackwardParams& params, const Target& target) {
+  const BiasGradMode mode = choose_bias_grad(params, target.deterministic);
+  return mode == BiasGradMode::stored && params.grad_bias.dtype != params.problem.dtype ? BiasGradMode::delegated
+                                                                                        : mode;
 }
 
 BiasGradientKernel plan_bias_gradient(const Problem& problem, const ScoreView& gradient, const Target& target) {
@@ -115,7 +151,7 @@ PortableForward plan_portable_forward(const Problem& problem, const Target& targ
   if (!problem.batch_invariant) {
     kernel.grid.splits = count_splits(kernel.grid.blocks(), key_tiles, Pass::forward, kernel.variant, target);
   }
-  list_packed_tiles(problem, Listing::Of::query_tiles, kernel);
+  order_blocks(problem, Listing::Of::query_tiles, kernel, target);
   return {portable_arithmetic(problem, target), summary, kernel};
 }
 
@@ -124,13 +160,27 @@ PortableBackward plan_portable_backward(const BackwardParams& params, float larg
   PortableBackward plan{portable_arithmetic(problem, target),
                         plan_bias_summary(problem, target.tuning->backward_scores_per_row, *target.tuning),
                         large_logsumexp};
+  const bool sums_keys = params.grad_key || params.grad_value;
+  if (sums_keys) plan.fused = plan_fused(problem, target);
+  plan.bias_grad = plan.fused         ? choose_fused_bias_grad(params, target)
+                   : params.grad_bias ? BiasGradMode::delegated
+                                      : BiasGradMode::none;
+  // Skipped tiles of a stored bias gradient have to be cleared, which costs what skipping them saves.
+  plan.bias_summary.wanted &= plan.bias_grad != BiasGradMode::stored;
+  plan.skips_tiles = may_skip_tiles(problem) || plan.bias_summary.wanted;
   if (problem.bias) {
     plan.refine_lse = plan_unsplit_forward(problem, plan.bias_summary, target);
-    list_packed_tiles(problem, Listing::Of::query_tiles, *plan.refine_lse);
+    order_blocks(problem, Listing::Of::query_tiles, *plan.refine_lse, target);
   }
-  if (params.grad_query) plan.dq = plan_query_gradient(problem, target);
-  if (params.grad_key || params.grad_value) plan.dkv = plan_key_gradient(problem, target);
-  if (params.grad_bias) plan.dbias = plan_bias_gradient(problem, params.grad_bias, target);
+  // The fused kernel's blocks add to dQ in any order.
+  const bool dq_apart =
+      !plan.fused || target.deterministic || (target.forced && target.forced->kernel == Kernel::portable_dq);
+  if (params.grad_query && dq_apart) plan.dq = plan_query_gradient(problem, target);
+  if (sums_keys && !plan.fused) {
+    const auto kernel = choose_kernel<Pass::key_gradient>(Kernel::portable_dkv, problem, problem.keys, target);
+    plan.dkv = divide_keys(problem, Pass::key_gradient, kernel, target);
+  }
+  if (plan.bias_grad == BiasGradMode::delegated) plan.dbias = plan_bias_gradient(problem, params.grad_bias, target);
   return plan;
 }
 

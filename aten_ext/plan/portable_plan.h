@@ -3,12 +3,14 @@
 
 #include <bit>
 
+#include "core/schedule.h"
 #include "plan/modes.h"
 #include "plan/portable_variants.h"
 
 namespace sdpa_memeff::plan {
 
-// A block's number has these digits, the fastest first, so that blocks which read the same data run together.
+// A block's number has these digits, the fastest first, so that blocks which read the same data run together. In the
+// tiled kernels the last three make one, an item of the schedule.
 struct Grid {
   int slices = 1;  // Of the result's channels.
   int splits = 1;  // Blocks that take turns at the tiles of one walk, and whose sums are merged afterwards.
@@ -16,6 +18,8 @@ struct Grid {
   int heads = 1;
   int batch = 1;  // With a list of splits, its capacity, and then `splits` is 1.
   Listing listing;
+  SlotOrder order;
+  Schedule schedule;
 
   int64_t blocks() const { return int64_t{slices} * splits * tiles * heads * batch; }
 };

@@ -1,51 +1,64 @@
 // The portable kernels that are compiled. A 16-bit row serves fp16 and bf16.
 //
-// A block owns `rows` rows of the score matrix, 16 to a warp, and walks along them in tiles of `columns`. Rows are
-// queries, except in the kernel for dK and dV, whose rows are keys.
+// A block owns `rows` rows of the score matrix, and walks along them in tiles of `columns`. Rows are queries, except in
+// the two kernels that sum dK and dV, whose rows are keys.
 #pragma once
 
 #include "plan/features.h"
 
 namespace sdpa_memeff::plan {
 
-enum class Pass { forward, query_gradient, key_gradient, bias_gradient };
+enum class Pass { forward, backward, query_gradient, key_gradient, bias_gradient };
 
-// What sm86, sm89 and sm120 allow a block. Every variant fits.
-inline constexpr int kSharedMemoryLimit = 99 * 1024;
+// The shared memory that a block may have. A multiprocessor has 1 KiB more, and sets that much aside for each block.
+inline constexpr int kConsumerMemory = 99 * 1024;  // sm86, sm89 and sm120.
+inline constexpr int kA100Memory = 163 * 1024;     // sm90 and sm100 have more, and get the same variants.
 
 // Shared memory in which a block may keep its position.
 inline constexpr int kParkingBytes = 128;
+
+constexpr bool is_transposed(Pass pass) { return pass == Pass::backward || pass == Pass::key_gradient; }
 
 struct PortableVariant {
   Features features;
   int width;  // Channels in shared memory at a time. Unless `chunked`, the largest head dim.
   int rows;
   int columns;
+  // Of 16 rows, for each warp. With one, a warp loads its operands more slowly than the tensor cores multiply them.
+  int strips = 1;
   int blocks = 1;        // For one SM, as far as registers go.
+  int stages = 1;        // Of Q and dO, in Pass::backward.
   bool chunked = false;  // The block's own rows pass through shared memory for each tile, so any head dim will do.
   int slice = width;     // Channels of the result that one block accumulates.
+  int memory = kConsumerMemory;  // A GPU with less passes this row over.
+  bool whole = false;
+  bool dv_first = false;
 
-  constexpr int threads() const { return rows / 16 * 32; }
+  constexpr int threads() const { return rows / 16 / strips * 32; }
 
-  // Operands arrive in two buffers. Behind them lie the block's own rows, unless chunked, and three statistics a
-  // column.
+  // Operands arrive in two buffers a stage. Behind them lie the block's own rows, unless chunked; the tiles of dS and
+  // of a 16-bit bias, for Pass::backward; and three statistics a column.
   constexpr int buffer_bytes() const { return (chunked ? rows + columns : columns) * width * element_bytes(features); }
   constexpr int operand_bytes(Pass pass) const {
-    return 2 * buffer_bytes() + (chunked ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * element_bytes(features);
+    const int own_bytes = (chunked ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * element_bytes(features);
+    return 2 * stages * buffer_bytes() + own_bytes + (pass == Pass::backward ? 4 * rows * columns : 0);
   }
   constexpr int shared_bytes(Pass pass) const {
-    return operand_bytes(pass) + (pass == Pass::key_gradient ? 3 * columns * 4 : 0) + kParkingBytes;
+    return operand_bytes(pass) + (is_transposed(pass) ? stages * 3 * columns * 4 : 0) + kParkingBytes;
   }
 };
 
 // The plan takes the first row that is wide enough. Tall blocks halve the traffic from L2, so a short one is taken
 // only for a call that it covers, and must come first.
 
+// clang-format off
 inline constexpr PortableVariant kPortableForwardVariants[] = {
     {.features = kAnyHalf, .width = 64, .rows = 64, .columns = 64, .blocks = 4},
-    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64, .blocks = 2},
+    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 128, .strips = 2, .blocks = 2},
     {.features = kAnyHalf, .width = 128, .rows = 64, .columns = 64, .blocks = 3},
-    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .strips = 2, .blocks = 2, .memory = kA100Memory},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 32, .strips = 2, .blocks = 2},
+    {.features = kAnyHalf, .width = 256, .rows = 128, .columns = 64, .memory = kA100Memory},
     {.features = kAnyHalf, .width = 256, .rows = 128, .columns = 32},
     {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .chunked = true, .slice = 256},
     {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64},
@@ -53,6 +66,18 @@ inline constexpr PortableVariant kPortableForwardVariants[] = {
     {.features = kAnyFp32, .width = 128, .rows = 128, .columns = 32},
     {.features = kAnyFp32, .width = 64, .rows = 64, .columns = 32, .blocks = 2, .chunked = true, .slice = 256},
     {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64, .chunked = true, .slice = 256},
+};
+
+// The whole backward pass in one kernel. A call that no row suits gets the two after it.
+inline constexpr PortableVariant kPortableBackwardVariants[] = {
+    {.features = kAnyHalf, .width = 32, .rows = 128, .columns = 32, .strips = 2, .blocks = 2, .stages = 2},
+    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 32, .strips = 2, .blocks = 2, .stages = 2, .memory = kA100Memory},
+    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64, .stages = 2},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .stages = 2, .memory = kA100Memory},
+    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 32},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32, .stages = 2, .memory = kA100Memory},
+    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32},
+    {.features = kAnyFp32, .width = 128, .rows = 128, .columns = 16, .memory = kA100Memory},
 };
 
 inline constexpr PortableVariant kQueryGradientVariants[] = {
@@ -65,12 +90,10 @@ inline constexpr PortableVariant kQueryGradientVariants[] = {
 };
 
 inline constexpr PortableVariant kKeyGradientVariants[] = {
-    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64},
-    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64},
     {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .chunked = true, .slice = 128},
-    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64},
     {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32, .chunked = true, .slice = 128},
 };
+// clang-format on
 
 // Here every tile belongs to another head or sample, so nothing could stay in shared memory.
 inline constexpr PortableVariant kBiasGradientVariants[] = {
@@ -82,6 +105,8 @@ template <Pass kPass>
 constexpr const auto& variants_of() {
   if constexpr (kPass == Pass::forward) {
     return kPortableForwardVariants;
+  } else if constexpr (kPass == Pass::backward) {
+    return kPortableBackwardVariants;
   } else if constexpr (kPass == Pass::query_gradient) {
     return kQueryGradientVariants;
   } else if constexpr (kPass == Pass::key_gradient) {

@@ -102,8 +102,7 @@ passes::DqSetup allocate_sums(BackwardArgs& args, const cuda::Context& context) 
   const DqMode dq = args.plan.dq;
 
   args.grad_query_sum = passes::grad_query_accum(problem);
-  args.grad_bias_sum =
-      passes::GradAccum::shaped(passes::BiasMatrices(args.params).count(), ceil_div(problem.keys, 16), problem.queries);
+  args.grad_bias_sum = passes::grad_bias_accum(args.params);
   const int64_t semaphores = passes::count_stat_tiles(problem, variant.query_tile) * args.plan.slices;
 
   // One allocation holds all that starts at zero.

@@ -28,7 +28,15 @@ SDPA_DEVICE StripPart my_part(const GradAccum& sum) {
 
 SDPA_DEVICE tile::Accumulator<kColumns> load(const GradAccum& sum, const float* strip, const StripPart& part) {
   tile::Accumulator<kColumns> values;
-  const float* first = strip + part.first_column / 8 * GradAccum::kGroupFloats + 4 * tile::lane_index();
+  const float* first = strip + part.first_column / 8 * GradAccum::kGroupFloats;
+  if (sum.by_element) {
+#pragma unroll
+    for (int i = 0; i < values.kCount; ++i) {
+      values[i] = part.first_column / 8 + i / 4 < sum.groups ? __ldg(first + 32 * i + tile::lane_index()) : 0.f;
+    }
+    return values;
+  }
+  first += 4 * tile::lane_index();
 #pragma unroll
   for (int group = 0; group < kColumns / 8; ++group) {
     using Chunk = tile::Chunk<DType::f32>;

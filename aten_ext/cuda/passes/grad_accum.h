@@ -14,7 +14,8 @@ struct GradAccum {
   float* data = nullptr;
   int64_t matrices = 0;
   int strips = 0;
-  int groups = 0;  // Even.
+  int groups = 0;           // Even.
+  bool by_element = false;  // A group is [4 elements][lane] instead, for additions that are not vectors.
 
   static GradAccum shaped(int64_t matrices, int strips, int columns) {
     return {nullptr, matrices, strips, 2 * ceil_div(columns, 16)};
@@ -54,6 +55,10 @@ struct BiasMatrices {
     return (batch > 1 ? sample : 0) * heads + (heads > 1 ? head : 0);
   }
 };
+
+inline GradAccum grad_bias_accum(const BackwardParams& params) {
+  return GradAccum::shaped(BiasMatrices(params).count(), ceil_div(params.problem.keys, 16), params.problem.queries);
+}
 
 // From unscaled [query, channel] matrices.
 void store_grad_query(const GradAccum& sum, const BackwardParams& params, const cuda::Context& context);

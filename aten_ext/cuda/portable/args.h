@@ -1,6 +1,7 @@
 // What the host hands to each portable kernel.
 #pragma once
 
+#include "cuda/passes/grad_accum.h"
 #include "cuda/passes/merge.h"
 #include "cuda/passes/row_stats.h"
 #include "cuda/tile/summary.h"
@@ -18,12 +19,9 @@ struct Scoring {
   passes::WorkList work;  // If the kernel's grid has a listing.
   bool aligned_bias;      // The bias has the inputs' dtype and aligned rows.
   plan::Arithmetic arithmetic;
-
-  // That of `summary`, unless the ranges hide the tile.
-  SDPA_HOST_DEVICE tile::TileState state(int batch, int head, int query_tile, int key_tile) const {
-    const bool hidden = ranges.state(batch, query_tile, key_tile) == tile::TileState::empty;
-    return hidden ? tile::TileState::empty : summary.state(batch, head, query_tile, key_tile);
-  }
+  // Whether ScoreTile applies the scale itself. Otherwise that is left to the exponential, where it is free.
+  bool scales_early;
+  float late_scale;
 };
 
 struct ForwardArgs {
@@ -56,6 +54,13 @@ struct KeyGradientArgs {
   passes::PartialGrads partial;  // Takes the place of those two when the queries are split.
 };
 
+struct BackwardArgs : KeyGradientArgs {
+  passes::GradAccum grad_query_sum;  // Each of these three may be absent.
+  passes::GradAccum grad_bias_sum;
+  ScoreView grad_bias;  // Where every score has its own element.
+  passes::BiasMatrices bias_matrices;
+};
+
 struct BiasGradientArgs {
   Scoring scoring;
   plan::BiasGradientKernel plan;
@@ -79,6 +84,7 @@ void launch(const ShortBackwardArgs& args, const cuda::Context& context);
 
 // `variant` is a row of the pass's table.
 void launch(int variant, const ForwardArgs& args, int64_t blocks, const cuda::Context& context);
+void launch(int variant, const BackwardArgs& args, int64_t blocks, const cuda::Context& context);
 void launch(int variant, const QueryGradientArgs& args, int64_t blocks, const cuda::Context& context);
 void launch(int variant, const KeyGradientArgs& args, int64_t blocks, const cuda::Context& context);
 void launch(int variant, const BiasGradientArgs& args, int64_t blocks, const cuda::Context& context);

@@ -72,6 +72,7 @@ SDPA_DEVICE void store_sums(tile::Accumulator<C::kColumns>& sums, const BiasGrad
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     bias_gradient_kernel(const __grid_constant__ BiasGradientArgs args) {
+  static_assert(C::kStrips == 1);
   ptx::wait_for_previous_kernel();
   const Problem& problem = args.scoring.problem;
   passes::Digits digits{blockIdx.x};
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     const TilePosition at = owned.plus(index, args.plan.summed);
     const QueryBlock<C> block = block_at(at);
     const bool in_band = block.has(0) && block.key_tiles().begin <= at.key_tile && at.key_tile < block.key_tiles().end;
-    return in_band ? args.scoring.state(at.batch, at.head, at.query_tile, at.key_tile) : tile::TileState::empty;
+    return in_band ? block.look_at(args.scoring, at.key_tile) : Look{tile::TileState::empty};
   });
   Visit<int64_t> visit;
   TilePosition upcoming;
@@ -107,18 +108,18 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     const QueryBlock<C> block = block_at(upcoming);
     const int key_tile = upcoming.key_tile;
     const StripStats stats(args.stats, block);
-    ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
+    ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit);
 
     const auto queries = block.own_rows(problem.query, problem.head_dim);
     const auto keys = block.key_rows(problem.key, key_tile, problem.head_dim);
     auto grad_weights = pipeline.template contract<kGradValue>(
         block.own_rows(args.grad_out, problem.value_dim), block.key_rows(problem.value, key_tile, problem.value_dim),
-        [&] { pipeline.template fetch_contract<kQueryKey>(queries, keys); });
-    auto scores = pipeline.template contract<kQueryKey>(queries, keys, fetch_upcoming);
+        [&] { pipeline.template fetch_contract<kQueryKey>(queries, keys); })[0];
+    auto scores = pipeline.template contract<kQueryKey>(queries, keys, fetch_upcoming)[0];
 
-    score_tile.finish(scores, block.strip());
+    score_tile.finish(scores, args.scoring, block.strip());
     block.drop(grad_weights, problem, key_tile);
-    stats.differentiate(scores, grad_weights, late_scale<C>(problem), keep_scale);
+    stats.differentiate(scores, grad_weights, args.scoring.late_scale, keep_scale);
     sums.add(scores);
   }
   store_sums<C>(sums, args, owned, split);

@@ -17,9 +17,11 @@ struct Config {
   static constexpr int kWidth = kVariant.width;
   static constexpr int kRows = kVariant.rows;
   static constexpr int kColumns = kVariant.columns;
+  static constexpr int kStrips = kVariant.strips;
+  static constexpr int kStages = kVariant.stages;
   static constexpr int kSlice = kVariant.slice;
   static constexpr bool kChunked = kVariant.chunked;
-  static constexpr bool kTransposed = kPass == Pass::key_gradient;
+  static constexpr bool kTransposed = plan::is_transposed(kPass);
   static constexpr int kThreads = kVariant.threads();
   static constexpr int kBlocks = kVariant.blocks;
   static constexpr int kBufferBytes = kVariant.buffer_bytes();
@@ -27,9 +29,10 @@ struct Config {
   static constexpr int kSharedBytes = kVariant.shared_bytes(kPass);
 
   // Sums and operands leave so few registers that addresses are better worked out anew than kept. See registers.cuh.
-  static constexpr bool kCrowded = kChunked || kBlocks > 1 || kType == DType::f32 || (kTransposed && kSlice > 64);
+  static constexpr bool kCrowded =
+      kChunked || kBlocks > 1 || kType == DType::f32 || (kTransposed && kSlice * kStrips > 64);
 
-  static_assert(kSharedBytes <= plan::kSharedMemoryLimit, "a variant must run on every supported GPU");
+  static_assert(kSharedBytes <= kVariant.memory, "a variant must fit every GPU that gets it");
   static_assert(kChunked || kSlice == kWidth, "only a chunked variant slices its result");
 };
 

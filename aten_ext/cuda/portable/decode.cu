@@ -82,7 +82,7 @@ class DecodeWarp {
       if (problem_.pages) prefetch_page(step);
       const Presence presence = looks_first ? presence_of(args_.scoring, block_, step * kStrip) : Presence::visible;
       met_low |= presence == Presence::below_8192;
-      return presence == wanted ? tile::TileState::partial : tile::TileState::empty;
+      return Look{presence == wanted ? tile::TileState::partial : tile::TileState::empty};
     });
     const auto key_rows = block_.cached_rows(problem_, problem_.key, 0, problem_.head_dim);
     const auto value_rows = block_.cached_rows(problem_, problem_.value, 0, problem_.value_dim);
@@ -95,7 +95,7 @@ class DecodeWarp {
       if (step >= 0) {
         scores.clear();
         multiply([&]<Precision kPrecision>() {
-          multiply_over_channels<kPrecision, false>(scores, queries(), 0, keys(), problem_.head_dim);
+          multiply_over_channels<kPrecision, false>(&scores, queries(), 0, keys(), problem_.head_dim);
         });
       }
       if (next >= 0) keys().template copy_from<32>(key_rows.from(next * kStrip, 0));
@@ -114,7 +114,8 @@ class DecodeWarp {
         }
         if (counts) {
           multiply([&]<Precision kPrecision>() {
-            multiply_over_rows<kPrecision>(out_, as_weights<C::kType>(scores), 0, values(), problem_.value_dim);
+            const auto weights = as_weights<C::kType>(scores);
+            multiply_over_rows<kPrecision>(&out_, &weights, 0, values(), problem_.value_dim);
           });
         }
       } else if (step >= 0) {

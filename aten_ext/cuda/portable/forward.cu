@@ -23,10 +23,11 @@ SDPA_DEVICE bool needs_lse_low(const ForwardArgs& args, const QueryBlock<C>& blo
 }
 
 template <class C>
-SDPA_DEVICE void store_lse_low(const ForwardArgs& args, const QueryBlock<C>& block, const RowTotal (&totals)[2]) {
+SDPA_DEVICE void store_lse_low(const ForwardArgs& args, const QueryBlock<C>& block, const RowTotal (&totals)[2],
+                               int strip) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = row_in_block(half);
+    const int row = block.own_row(half, strip);
     if (tile::lane_column() != 0 || !needs_lse_low(args, block, row)) continue;
     stat_of(args.stats.lse_low, block, row) = low_part(stat_of(args.stats.logsumexp, block, row), totals[half],
                                                        args.scoring.problem, block.batch, block.head(row));
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   const QueryBlock<C>& block = park<C>(located);
   if (args.logsumexp && place.tile == 0 && block.slice == 0) pad_logsumexp(args, block);
   if (!block.has(0)) return;
-  if (refines_lse && !__syncthreads_or(needs_lse_low(args, block, threadIdx.x / 2))) return;
+  if (refines_lse && !__syncthreads_or(needs_lse_low(args, block, threadIdx.x * C::kStrips / 2))) return;
 
   const auto queries = [&] { return block.own_rows(problem.query, problem.head_dim); };
   const auto keys = [&](int tile) { return block.cached_rows(problem, problem.key, tile, problem.head_dim); };
@@ -55,9 +56,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   const bool has_rows = block.warp_has_rows();
 
   Pipeline<C> pipeline(has_rows, args.scoring.arithmetic);
-  tile::OnlineSoftmax<C::kType> softmax;
-  tile::Accumulator<C::kSlice> out;
-  out.clear();
+  tile::OnlineSoftmax<C::kType> softmax[C::kStrips];
+  Strips<C, C::kSlice> out{};
+  const float scale = args.scoring.late_scale;
 
   auto walk = block.walk(args.scoring, place.split, args.grid.splits);
   Visit<int> visit = walk.next();
@@ -67,15 +68,21 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   }
   while (visit) {
     const int key_tile = visit.index;
-    ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
+    ScoreTile<C> score_tiles[C::kStrips];
+#pragma unroll
+    for (int strip = 0; strip < C::kStrips; ++strip)
+      score_tiles[strip] = {args.scoring, block.strip(strip), key_tile, visit};
     auto scores = pipeline.template contract<kQueryKey>(
         queries(), keys(key_tile), [&] { pipeline.template fetch_accumulate<kGradValue>(values(key_tile)); });
 
     if (has_rows) {
-      score_tile.finish(scores, block.strip());
-      softmax.step(scores, late_scale<C>(problem));
-      softmax.rescale(out);
-      block.drop(scores, problem, key_tile);
+#pragma unroll
+      for (int strip = 0; strip < C::kStrips; ++strip) {
+        score_tiles[strip].finish(scores[strip], args.scoring, block.strip(strip));
+        softmax[strip].step(scores[strip], scale);
+        softmax[strip].rescale(out[strip]);
+        block.drop(scores[strip], problem, key_tile, strip);
+      }
     }
 
     visit = walk.next();
@@ -85,11 +92,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks) forward_kernel(const 
   }
 
   if (!has_rows) return;
-  const RowTotal totals[2] = {softmax.total(0, late_scale<C>(problem)), softmax.total(1, late_scale<C>(problem))};
-  if (refines_lse) {
-    store_lse_low(args, block, totals);
-  } else {
-    store_results(args, place.split, block, out, totals);
+#pragma unroll
+  for (int strip = 0; strip < C::kStrips; ++strip) {
+    const RowTotal totals[2] = {softmax[strip].total(0, scale), softmax[strip].total(1, scale)};
+    if (refines_lse) {
+      store_lse_low(args, block, totals, strip);
+    } else {
+      store_results(args, place.split, block, out[strip], totals, strip);
+    }
   }
 }
 

@@ -30,13 +30,13 @@ SDPA_DEVICE void pad_logsumexp(const ForwardArgs& args, const QueryBlock<C>& blo
 
 template <class C>
 SDPA_DEVICE void store_partial(const ForwardArgs& args, int split, const QueryBlock<C>& block,
-                               const tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2]) {
+                               const tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2], int strip) {
   const Problem& problem = args.scoring.problem;
   const int first_channel = block.first_channel();
   float* rows[2] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = block.own_row(half);
+    const int row = block.own_row(half, strip);
     if (!block.has(row)) continue;
     const int64_t index = part_index(args, split, block, row);
     rows[half] = args.partial.outputs + index * problem.value_dim + first_channel;
@@ -49,28 +49,28 @@ SDPA_DEVICE void store_partial(const ForwardArgs& args, int split, const QueryBl
 
 template <class C>
 SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& block, tile::Accumulator<C::kSlice>& out,
-                              const RowTotal (&totals)[2]) {
+                              const RowTotal (&totals)[2], int strip) {
   const Problem& problem = args.scoring.problem;
   const auto finish = [&](int half) {
-    const int row = block.own_row(half);
+    const int row = block.own_row(half, strip);
     return finish_row(totals[half], problem, block.batch, block.head(block.has(row) ? row : 0), args.empty_logsumexp);
   };
   const RowResult results[2] = {finish(0), finish(1)};
   out.scale_rows({results[0].factor, results[1].factor});
-  block.store(out, args.out, problem.value_dim);
+  block.store(out, args.out, problem.value_dim, strip);
   if (!args.logsumexp || block.slice != 0 || tile::lane_column() != 0) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = block.own_row(half);
+    const int row = block.own_row(half, strip);
     if (block.has(row)) stat_of(args.logsumexp, block, row) = results[half].logsumexp;
   }
 }
 
 template <class C>
 SDPA_DEVICE void store_results(const ForwardArgs& args, int split, const QueryBlock<C>& block,
-                               tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2]) {
-  if (args.epilogue == plan::Epilogue::split_k) return store_partial(args, split, block, out, totals);
-  store_output(args, block, out, totals);
+                               tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2], int strip = 0) {
+  if (args.epilogue == plan::Epilogue::split_k) return store_partial(args, split, block, out, totals, strip);
+  store_output(args, block, out, totals, strip);
 }
 
 }  // namespace sdpa_memeff::portable

@@ -42,9 +42,8 @@ class Pipeline {
 
   // Returns own * transpose(other).
   template <Pair kPair, class Own, class Fetch>
-  SDPA_DEVICE tile::Accumulator<C::kColumns> contract(const Own& own, const Source& other, Fetch fetch_next) {
-    tile::Accumulator<C::kColumns> sums;
-    sums.clear();
+  SDPA_DEVICE Strips<C, C::kColumns> contract(const Own& own, const Source& other, Fetch fetch_next) {
+    Strips<C, C::kColumns> sums{};
     int first = 0;
     do {
       const int buffer = begin_step(kPair);
@@ -54,8 +53,9 @@ class Pipeline {
         fetch_next();
       }
       multiply([&]<Precision kPrecision>() {
-        multiply_over_channels<kPrecision, C::kTransposed>(sums, own_tile(buffer), warp_row(), other_tile(buffer),
-                                                           other.channels - first);
+        multiply_over_channels<kPrecision, C::kTransposed, C::kStrips>(
+            sums.data(), own_tile(buffer), strip_row<C>(0, thread()), other_tile(buffer),
+            C::kVariant.whole ? C::kWidth : other.channels - first);
       });
       first += C::kWidth;
     } while (C::kChunked && first < other.channels);
@@ -72,7 +72,7 @@ class Pipeline {
 
   // sums += weights * other, with `weights` from as_weights().
   template <Pair kPair, class Weights, class Fetch>
-  SDPA_DEVICE void accumulate(tile::Accumulator<C::kSlice>& sums, const Weights& weights, const Source& other,
+  SDPA_DEVICE void accumulate(Strips<C, C::kSlice>& sums, const Weights& weights, const Source& other,
                               Fetch fetch_next) {
 #pragma unroll
     for (int first = 0; first < C::kColumns; first += kSliceRows) {
@@ -83,7 +83,8 @@ class Pipeline {
         fetch_next();
       }
       multiply([&]<Precision kPrecision>() {
-        multiply_over_rows<kPrecision>(sums, weights, first, slice_tile(buffer), other.channels);
+        multiply_over_rows<kPrecision, C::kStrips>(sums.data(), weights.data(), first, slice_tile(buffer),
+                                                   C::kVariant.whole ? C::kSlice : other.channels);
       });
     }
   }

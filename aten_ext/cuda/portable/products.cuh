@@ -1,7 +1,9 @@
-// The two matrix products of attention, for one warp's 16 rows.
+// The two matrix products of attention, for one warp's strips.
 //
 // In fp32 each number is split in registers into two TF32 pieces, and three of their four products are kept.
 #pragma once
+
+#include <array>
 
 #include "cuda/portable/shared_tile.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -90,79 +92,100 @@ struct SplitOperand {
   }
 };
 
-// sums += (16 rows of `left`, from `row` on) * transpose(right), over the first `channels` channels.
-template <Precision kPrecision, bool kTransposed, DType kType, int kRows, int kColumns, int kWidth>
-SDPA_DEVICE void multiply_over_channels(tile::Accumulator<kColumns>& sums, SharedTile<kType, kRows, kWidth> left,
+template <DType kType>
+SDPA_DEVICE void multiply_square(float* sums, const uint32_t (&left)[4], const uint32_t (&right)[4]) {
+  ptx::mma<kType>(sums, left, right[0], right[1]);
+  ptx::mma<kType>(sums + 4, left, right[2], right[3]);
+}
+
+// Both products take kStrips strips at once, which share each load of the right operand.
+
+// sums += (rows of `left`, from `row` on) * transpose(right), over the first `channels` channels.
+template <Precision kPrecision, bool kTransposed, int kStrips = 1, DType kType, int kRows, int kColumns, int kWidth>
+SDPA_DEVICE void multiply_over_channels(tile::Accumulator<kColumns>* sums, SharedTile<kType, kRows, kWidth> left,
                                         int row, SharedTile<kType, kColumns, kWidth> right, int channels) {
   over_channels<kWidth>(channels, [&]<int kBegin, int kEnd>() {
 #pragma unroll
     for (int channel = kBegin; channel < kEnd; channel += 16) {
       const int byte = channel * size_of(kType);
       if constexpr (kPrecision == Precision::half) {
-        uint32_t a[4], b[4];
-        left.load_left(a, row, byte);
+        uint32_t a[kStrips][4], b[4];
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) left.load_left(a[strip], row + 16 * strip, byte);
 #pragma unroll
         for (int column = 0; column < kColumns; column += 16) {
           right.load_right(b, column, byte);
-          ptx::mma<kType>(&sums[column / 2], a, b[0], b[1]);
-          ptx::mma<kType>(&sums[column / 2 + 4], a, b[2], b[3]);
+#pragma unroll
+          for (int strip = 0; strip < kStrips; ++strip) multiply_square<kType>(&sums[strip][column / 2], a[strip], b);
         }
       } else {
-        SplitOperand<kPrecision, 2> a;
+        SplitOperand<kPrecision, 2> a[kStrips];
         uint32_t words[2][4];
 #pragma unroll
-        for (int step = 0; step < 2; ++step) {
-          left.load_left(words[step], row, byte + 32 * step);
-          a.assign(step, words[step]);
+        for (int i = 0; i < 2 * kStrips; ++i) {
+          left.load_left(words[i % 2], row + i / 2 * 16, byte + i % 2 * 32);
+          a[i / 2].assign(i % 2, words[i % 2]);
         }
 #pragma unroll
         for (int column = 0; column < kColumns; column += 16) {
           right.load_right(words[0], column, byte);
           right.load_right(words[1], column, byte + 32);
-          a.template multiply<kTransposed>(&sums[column / 2], words);
+#pragma unroll
+          for (int strip = 0; strip < kStrips; ++strip) {
+            a[strip].template multiply<kTransposed>(&sums[strip][column / 2], words);
+          }
         }
       }
     }
   });
 }
 
-// sums += (kRows columns of `weights`, from `first` on) * right, for the first `channels` channels.
-template <Precision kPrecision, DType kType, int kColumns, int kRows, int kSlice>
-SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile::Operand<kType, kColumns>& weights,
-                                    int first, SharedTile<kType, kRows, kSlice> right, int channels) {
+// sums += (kRows columns of `weights`, from `first` on) * (`channels` channels of `right`, from `first_channel` on).
+template <Precision kPrecision, int kStrips = 1, DType kType, int kColumns, int kRows, int kSlice, int kWidth>
+SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>* sums, const tile::Operand<kType, kColumns>* weights,
+                                    int first, SharedTile<kType, kRows, kWidth> right, int channels,
+                                    int first_channel = 0) {
   over_channels<kSlice>(channels, [&]<int kBegin, int kEnd>() {
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
 #pragma unroll
       for (int channel = kBegin; channel < kEnd; channel += 16) {
         uint32_t b[4];
-        right.load_right_transposed(b, row, 2 * channel);
-        ptx::mma<kType>(&sums[channel / 2], weights.blocks[0][(first + row) / 16], b[0], b[1]);
-        ptx::mma<kType>(&sums[channel / 2 + 4], weights.blocks[0][(first + row) / 16], b[2], b[3]);
+        right.load_right_transposed(b, row, 2 * (first_channel + channel));
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) {
+          multiply_square<kType>(&sums[strip][channel / 2], weights[strip].blocks[0][(first + row) / 16], b);
+        }
       }
     }
   });
 }
 
-template <Precision kPrecision, int kColumns, int kRows, int kSlice>
-SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>& sums, const tile::Accumulator<kColumns>& weights,
-                                    int first, SharedTile<DType::f32, kRows, kSlice> right, int channels) {
-  constexpr int kSteps = smaller(kRows / 8, 4);
+template <Precision kPrecision, int kStrips = 1, int kColumns, int kRows, int kSlice, int kWidth>
+SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>* sums, const tile::Accumulator<kColumns>* weights,
+                                    int first, SharedTile<DType::f32, kRows, kWidth> right, int channels,
+                                    int first_channel = 0) {
+  constexpr int kSteps = smaller(kRows / 8, 4 / kStrips);
 #pragma unroll
   for (int row = 0; row < kRows; row += 8 * kSteps) {
-    SplitOperand<kPrecision, kSteps> a;
+    SplitOperand<kPrecision, kSteps> a[kStrips];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const auto word = [&](int i) { return __float_as_uint(weights[(first + row) / 2 + 4 * step + i]); };
-      a.assign(step, {word(0), word(2), word(1), word(3)});
+    for (int i = 0; i < kStrips * kSteps; ++i) {
+      const auto word = [&](int n) {
+        return __float_as_uint(weights[i / kSteps][(first + row) / 2 + i % kSteps * 4 + n]);
+      };
+      a[i / kSteps].assign(i % kSteps, {word(0), word(2), word(1), word(3)});
     }
     over_channels<kSlice>(channels, [&]<int kBegin, int kEnd>() {
 #pragma unroll
       for (int channel = kBegin; channel < kEnd; channel += 16) {
         uint32_t b[kSteps][4];
 #pragma unroll
-        for (int step = 0; step < kSteps; ++step) right.load_right_words(b[step], row + 8 * step, 4 * channel);
-        a.multiply(&sums[channel / 2], b);
+        for (int step = 0; step < kSteps; ++step) {
+          right.load_right_words(b[step], row + 8 * step, 4 * (first_channel + channel));
+        }
+#pragma unroll
+        for (int strip = 0; strip < kStrips; ++strip) a[strip].multiply(&sums[strip][channel / 2], b);
       }
     });
   }
@@ -178,6 +201,18 @@ SDPA_DEVICE auto as_weights(const tile::Accumulator<kColumns>& strip) {
     packed.assign(strip);
     return packed;
   }
+}
+
+// All of a warp's strips.
+template <class C, int kColumns>
+using Strips = std::array<tile::Accumulator<kColumns>, C::kStrips>;
+
+template <DType kType, int kColumns, size_t kStrips>
+SDPA_DEVICE auto as_weights(const std::array<tile::Accumulator<kColumns>, kStrips>& strips) {
+  std::array<decltype(as_weights<kType>(strips[0])), kStrips> all;
+#pragma unroll
+  for (size_t strip = 0; strip < kStrips; ++strip) all[strip] = as_weights<kType>(strips[strip]);
+  return all;
 }
 
 }  // namespace sdpa_memeff::portable

@@ -47,22 +47,21 @@ struct QueryBlock {
         gqa(gqa),
         sequence(problem.sequence(batch)) {}
 
-  // Where the block has a single strip, all its warps share that.
-  SDPA_DEVICE static int own_row(int half, uint32_t thread = threadIdx.x) {
-    return row_in_block(half, C::kRows == 16 ? thread % 32 : thread);
+  SDPA_DEVICE static int own_row(int half, int strip = 0, uint32_t thread = threadIdx.x) {
+    return strip_row<C>(strip, thread) + thread % 32 / 4 + 8 * half;
   }
 
   SDPA_DEVICE int first_channel() const { return C::kChunked ? slice * C::kSlice : 0; }
   SDPA_DEVICE int head(int row) const { return first_head + gqa.head_of(row); }
   SDPA_DEVICE int query(int row) const { return first_query + gqa.query_of(row); }
   SDPA_DEVICE bool has(int row) const { return gqa.head_of(row) < gqa.heads && query(row) < sequence.queries; }
-  SDPA_DEVICE bool warp_has_rows() const { return in_whole_warp(has(warp_row())); }
+  SDPA_DEVICE bool warp_has_rows() const { return in_whole_warp(has(strip_row<C>(0))); }
   SDPA_DEVICE Range queries() const { return {first_query, smaller(first_query + C::kRows, sequence.queries)}; }
 
-  SDPA_DEVICE Strip strip() const {
-    const int row = own_row(0, fresh_thread_index());
+  SDPA_DEVICE Strip strip(int strip = 0) const {
+    const int row = own_row(0, strip, fresh_thread_index());
     const int upper = has(row) ? row : 0, lower = has(row + 8) ? row + 8 : 0;
-    return {batch, sequence, queries(), {head(upper), head(lower)}, {query(upper), query(lower)}};
+    return {batch, sequence, queries(), row, {head(upper), head(lower)}, {query(upper), query(lower)}};
   }
 
   SDPA_DEVICE Range key_tiles() const { return tiles_of(sequence.keys_seen_by_any(queries()), C::kColumns); }
@@ -70,9 +69,13 @@ struct QueryBlock {
   // Over the tiles of keys that these queries may see. Splits take them in turns, so they share any padding evenly.
   SDPA_DEVICE auto walk(const Scoring& scoring, int split = 0, int splits = 1) const {
     const Range tiles = scoring.ranges.key_tiles(key_tiles(), batch, first_query / C::kRows);
-    return Walk(tiles.begin + split, tiles.end, splits, [&scoring, this](int key_tile) {
-      return scoring.summary.state(batch, first_head, first_query / C::kRows, key_tile);
-    });
+    return Walk(tiles.begin + split, tiles.end, splits,
+                [&scoring, this](int key_tile) { return look_at(scoring, key_tile); });
+  }
+
+  SDPA_DEVICE Look look_at(const Scoring& scoring, int key_tile) const {
+    return look_at_tile(scoring, batch, first_head, first_query / C::kRows, key_tile,
+                        covers_tile(sequence.keys_seen_by_all(queries()), key_tile, C::kColumns));
   }
 
   // This block's part of Q or dO.
@@ -99,20 +102,23 @@ struct QueryBlock {
         key_tile * C::kColumns, 0);
   }
 
-  // Zeroes the dropped elements of the warp's strip of a tile.
-  SDPA_DEVICE void drop(tile::Accumulator<C::kColumns>& strip, const Problem& problem, int key_tile) const {
+  // Zeroes the dropped elements of one of the warp's strips of a tile.
+  SDPA_DEVICE void drop(tile::Accumulator<C::kColumns>& weights, const Problem& problem, int key_tile,
+                        int strip = 0) const {
     if (!problem.dropout) return;
-    const int row = C::kRows == 16 ? 0 : warp_row(fresh_thread_index());
-    tile::drop(strip, problem.dropout, batch * problem.heads + head(row), query(row), key_tile * C::kColumns);
+    const int row = strip_row<C>(strip, fresh_thread_index());
+    tile::drop(weights, problem.dropout, batch * problem.heads + head(row), query(row), key_tile * C::kColumns);
   }
 
   // Writes one slice of the output or of dQ.
-  SDPA_DEVICE void store(const tile::Accumulator<C::kSlice>& from, const RowView& to, int channels) const {
+  SDPA_DEVICE void store(const tile::Accumulator<C::kSlice>& from, const RowView& to, int channels,
+                         int strip = 0) const {
     const auto address = [&](int row) {
       return has(row) ? to.row<Element>(batch, head(row), sequence.query_start + query(row)) + first_channel()
                       : nullptr;
     };
-    tile::store_rows<C::kType>(from, {address(own_row(0)), address(own_row(1))}, channels - first_channel());
+    tile::store_rows<C::kType>(from, {address(own_row(0, strip)), address(own_row(1, strip))},
+                               channels - first_channel());
   }
 };
 

@@ -8,6 +8,7 @@ namespace {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     query_gradient_kernel(const __grid_constant__ QueryGradientArgs args) {
+  static_assert(C::kStrips == 1);
   ptx::wait_for_previous_kernel();
   const Problem& problem = args.scoring.problem;
   const Place place(args.grid, args.scoring.work, /*of_queries=*/true);
@@ -26,8 +27,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   const bool has_rows = block.warp_has_rows();
 
   Pipeline<C> pipeline(has_rows, args.scoring.arithmetic);
-  tile::Accumulator<C::kSlice> grad_query;
-  grad_query.clear();
+  Strips<C, C::kSlice> grad_query{};
 
   auto walk = block.walk(args.scoring);
   Visit<int> visit = walk.next();
@@ -38,17 +38,17 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   }
   while (visit) {
     const int key_tile = visit.index;
-    ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit.partial);
+    ScoreTile<C> score_tile(args.scoring, block.strip(), key_tile, visit);
     auto grad_weights = pipeline.template contract<kGradValue>(
         grads(), values(key_tile), [&] { pipeline.template fetch_contract<kQueryKey>(queries(), keys(key_tile)); });
     auto scores = pipeline.template contract<kQueryKey>(
         queries(), keys(key_tile), [&] { pipeline.template fetch_accumulate<kQueryKey>(sliced_keys(key_tile)); });
 
     if (has_rows) {
-      const auto derivative = score_tile.finish(scores, block.strip());
-      block.drop(grad_weights, problem, key_tile);
-      stats.differentiate(scores, grad_weights, late_scale<C>(problem), keep_scale);
-      derivative.apply(scores, problem.score);
+      const auto derivative = score_tile.finish(scores[0], args.scoring, block.strip());
+      block.drop(grad_weights[0], problem, key_tile);
+      stats.differentiate(scores[0], grad_weights[0], args.scoring.late_scale, keep_scale);
+      derivative.apply(scores[0], problem.score);
     }
 
     visit = walk.next();
@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     });
   }
 
-  grad_query.scale(problem.score.scale);
-  block.store(grad_query, args.grad_query, problem.head_dim);
+  grad_query[0].scale(problem.score.scale);
+  block.store(grad_query[0], args.grad_query, problem.head_dim);
 }
 
 }  // namespace

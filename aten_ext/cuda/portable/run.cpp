@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/passes/scores.h"
 #include "cuda/passes/summary.h"
 #include "cuda/portable/args.h"
 
@@ -45,7 +46,15 @@ void run_forward(ForwardArgs args, const ForwardParams& params, const cuda::Cont
 }
 
 Scoring without_summary(const Problem& problem, plan::Arithmetic arithmetic) {
-  return {.problem = problem, .aligned_bias = is_aligned(problem.bias, problem), .arithmetic = arithmetic};
+  // Only the backward pass rounds a score that is scaled late. In fp32 the passes' weights would then differ enough to
+  // show in dQ.
+  const bool early =
+      problem.dtype == DType::f32 || problem.bias || !problem.score.is_plain() || problem.batch_invariant;
+  return {.problem = problem,
+          .aligned_bias = is_aligned(problem.bias, problem),
+          .arithmetic = arithmetic,
+          .scales_early = early,
+          .late_scale = early ? 1 : problem.score.scale};
 }
 
 Scoring with_work(Scoring scoring, const plan::Listing& listing, const cuda::Context& context) {
@@ -89,9 +98,30 @@ class Scorings {
   std::vector<Made> made_;
 };
 
-void run_key_gradient(const plan::PortableKernel& kernel, const Scoring& scoring, const BackwardParams& params,
-                      const passes::RowStats& stats, const cuda::Context& context) {
-  KeyGradientArgs args{scoring, kernel.grid, params.grad_out, stats, params.grad_key, params.grad_value};
+// Makes room for what the fused kernel adds to. Returns what must be cleared first.
+passes::DqSetup allocate_sums(BackwardArgs& args, const plan::PortableBackward& plan, const BackwardParams& params,
+                              const cuda::Context& context) {
+  if (!plan.fused) return {};
+  if (params.grad_query && !plan.dq) args.grad_query_sum = passes::grad_query_accum(params.problem);
+  if (plan.bias_grad == plan::BiasGradMode::reduced) args.grad_bias_sum = passes::grad_bias_accum(params);
+  const size_t query_bytes = args.grad_query_sum.bytes(), bytes = query_bytes + args.grad_bias_sum.bytes();
+  char* const zeroed = bytes ? context.scratch<char>(bytes) : nullptr;
+  if (query_bytes) args.grad_query_sum.data = reinterpret_cast<float*>(zeroed);
+  if (bytes > query_bytes) args.grad_bias_sum.data = reinterpret_cast<float*>(zeroed + query_bytes);
+  args.grad_query_sum.by_element = args.grad_bias_sum.by_element = true;
+  return {.zeroed = zeroed, .zeroed_bytes = bytes};
+}
+
+// For the two kernels whose rows are keys.
+template <class Args>
+void run_over_keys(const plan::PortableKernel& kernel, Args args, Scorings& scorings, const BackwardParams& params,
+                   const passes::RowStats& stats, const cuda::Context& context) {
+  static_cast<KeyGradientArgs&>(args) = {scorings.of(kernel.variant, kernel.grid.listing, /*transposed=*/true),
+                                         kernel.grid,
+                                         params.grad_out,
+                                         stats,
+                                         params.grad_key,
+                                         params.grad_value};
   if (kernel.grid.splits > 1) args.partial = passes::allocate_partial_grads(params, kernel.grid.splits, context);
   launch(kernel.index, args, kernel.grid.blocks(), context);
   if (kernel.grid.splits > 1) passes::merge_grads(args.partial, params, context);
@@ -130,8 +160,12 @@ void run(const plan::Decode& plan, const ForwardParams& params, const cuda::Cont
 }
 
 void run(const plan::PortableBackward& plan, const BackwardParams& params, const cuda::Context& context) {
-  const passes::RowStats stats =
-      passes::compute_row_stats(params, {.query_tile = kStatPadding, .large_logsumexp = plan.large_logsumexp}, context);
+  BackwardArgs fused{{}, {}, {}, {}, passes::BiasMatrices(params)};
+  const passes::RowStats stats = passes::compute_row_stats(params,
+                                                           {.query_tile = kStatPadding,
+                                                            .large_logsumexp = plan.large_logsumexp,
+                                                            .dq = allocate_sums(fused, plan, params, context)},
+                                                           context);
   Scorings scorings(plan, params.problem, context);
   if (const auto& kernel = plan.refine_lse) {  // Blocks without a row that needs this return at once.
     const ForwardArgs args{.scoring = scorings.of(kernel->variant, kernel->grid.listing),
@@ -141,14 +175,19 @@ void run(const plan::PortableBackward& plan, const BackwardParams& params, const
                            .stats = stats};
     launch(kernel->index, args, kernel->grid.blocks(), context);
   }
+  if (plan.bias_grad == plan::BiasGradMode::stored) {
+    fused.grad_bias = params.grad_bias;
+    if (plan.skips_tiles) passes::clear_scores(params.grad_bias, params.problem, context);
+  }
+  if (plan.fused) run_over_keys(*plan.fused, fused, scorings, params, stats, context);
+  if (fused.grad_query_sum.data) passes::store_grad_query(fused.grad_query_sum, params, context);
+  if (fused.grad_bias_sum.data) passes::store_grad_bias(fused.grad_bias_sum, params, context);
   if (const auto& kernel = plan.dq) {
     const QueryGradientArgs args{scorings.of(kernel->variant, kernel->grid.listing), kernel->grid, params.grad_out,
                                  stats, params.grad_query};
     launch(kernel->index, args, kernel->grid.blocks(), context);
   }
-  if (plan.dkv)
-    run_key_gradient(*plan.dkv, scorings.of(plan.dkv->variant, plan.dkv->grid.listing, /*transposed=*/true), params,
-                     stats, context);
+  if (plan.dkv) run_over_keys(*plan.dkv, KeyGradientArgs{}, scorings, params, stats, context);
   if (plan.dbias) run_bias_gradient(*plan.dbias, scorings.of(plan.dbias->variant, {}), params, stats, context);
 }
 

@@ -1,8 +1,8 @@
 // From Q * transpose(K) to scores: the scale, the bias, and everything that hides a key.
 #pragma once
 
-#include "cuda/portable/args.h"
 #include "cuda/portable/thread.cuh"
+#include "cuda/portable/walk.cuh"
 #include "cuda/tile/bits.cuh"
 #include "cuda/tile/score.cuh"
 #include "cuda/tile/store.cuh"
@@ -14,6 +14,7 @@ struct Strip {
   int batch;
   Sequence sequence;
   Range block_rows;  // Not empty, and inside the sequence.
+  int upper_row;     // Of the thread, in the block.
   int heads[2];      // Of the thread's two rows. One that does not exist stands in for one that does.
   int rows[2];
 
@@ -23,28 +24,29 @@ struct Strip {
   }
 };
 
-// Whether ScoreTile applies the scale itself. Otherwise that is left to the exponential, where it is free, but where
-// only the backward pass rounds the scaled score. In fp32 the passes' weights would then differ enough to show in dQ.
-template <class C>
-SDPA_DEVICE bool scales_early(const Problem& problem) {
-  return C::kType == DType::f32 || problem.bias || !problem.score.is_plain() || problem.batch_invariant;
-}
-
-template <class C>
-SDPA_DEVICE float late_scale(const Problem& problem) {
-  return scales_early<C>(problem) ? 1.f : problem.score.scale;
-}
-
+// One strip of one tile.
 template <class C>
 class ScoreTile {
  public:
   using Scores = tile::Accumulator<C::kColumns>;
   using CapDerivative = tile::CapDerivative<C::kType, C::kColumns>;
 
-  // Comes before the product, which then hides the wait for the mask's bits.
-  SDPA_DEVICE ScoreTile(const Scoring& scoring, const Strip& strip, int column_tile, bool partial)
-      : scoring_(scoring), first_column_(column_tile * C::kColumns), partial_(partial) {
-    if (!is_masked()) return;
+  template <class Index>
+  SDPA_DEVICE static bool is_biased(const Problem& problem, const Visit<Index>& visit) {
+    return problem.bias && (visit.partial || problem.mask);
+  }
+
+  ScoreTile() = default;
+
+  // Comes before the product, which then hides the wait for the mask's bits and for the bias.
+  template <class Index>
+  SDPA_DEVICE ScoreTile(const Scoring& scoring, const Strip& strip, int column_tile, const Visit<Index>& visit)
+      : first_column_(column_tile * C::kColumns),
+        masked_(visit.partial && scoring.problem.mask),
+        biased_(is_biased(scoring.problem, visit)),
+        on_edge_(visit.on_edge) {
+    if (!C::kTransposed && biased_ && scoring.aligned_bias) prefetch_bias(scoring, strip);
+    if (!masked_) return;
     const int row_tile = strip.block_rows.begin / C::kRows;
     const int64_t index = C::kTransposed ? scoring.summary.index(strip.batch, strip.heads[0], column_tile, row_tile)
                                          : scoring.summary.index(strip.batch, strip.heads[0], row_tile, column_tile);
@@ -54,76 +56,91 @@ class ScoreTile {
     }
   }
 
-  // Afterwards late_scale() times each element is its score, which is -inf where the key is hidden.
-  SDPA_DEVICE CapDerivative finish(Scores& scores, const Strip& strip) {
-    const Problem& problem = scoring_.problem;
-    CapDerivative derivative;
-    if (scales_early<C>(problem)) {
-      derivative = tile::to_scores<C::kType>(
-          scores, problem.score, problem.bias && (partial_ || problem.mask), [&](auto use) { read_bias(strip, use); },
-          [&] { return strip.alibi<C::kTransposed>(problem.score, first_column_); });
-    }
+  // Afterwards Scoring::late_scale times each element is its score, which is -inf where the key is hidden.
+  SDPA_DEVICE CapDerivative finish(Scores& scores, const Scoring& scoring, const Strip& strip) {
+    return finish(scores, scoring, strip, [&](auto use) { read_bias(scoring, strip, use); });
+  }
 
-    const Sequence& sequence = strip.sequence;
-    const Range inner =
-        C::kTransposed ? sequence.queries_seeing_all(strip.block_rows) : sequence.keys_seen_by_all(strip.block_rows);
-    const bool on_edge = first_column_ < inner.begin || first_column_ + C::kColumns > inner.end;
-    const bool ranged = is_ranged(strip);
-    if (on_edge || (ranged && !C::kTransposed)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = strip.rows[half];
-        visible_.keep_range(
-            half, C::kTransposed ? sequence.queries_seeing(row) : problem.keys_seen_by(sequence, strip.batch, row),
-            first_column_);
-      }
+  template <class ReadBias>
+  SDPA_DEVICE CapDerivative finish(Scores& scores, const Scoring& scoring, const Strip& strip, ReadBias read_bias) {
+    const Problem& problem = scoring.problem;
+    CapDerivative derivative;
+    if (C::kType == DType::f32 || scoring.scales_early) {
+      derivative = tile::to_scores<C::kType>(scores, problem.score, biased_, read_bias,
+                                             [&] { return strip.alibi<C::kTransposed>(problem.score, first_column_); });
     }
-    if (C::kTransposed && ranged) {
-      visible_.keep_ranges_of_columns(problem.ranges, strip.batch, first_column_, sequence.queries,
-                                      strip.block_rows.begin + warp_row());
-    }
-    if (on_edge || ranged || is_masked()) visible_.select(scores, -INFINITY);
+    if (on_edge_) hide_by_position(problem, strip);
+    if (on_edge_ || masked_) visible_.select(scores, -INFINITY);
     return derivative;
   }
 
- private:
-  SDPA_DEVICE bool is_masked() const { return partial_ && scoring_.problem.mask; }
-
-  SDPA_DEVICE bool is_ranged(const Strip& strip) const {
-    if (!scoring_.ranges) return false;
-    const int own = strip.block_rows.begin / C::kRows, other = first_column_ / C::kColumns;
-    const auto state = scoring_.ranges.state(strip.batch, C::kTransposed ? other : own, C::kTransposed ? own : other);
-    return in_whole_warp(state != tile::TileState::full);
+  // From global memory.
+  template <class Use>
+  SDPA_DEVICE void read_bias(const Scoring& scoring, const Strip& strip, Use use) const {
+    if constexpr (C::kType != DType::f32) {
+      if (scoring.problem.bias.dtype != DType::f32) return read_bias_of<C::kType>(scoring, strip, use);
+    }
+    read_bias_of<DType::f32>(scoring, strip, use);
   }
 
-  template <class Use>
-  SDPA_DEVICE void read_bias(const Strip& strip, Use use) const {
-    if constexpr (C::kType != DType::f32) {
-      if (scoring_.problem.bias.dtype != DType::f32) return read_bias_of<C::kType>(strip, use);
+ private:
+  SDPA_DEVICE void hide_by_position(const Problem& problem, const Strip& strip) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = strip.rows[half];
+      if constexpr (C::kTransposed) {  // A key that does not exist must add nothing to dQ.
+        const bool exists = strip.block_rows.begin + strip.upper_row + 8 * half < strip.block_rows.end;
+        visible_.keep_range(half, exists ? strip.sequence.queries_seeing(row) : Range{0, 0}, first_column_);
+      } else {
+        visible_.keep_range(half, problem.keys_seen_by(strip.sequence, strip.batch, row), first_column_);
+      }
     }
-    read_bias_of<DType::f32>(strip, use);
+    if (C::kTransposed && problem.ranges) {
+      visible_.keep_ranges_of_columns(problem.ranges, strip.batch, first_column_, strip.sequence.queries,
+                                      strip.block_rows.begin + strip.upper_row / 16 * 16);
+    }
+  }
+
+  template <DType kBiasType>
+  SDPA_DEVICE const tile::Element<kBiasType>* bias_row(const ScoreView& bias, const Strip& strip, int half) const {
+    const int query = C::kTransposed ? first_column_ : strip.rows[half];
+    const int key = C::kTransposed ? strip.rows[half] : first_column_;
+    return static_cast<const tile::Element<kBiasType>*>(bias.data) +
+           bias.offset(strip.batch, strip.heads[half], query, key);
+  }
+
+  // The lanes of a quad take the sectors of its two rows in turn.
+  SDPA_DEVICE void prefetch_bias(const Scoring& scoring, const Strip& strip) const {
+    constexpr int kSector = 32 / size_of(C::kType);
+    const int last = strip.sequence.keys - 1 - first_column_, first = tile::fresh_lane_index() % 4 * kSector;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto* row = bias_row<C::kType>(scoring.problem.bias, strip, half);
+#pragma unroll
+      for (int past = 0; past < C::kColumns; past += 4 * kSector) ptx::prefetch(row + smaller(first + past, last));
+    }
   }
 
   template <DType kBiasType, class Use>
-  SDPA_DEVICE void read_bias_of(const Strip& strip, Use use) const {
-    const ScoreView& bias = scoring_.problem.bias;
-    const auto row = [&](int half) {
-      const int query = C::kTransposed ? first_column_ : strip.rows[half];
-      const int key = C::kTransposed ? strip.rows[half] : first_column_;
-      return static_cast<const tile::Element<kBiasType>*>(bias.data) +
-             bias.offset(strip.batch, strip.heads[half], query, key);
-    };
-    const tile::Element<kBiasType>* const rows[2] = {row(0), row(1)};
+  SDPA_DEVICE void read_bias_of(const Scoring& scoring, const Strip& strip, Use use) const {
+    const ScoreView& bias = scoring.problem.bias;
+    const tile::Element<kBiasType>* const rows[2] = {bias_row<kBiasType>(bias, strip, 0),
+                                                     bias_row<kBiasType>(bias, strip, 1)};
     const int columns = (C::kTransposed ? strip.sequence.queries : strip.sequence.keys) - first_column_;
     if constexpr (kBiasType != DType::f32 && !C::kTransposed) {
-      if (scoring_.aligned_bias && columns >= C::kColumns) return read_aligned_bias(rows, use);
+      if (scoring.aligned_bias && columns >= C::kColumns) return read_aligned_bias(rows, use);
     }
-    const int64_t column_stride = C::kTransposed ? bias.query_stride : bias.key_stride;
+    const auto read = [&](int64_t stride) {
+      const int first = tile::fresh_lane_index() % 4 * 2, left = columns - first;
+      const tile::Element<kBiasType>* at[2] = {rows[0] + first * stride, rows[1] + first * stride};
 #pragma unroll
-    for (int i = 0; i < Scores::kCount; ++i) {
-      const int column = tile::lane_column() + tile::column_of(i);
-      use(i, column < columns ? tile::load_element<kBiasType>(rows[tile::half_of(i)] + column * column_stride) : 0.f);
-    }
+      for (int i = 0; i < Scores::kCount; ++i) {
+        use(i, tile::column_of(i) < left ? tile::load_element<kBiasType>(at[tile::half_of(i)]) : 0.f);
+        at[tile::half_of(i)] += (i % 2 ? 7 : 1) * stride;
+      }
+    };
+    if (!C::kTransposed && kBiasType == DType::f32 && bias.key_stride == 1) return read(1);
+    read(C::kTransposed ? bias.query_stride : bias.key_stride);
   }
 
   // Each lane loads 16 bytes of a row, and its quad trades them for pairs.
@@ -145,9 +162,10 @@ class ScoreTile {
     }
   }
 
-  const Scoring& scoring_;
   int first_column_;
-  bool partial_;
+  bool masked_;
+  bool biased_;
+  bool on_edge_;
   tile::ScoreBits<C::kColumns> visible_;
 };
 

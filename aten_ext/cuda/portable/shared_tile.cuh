@@ -73,7 +73,8 @@ struct SharedTile {
   SDPA_DEVICE void copy_from(const Source& source, int first_channel = 0) const {
     // Neighbouring threads take a row, a span at a time.
     constexpr int kAbreast = kSpan / 16, kRowsAtOnce = kThreads / kAbreast, kSize = size_of(kType);
-    static_assert(kRows % kRowsAtOnce == 0, "every thread copies the same number of chunks");
+    static_assert(kRows % kRowsAtOnce == 0 || kRows < kRowsAtOnce, "threads copy equal shares, or a row each");
+    if (kRows < kRowsAtOnce && thread >= kRows * kAbreast) return;
     const int first_row = thread / kAbreast, first_byte = thread % kAbreast * 16,
               channel = first_channel + first_byte / kSize;
     const tile::Element<kType>* from = source.first + source.offset(first_row) + channel;

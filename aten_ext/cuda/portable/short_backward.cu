@@ -153,7 +153,7 @@ class ShortWarp {
     Scores scores;
     scores.clear();
     multiply([&]<Precision kPrecision>() {
-      multiply_over_channels<kPrecision, false>(scores, queries(), 0, keys(step), problem_.head_dim);
+      multiply_over_channels<kPrecision, false>(&scores, queries(), 0, keys(step), problem_.head_dim);
     });
     return scores;
   }
@@ -190,7 +190,7 @@ class ShortWarp {
       const auto derivative = direct.finish(weights, step * kStrip, [&] { return block_.strip(); });
       grad_scores.clear();
       multiply([&]<Precision kPrecision>() {
-        multiply_over_channels<kPrecision, false>(grad_scores, grads(), 0, values(step), problem_.value_dim);
+        multiply_over_channels<kPrecision, false>(&grad_scores, grads(), 0, values(step), problem_.value_dim);
       });
       Scores kept;
 #pragma unroll
@@ -213,7 +213,7 @@ class ShortWarp {
       square(kWeights, warp(), step).store(as_weights<C::kType>(kept));
       square(kGradScores, warp(), step).store(operand);
       multiply([&]<Precision kPrecision>() {
-        multiply_over_rows<kPrecision>(grad_query, operand, 0, keys(step), problem_.head_dim);
+        multiply_over_rows<kPrecision>(&grad_query, &operand, 0, keys(step), problem_.head_dim);
       });
     }
     grad_query.scale(problem_.score.scale);
@@ -227,7 +227,7 @@ class ShortWarp {
     for (int strip = 0; strip * kStrip < block_.sequence.queries; ++strip) {
       const auto left = square(product, strip, warp()).load_transposed();
       multiply([&]<Precision kPrecision>() {
-        multiply_over_rows<kPrecision>(sums, left, 0, right_operand(product, strip), channels);
+        multiply_over_rows<kPrecision>(&sums, &left, 0, right_operand(product, strip), channels);
       });
     }
     sums.scale(factor);

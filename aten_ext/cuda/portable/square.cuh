@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/portable/products.cuh"
+#include "cuda/tile/score.cuh"
 
 namespace sdpa_memeff::portable {
 
@@ -9,8 +10,9 @@ template <DType kType>
 struct Square {
   static constexpr int kBytes = 16 * 16 * size_of(kType);
 
-  // Register r of lane l, at word 32 r + l. In 16 bits those are four 8x8 matrices, as ldmatrix wants them. In fp32,
-  // odd registers swap neighbouring quads, or the transposed loads would meet in the same banks.
+  // Register r of lane l, at word 32 r + l. In 16 bits those are four 8x8 matrices, as ldmatrix wants them, and the
+  // middle two trade places. In fp32, odd registers swap neighbouring quads, or the transposed loads would meet in the
+  // same banks.
   uint32_t* words;
 
   // Both take and give what as_weights() returns.
@@ -23,7 +25,7 @@ struct Square {
       if constexpr (kType == DType::f32) {
         words[32 * r + (lane ^ r % 2 * 4)] = __float_as_uint(weights[r]);
       } else {
-        words[32 * r + lane] = weights.blocks[0][0][r];
+        words[32 * r + lane] = weights.blocks[0][0][r % 2 * 2 + r / 2];
       }
     }
   }
@@ -41,9 +43,21 @@ struct Square {
       }
       return weights;
     } else {
-      uint32_t matrices[4];
-      ptx::load_matrices_transposed(matrices, ptx::shared_address(words) + 16 * lane);
-      return tile::Operand<kType, 16>{{{{matrices[0], matrices[2], matrices[1], matrices[3]}}}};
+      tile::Operand<kType, 16> weights;
+      ptx::load_matrices_transposed(weights.blocks[0][0], ptx::shared_address(words) + 16 * lane);
+      return weights;
+    }
+  }
+
+  // The same as numbers.
+  SDPA_DEVICE tile::Accumulator<16> read_transposed() const {
+    if constexpr (kType == DType::f32) {
+      return load_transposed();
+    } else {
+      tile::Accumulator<16> numbers;
+      tile::read_bias_block<kType>(0, load_transposed().blocks[0][0],
+                                   [&](int i, float number) { numbers[i] = number; });
+      return numbers;
     }
   }
 };

@@ -19,6 +19,7 @@ struct StripConfig {
   // What QueryBlock asks for.
   static constexpr int kRows = kStrip;
   static constexpr int kColumns = kStrip;
+  static constexpr int kStrips = 1;
   static constexpr int kSlice = kWidth;
   static constexpr bool kChunked = false;
 

@@ -11,6 +11,12 @@ SDPA_DEVICE int row_in_block(int half, uint32_t thread = threadIdx.x) {
   return warp_row(thread) + thread % 32 / 4 + 8 * half;
 }
 
+// The first row of one of this warp's strips. Where the block has a single strip, all its warps share that.
+template <class C>
+SDPA_DEVICE int strip_row(int strip, uint32_t thread = threadIdx.x) {
+  return C::kRows == 16 ? 0 : warp_row(thread) * C::kStrips + 16 * strip;
+}
+
 // For a condition on which a warp's lanes agree. The vote tells the compiler so, which spares each shuffle under that
 // condition a second version for divergent lanes.
 SDPA_DEVICE bool in_whole_warp(bool condition) { return __any_sync(tile::kAllLanes, condition); }

@@ -29,6 +29,10 @@ SDPA_DEVICE void release_adding(int* flag, int amount) {
 // Orders this thread's ordinary accesses to global memory with those of its bulk copies.
 SDPA_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+SDPA_DEVICE void reduce_add(float* to, float term) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(term) : "memory");
+}
+
 // Atomic for each element; the address is aligned to the vector. sm90 and later.
 SDPA_DEVICE void reduce_add(float* to, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");

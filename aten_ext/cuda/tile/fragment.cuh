@@ -61,6 +61,14 @@ struct Accumulator {
     for (int i = 0; i < kCount; ++i) values[i] *= factors[half_of(i)];
   }
 
+  // The 16x16 block of this number.
+  SDPA_DEVICE Accumulator<16> square(int block) const {
+    Accumulator<16> part;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) part[i] = values[8 * block + i];
+    return part;
+  }
+
   template <int kOtherColumns>
   SDPA_DEVICE void add(const Accumulator<kOtherColumns>& other, int first_column = 0) {
 #pragma unroll

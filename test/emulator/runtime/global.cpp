@@ -10,7 +10,7 @@ using namespace emulator;
 namespace {
 
 void add_vector(float* to, std::initializer_list<float> terms) {
-  require_capability(90, "red.global.add on a vector");
+  if (terms.size() > 1) require_capability(90, "red.global.add on a vector");
   require_previous_kernel("reduce_add");
   if (reinterpret_cast<uintptr_t>(to) % (4 * terms.size())) fail("reduce_add's address is not aligned to its vector");
   float sums[4];
@@ -36,6 +36,7 @@ void release(int* flag, int value) {
 
 void release_adding(int* flag, int amount) { release(flag, *flag + amount); }
 
+void reduce_add(float* to, float term) { add_vector(to, {term}); }
 void reduce_add(float* to, float a, float b, float c, float d) { add_vector(to, {a, b, c, d}); }
 
 void wait_for_previous_kernel() {

@@ -111,7 +111,8 @@ TEST(releases_add_up) {
 __global__ void add_vectors(float* const sums) {
   ptx::let_next_kernel_start();
   ptx::reduce_add(sums, 1, 2, 3, 4);
-  ptx::reduce_add(sums, 0, 0, 10, 20);
+  ptx::reduce_add(sums, 0, 0, 10, 0);
+  ptx::reduce_add(sums + 3, 20);
 }
 
 __global__ void negate(float* const values) {

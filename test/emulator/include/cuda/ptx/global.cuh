@@ -10,6 +10,7 @@ void release(int* flag, int value);
 void release_adding(int* flag, int amount);
 inline void fence_async_global() {}
 
+void reduce_add(float* to, float term);
 void reduce_add(float* to, float a, float b, float c, float d);
 
 inline void prefetch(const void*) {}
