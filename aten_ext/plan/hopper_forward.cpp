@@ -55,6 +55,13 @@ double forward_time(const Problem& whole, int row, const Target& target) {
                                                 : time_with(1);
 }
 
+// As in DeepSeek's latent heads.
+bool values_lie_in_keys(const Problem& problem) {
+  const RowView &key = problem.key, &value = problem.value;
+  return value.data == key.data && value.batch_stride == key.batch_stride && value.head_stride == key.head_stride &&
+         value.row_stride == key.row_stride && problem.value_dim <= problem.head_dim;
+}
+
 // Variants that agree on their tile of keys give a row the same bits, whatever else they differ in.
 bool is_batch_invariant(const Problem& problem, const ForwardVariant& variant) {
   return !variant.chunked && variant.key_tile == (larger(problem.head_dim, problem.value_dim) <= 128 ? 128 : 64);
@@ -67,6 +74,8 @@ std::optional<int> choose_forward_variant(const Problem& problem, bool trains, c
                         [&](int row) -> std::optional<double> {
                           const ForwardVariant& variant = kForwardVariants[row];
                           if (problem.head_dim > variant.head_dim && !variant.chunked) return {};
+                          if (variant.latent && (!values_lie_in_keys(problem) || problem.value_dim > variant.value_dim))
+                            return {};
                           if (problem.batch_invariant && !is_batch_invariant(problem, variant)) return {};
                           if (backward && variant.chunked != kBackwardVariants[*backward].chunked()) return {};
                           const bool needless = variant.chunked && larger(problem.head_dim, problem.value_dim) <= 128;

@@ -1,5 +1,5 @@
 // The planner: a call's sizes and strides in, and out comes everything that will run. It touches no GPU, and tests
-// pointers only for presence and alignment.
+// pointers only for presence, alignment and equality.
 #pragma once
 
 #include <optional>

@@ -26,7 +26,7 @@ struct Tuning {
   struct Cost {
     double tile_us;  // For a tile of keys; if chunked, at 256 channels.
     double item_us;  // To start and finish an item.
-  } forward_costs[30] = {
+  } forward_costs[31] = {
       {0.86, 1.9},  // 0: plain, d=32, 192 x 128
       {1.08, 1.9},  // 1: plain, d=48, 192 x 128
       {0.82, 0.8},  // 2: plain, d=64, 64 x 64
@@ -57,6 +57,7 @@ struct Tuning {
       {1.85, 3.5},  // 27: fp32, d=96, 128 x 64
       {2.33, 4.0},  // 28: fp32, d=128, 128 x 64
       {4.43, 1.5},  // 29: fp32, chunked, 128 x 64
+      {2.6, 4.0},  // 30: latent, d=576/512, 64 x 64
   };
   double dropout_us = 0.9;  // For 128 x 128 scores.
   double merge_us = 6;  // For the pass after split-K.

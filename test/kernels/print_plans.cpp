@@ -43,9 +43,10 @@ Varlen packing_of(const Case& c) {
 }
 
 std::string plans_of(const Case& c) {
-  static char present;
+  static char present, elsewhere;
   Problem problem{c.dtype, c.batch, c.heads, c.key_heads, c.queries, c.keys, c.head_dim, c.value_dim, {c.scale}};
   problem.query = problem.key = problem.value = {.data = &present, .head_stride = c.heads > 1 ? c.head_dim : 0};
+  if (!c.latent) problem.value.data = &elsewhere;
   problem.band = c.band;
   if (c.packed()) problem.varlen = packing_of(c);
   problem.dropout = Dropout::with_probability(c.dropout);

@@ -38,7 +38,9 @@ def test_cases(cases, family, target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("cases", ["bits", "empty_rows", "unverified", "unwritten_keys", "score_functions", "ranges", "ragged", "pages"])
+@pytest.mark.parametrize(
+    "cases", ["bits", "empty_rows", "unverified", "unwritten_keys", "score_functions", "ranges", "ragged", "pages"]
+)
 def test_cases_in_every_form_of_kernel(cases, settings, target):
     passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", settings)
 
@@ -68,6 +70,12 @@ def test_an_invariant_row_has_the_same_bits_in_every_kind_of_call(inputs, family
 def test_decoding_ignores_unwritten_keys_behind_a_bias(target):
     lines = passing_lines(program("kernel_check", target), CASES / "unwritten_keys_in_decode.cases")
     assert all("| decode:" in line for line in lines[:-1])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_values_that_lie_in_the_keys_are_not_loaded_again(target):
+    lines = passing_lines(program("kernel_check", target), CASES / "latent.cases")
+    assert sum(" hopper_forward:30 " in line for line in lines) > len(lines) / 2
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -127,7 +135,7 @@ def test_every_kernel_runs(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    "kernel", ["decode:3", "hopper_forward:22", "portable_forward:5", "hopper_backward:7", "portable_dkv:2"]
+    "kernel", ["decode:3", "hopper_forward:22", "portable_forward:5", "hopper_backward:7", "portable_dkv:0"]
 )
 def test_a_forced_kernel_takes_a_call_that_it_would_not_get(kernel, target):
     checker, case = program("kernel_check", target), ["q=150", "k=140", "d=32", "causal=1", "multiprocessors=1"]

@@ -178,14 +178,20 @@ def test_hopper_backward_plans_cover_the_call_once(plan, call):
 
 
 @settings(max_examples=200)
-@given(call=calls())
-def test_portable_plans_cover_the_call(plan, call):
-    plans = plan(call, family="portable", tiles=1)
+@given(call=calls(), sm=st.sampled_from([80, 86]))
+def test_portable_plans_cover_the_call(plan, call, sm):
+    plans = plan(call, family="portable", tiles=1, sm=sm)
+    if is_refused(plans, call):
+        return
+    fused = getattr(plans, "portable_backward", None)
+    over_keys = fused or plans.portable_dkv
+    assert hasattr(plans, "portable_dq") == (call.deterministic or not fused)
     passes = [
         (plans.forward, "q", plans.forward.query_tile, call.h, call.dv),
-        (plans.portable_dq, "q", plans.portable_dq.query_tile, call.h, call.d),
-        (plans.portable_dkv, "k", plans.portable_dkv.key_tile, call.kh, max(call.d, call.dv)),
+        (over_keys, "k", over_keys.key_tile, call.kh, max(call.d, call.dv)),
     ]
+    if dq := getattr(plans, "portable_dq", None):
+        passes.append((dq, "q", dq.query_tile, call.h, call.d))
     for chosen, side, tile, heads, channels in passes:
         assert chosen.arithmetic == ("tf32x3" if call.dtype == "f32" else "native")
         assert chosen.chunked or chosen.head_dim >= max(call.d, call.dv)
@@ -196,7 +202,7 @@ def test_portable_plans_cover_the_call(plan, call):
         assert chosen.grid.heads * chosen.heads_per_block >= heads
         assert chosen.heads_per_block == 1 or chosen.heads_per_block * getattr(call, side) <= tile
         assert chosen.grid.splits == 1 or chosen.grid.blocks <= 4 * call.multiprocessors * chosen.resident
-    assert plans.portable_dkv.grid.splits == 1 or most_keys(call) == call.k
+    assert over_keys.grid.splits == 1 or most_keys(call) == call.k
 
 
 @settings(max_examples=300)

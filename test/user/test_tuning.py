@@ -63,5 +63,5 @@ def test_the_header_holds_the_librarys_own_numbers_in_order():
 def test_every_kernel_that_can_run_a_call_is_timed():
     with sdpa_memeff.enabled(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
         times = tune.race_kernels(SMALL)
-    assert times.keys() >= {"planned", "decode:1", "portable_forward:1", "portable_dkv:0"}
+    assert times.keys() >= {"planned", "decode:1", "portable_forward:1", "portable_backward:1", "portable_dkv:0"}
     assert "decode:0" not in times  # It is too narrow.

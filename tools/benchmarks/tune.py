@@ -33,6 +33,7 @@ TABLES = [
     "portable_forward",
     "short_backward",
     "hopper_backward",
+    "portable_backward",
     "portable_dq",
     "portable_dkv",
 ]

@@ -36,6 +36,7 @@ class Case:
     keys: int = 1
     head_dim: int = 64
     value_dim: int = 64
+    latent: bool = False  # V is the first channels of K.
     sequences: int = 0  # How many are packed into each sample.
     unused: bool = False  # Some packed rows belong to no sequence, and hold NaN.
     skewed: bool = False  # One sequence, document or sample is long, and most others are short or empty.

@@ -227,6 +227,7 @@ def draw(seed: int, index: int, device: str) -> Case:
             keys=keys,
             head_dim=head_dim,
             value_dim=value_dim,
+            latent=value_dim <= head_dim and not is_cached and dice.chance(0.5 if head_dim > 256 else 0.03),
             skewed=dice.chance(0.45),
             scores=dice.pick(
                 {"randn": 4, "peaked": 3, "climbing": 1, "falling": 0.5, "jump": 1, "sink": 1, "low": 0.5}

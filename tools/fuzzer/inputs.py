@@ -168,6 +168,8 @@ def make_inputs(case: Case, device: str) -> Inputs:
     if case.bias:
         values["bias"] = _bias(case, torch.float32 if case.bias_fp32 else dtype, device)
     made = {name: lay_out(case, name, tensor) for name, tensor in values.items()}
+    if case.latent:
+        made["v"] = made["k"][..., : case.value_dim]
     if case.lse:
         made["grad_lse"] = torch.randn(q.shape[:3], device=device)
     if case.ranges == "documents":

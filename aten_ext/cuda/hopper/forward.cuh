@@ -38,7 +38,8 @@ class ForwardConsumer {
   SDPA_DEVICE ForwardConsumer(const ForwardArgs& args, Block& block, int warp)
       : args_(args),
         block_(block),
-        warp_(warp),
+        warp_(Block::kLatent ? warp % 4 : warp),
+        share_(Block::kLatent ? warp / 4 : 0),
         ping_pong_(warp / 4),
         products_{args.plan.arithmetic == plan::Arithmetic::bf16x2} {}
 
@@ -145,7 +146,8 @@ class ForwardConsumer {
     add_terms(weights, term, output);
   }
 
-  // bf16x3 pieces leave few stages, and their products are long enough to cover the other warpgroup's softmax.
+  // bf16x3 pieces and latent heads leave few stages, and their products are long enough to cover the other
+  // warpgroup's softmax.
   SDPA_DEVICE void attend_in_sequence(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     output.clear();
     auto queries = receive_queries();
@@ -235,13 +237,19 @@ class ForwardConsumer {
   }
 
   SDPA_DEVICE void add_values(Weights& weights, Output& output) {
-    const int stage = block_.value_ring.wait_full(counts_.values);
-    products_.template add<kKeyTile>(output, weights, columns_of(block_.values[stage]));
+    if constexpr (Block::kLatent) {
+      const auto& keys = block_.keys[block_.key_ring.stage(counts_.keys)];
+      products_.template add<kKeyTile>(output, weights, columns_of(keys, share_ * Block::kValueDim));
+    } else {
+      const int stage = block_.value_ring.wait_full(counts_.values);
+      products_.template add<kKeyTile>(output, weights, columns_of(block_.values[stage]));
+    }
   }
 
   SDPA_DEVICE void finish_values(Output& output) {
     finish<0>(output);
-    block_.value_ring.release_unfenced(counts_.values++);
+    Block::kLatent ? block_.key_ring.release_unfenced(counts_.keys++)
+                   : block_.value_ring.release_unfenced(counts_.values++);
   }
 
   SDPA_DEVICE void start_term(Weights& weights, int channel, Term& term) {
@@ -268,7 +276,7 @@ class ForwardConsumer {
     if (hides) visible = find_visible(item, visit);
 
     finish<kLater>(scores);
-    block_.key_ring.release_unfenced(counts_.keys++);
+    if constexpr (!Block::kLatent) block_.key_ring.release_unfenced(counts_.keys++);
 
     if constexpr (Block::kStagesBias) {
       const ScoreMod mod = problem().score.with_scale(problem().score.scale * (1.f / (kInputScale * kInputScale)));
@@ -295,7 +303,7 @@ class ForwardConsumer {
 
   SDPA_DEVICE float softmax_scale() const { return Block::kPlain ? problem().score.scale : 1.f; }
 
-  SDPA_DEVICE RowPlace<Block> place() const { return {args_.plan, warp_}; }
+  SDPA_DEVICE RowPlace<Block> place() const { return {args_.plan, warp_, share_}; }
 
   SDPA_DEVICE Visible find_visible(const ForwardItem& item, const Visit& visit) const {
     Visible visible;
@@ -352,7 +360,8 @@ class ForwardConsumer {
 
   const ForwardArgs& args_;
   Block& block_;
-  const int warp_;
+  const int warp_;  // See RowPlace for these two.
+  const int share_;
   const PingPong<Block::kWarpgroups> ping_pong_;
   const Products<kType, Block::kPieces> products_;
   ForwardCounts counts_;
@@ -362,7 +371,7 @@ template <class Block>
 SDPA_DEVICE void run_forward_block(const ForwardArgs& args) {
   Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
   start_block(block, args);
-  constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kChunked;
+  constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kChunked && !Block::kLatent;
   constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32
                                      : kHoldsWideValues      ? 24
                                                              : 40;  // What the consumers leave.

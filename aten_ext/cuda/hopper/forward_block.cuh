@@ -12,7 +12,8 @@ struct ForwardBlock {
   static constexpr DType kType = kDType;
   static constexpr bool kPlain = kConfig.features == plan::kPlain;  // The softmax applies the scale.
   static constexpr int kHeadDim = kConfig.head_dim;
-  static constexpr int kValueDim = kConfig.value_dim;
+  static constexpr bool kLatent = kConfig.latent;
+  static constexpr int kValueDim = kConfig.value_dim / (kLatent ? kConfig.warpgroups : 1);  // Of one warpgroup.
   static constexpr int kWarpgroups = kConfig.warpgroups;
   static constexpr int kQueryTile = kConfig.query_tile();
   static constexpr int kKeyTile = kConfig.key_tile;
@@ -24,7 +25,7 @@ struct ForwardBlock {
   static constexpr int kPieces = kPieceCount;
   static constexpr bool kInFp16x2 = kPieces == tile::kFp16x2;
   // A tile's scores start before the previous tile's weights meet their values.
-  static constexpr bool kValuesLag = kPieces != tile::kBf16x3 && !kChunked;
+  static constexpr bool kValuesLag = kPieces != tile::kBf16x3 && !kChunked && !kLatent;
   static constexpr bool kStagesBias = !kPlain;
   static constexpr bool kReadsPages = kConfig.features & plan::feature::paged;
 
@@ -44,7 +45,7 @@ struct ForwardBlock {
 
   QueryTile queries[kQueryStages];
   KeyTile keys[kKeyStages];
-  ValueTile values[kChunked ? 0 : kValueStages];
+  ValueTile values[kChunked || kLatent ? 0 : kValueStages];
   BiasTile biases[kStagesBias ? kConfig.bias_stages : 0];
 
   Visit visits[kKeyStages];  // Travel with the keys.
@@ -58,10 +59,8 @@ struct ForwardBlock {
     // Where heads share a tile, TMA never writes its last rows. Whatever was left there could vote its warp onto
     // the softmax's slower paths.
     clear_from(queries, args.plan.heads_per_item > 1 ? 0 : args.inputs.query.columns);
-    if constexpr (!kChunked) {
-      clear_from(keys, args.inputs.key.columns);
-      clear_from(values, args.inputs.value.columns);
-    }
+    if constexpr (!kChunked) clear_from(keys, args.inputs.key.columns);
+    if constexpr (!kChunked && !kLatent) clear_from(values, args.inputs.value.columns);
   }
 
   SDPA_DEVICE void init(const ForwardArgs&) {

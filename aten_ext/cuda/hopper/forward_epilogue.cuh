@@ -14,8 +14,10 @@ namespace sdpa_memeff::hopper {
 template <class Block>
 struct RowPlace {
   const plan::HopperForward& plan;
-  int warp;
+  int warp;   // Among those that have other rows.
+  int share;  // Of a latent variant's channels.
 
+  SDPA_DEVICE int slice(const ForwardItem& item) const { return Block::kLatent ? share : item.slice; }
   SDPA_DEVICE int row(int half) const { return 16 * warp + tile::lane_row() + 8 * half; }
   SDPA_DEVICE int head_in_tile(int row) const { return plan.rows_per_head.quotient(row); }
   SDPA_DEVICE int query_in_tile(int row) const { return plan.rows_per_head.remainder(row); }
@@ -60,7 +62,7 @@ class ForwardEpilogue {
       } else {
         store_output(item, rows, output);
       }
-      if (args_.params.logsumexp && item.slice == 0) store_logsumexp(item, rows, results);
+      if (args_.params.logsumexp && place_.slice(item) == 0) store_logsumexp(item, rows, results);
     }
   }
 
@@ -79,7 +81,7 @@ class ForwardEpilogue {
   }
 
   SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
-    const int first_column = item.slice * Block::kValueDim;
+    const int first_column = place_.slice(item) * Block::kValueDim;
     const auto address = [&](const Row& row) {
       auto* start = args_.params.out.template row<tile::Element<kType>>(item.batch, row.head,
                                                                         item.sequence.query_start + row.query);
@@ -123,7 +125,7 @@ class ForwardEpilogue {
   }
 
   SDPA_DEVICE void store_partial(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
-    const int first_column = item.slice * Block::kValueDim;
+    const int first_column = place_.slice(item) * Block::kValueDim;
     float* addresses[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

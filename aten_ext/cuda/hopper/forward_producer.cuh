@@ -59,9 +59,11 @@ class ForwardProducer {
         load_chunks(item, visit);
       } else {
         load_keys(item, visit, args_.inputs.key);
-        if (Block::kValuesLag && previous >= 0) load_values(item, previous);
+        if constexpr (Block::kValuesLag) {
+          if (previous >= 0) load_values(item, previous);
+        }
         if (flags & Visit::kBiased) load_bias(item, tile);
-        if (!Block::kValuesLag) load_values(item, tile);
+        if constexpr (!Block::kValuesLag && !Block::kLatent) load_values(item, tile);
         previous = tile;
       }
     });

@@ -126,6 +126,7 @@ Call::Call(const Case& c) : case_(c), samples_(samples_of(c)) {
   if (c.packed()) make_packing();
   make_rows();
   if (c.page) make_pages();
+  if (c.latent) params_.problem.value = params_.problem.key;
   make_scores();
   make_head_scores();
 }
@@ -289,6 +290,7 @@ void Call::make_rows() {
   });
   problem.value =
       input("v", {key_batch, key_heads, keys, c.value_dim}, kValue, [&](double x, int) { return x * c.value_scale; });
+  if (c.latent) inputs.at("v").fill([rows = inputs.at("k").read()](Index i) { return rows[i]; });  // For the reference.
   params_.out = result("out", {batch, c.heads, queries, c.value_dim});
 
   const bool packs = c.packs_logsumexp;

@@ -12,6 +12,7 @@ const char* const kCaseHelp = R"(A case is a line of key=value, and d=64,128 sta
   dtype=f16|bf16|f32   b=1  h=1  kh=h  q=128  k=q  d=64  dv=d  scale=1/sqrt(d)
   layout=bhsd|bshd|padded        padded has NaN between rows and between heads
   shared_kv=|b|h|bh              the dimensions of K and V with stride 0
+  latent=0|1                     V is the first channels of K
   causal=0|1  before=N  after=N  bottom_right=0|1
   packed=N+N..  packed_k=packed  key_counts=N+N..  spare=0 (rows after the last sequence)  lead=0 (before the first)
   page=N                         K and V lie in pages of so many rows, with key_counts or packed_k for lengths
@@ -148,6 +149,7 @@ void read_sizes(Reader& read, Case& c) {
   }
   c.layout = read.choice("layout", "bhsd", "bhsd bshd padded");
   c.shared_keys = read.choice("shared_kv", "", "b h bh");
+  c.latent = read.number("latent");
 }
 
 void read_scores(Reader& read, Case& c) {

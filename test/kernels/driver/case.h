@@ -31,6 +31,7 @@ struct Case {
   int page, bad_page;  // 0 and -1 for none.
   int first_query, digest;
   std::string layout, shared_keys;
+  bool latent;
   Band band;
   std::vector<int> packed_queries, packed_keys, key_counts;
   int spare_rows, leading_rows;
