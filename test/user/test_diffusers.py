@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa_memeff
+import sdpa_memeff.xformers
 from support import our_kernels
 
 diffusers = pytest.importorskip("diffusers")
@@ -43,8 +44,10 @@ def output_and_gradients(model, inputs):
     return out, torch.cat([gradient.flatten() for gradient in gradients])
 
 
-@pytest.mark.parametrize(("build", "way"), [(unet, "kernel"), (flux, "kernel"), (flux, "backend"), (wan, "backend")])
-def test_every_call_is_ours_and_equals_math(device, build, way):
+@pytest.mark.parametrize(
+    ("build", "way"), [(unet, "kernel"), (unet, "xformers"), (flux, "kernel"), (flux, "backend"), (wan, "backend")]
+)
+def test_every_call_is_ours_and_equals_math(device, monkeypatch, build, way):
     with torch.device(device):
         model, inputs = build()
     with torch.backends.cudnn.flags(enabled=False):  # Its convolutions use TF32.
@@ -52,6 +55,9 @@ def test_every_call_is_ours_and_equals_math(device, build, way):
             expected = output_and_gradients(model, inputs)
         if way == "backend":
             model.set_attention_backend("_native_efficient")
+        if way == "xformers":
+            monkeypatch.setattr(diffusers.models.attention_processor, "xformers", sdpa_memeff.xformers)
+            model.set_attn_processor(diffusers.models.attention_processor.XFormersAttnProcessor())
         choice = sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION) if way == "kernel" else contextlib.nullcontext()
         with sdpa_memeff.enabled(), choice, our_kernels(backward=True), sdpa_memeff.record() as recording:
             results = output_and_gradients(model, inputs)
