@@ -6,8 +6,9 @@ import pytest
 from programs import CASES, TARGETS, passing_lines, program, run
 from random_cases import random_case
 
-FAMILIES = {"hopper": "family=auto tiles=1", "portable": "sm=86 tiles=1"}
-SETTINGS = [*FAMILIES.values(), "multiprocessors=132"]  # On so large a GPU, most cases run on the decoding kernel.
+FAMILIES = {"hopper": "family=auto tiles=1", "portable": "sm=80 tiles=1"}
+# sm86 has less shared memory, and so other tiles. On the large GPU, most cases run on the decoding kernel.
+SETTINGS = [FAMILIES["hopper"], "sm=86 tiles=1", "multiprocessors=132"]
 # The emulator tags every kernel's name. Braces mark the lambdas inside one.
 KERNEL_SYMBOL = re.compile(r"^(\w+) [tTW] (?:void )?((?:[\w:]|\(anonymous namespace\))+\[abi:kernel\][^{\n]*\))$", re.M)
 
