@@ -47,7 +47,8 @@ class Kernel:
             block.spills += opcode in ("STL", "LDL")
             self.wgmmas += opcode == "HGMMA"
             self.group_ends += opcode == "HGMMA" and "gsb0" in rest
-            if opcode in ("BRA", "BRX", "EXIT", "RET"):
+            # For sm80, ptxas writes the way out of a long loop as a call that never returns.
+            if opcode in ("BRA", "BRX", "EXIT", "RET") or (opcode == "CALL" and LABEL.search(rest)):
                 jumps += [(block, target) for target in LABEL.findall(rest)]
                 self._start_block(falls_through=bool(predicate) or (opcode == "BRA" and "," in rest))
         for block, target in jumps:

@@ -27,7 +27,8 @@ enum : Features {
 
 inline constexpr Features kHiding =
     feature::mask | feature::band | feature::varlen | feature::open_end | feature::ranges;
-inline constexpr Features kPlain = feature::half | kHiding | feature::sinks | feature::dropout;
+inline constexpr Features kBare = feature::half | kHiding | feature::sinks;
+inline constexpr Features kPlain = kBare | feature::dropout;
 inline constexpr Features kBiased = kPlain | feature::general_score | feature::bias;
 inline constexpr Features kPaged = kBiased | feature::paged;
 inline constexpr Features kFp32 = (kBiased & ~feature::half) | feature::fp32;

@@ -58,8 +58,11 @@ double forward_time(const Problem& whole, int row, const Target& target) {
 // As in DeepSeek's latent heads.
 bool values_lie_in_keys(const Problem& problem) {
   const RowView &key = problem.key, &value = problem.value;
-  return value.data == key.data && value.batch_stride == key.batch_stride && value.head_stride == key.head_stride &&
-         value.row_stride == key.row_stride && problem.value_dim <= problem.head_dim;
+  // A dimension of size 1 has an arbitrary stride.
+  const bool one_sample = problem.batch == 1 && !problem.pages;
+  return value.data == key.data && problem.value_dim <= problem.head_dim && value.row_stride == key.row_stride &&
+         (problem.key_heads == 1 || value.head_stride == key.head_stride) &&
+         (one_sample || value.batch_stride == key.batch_stride);
 }
 
 // Variants that agree on their tile of keys give a row the same bits, whatever else they differ in.

@@ -50,6 +50,7 @@ struct Listing {
   } of = Of::nothing;
   int capacity = 0;  // The most entries that any lengths can give.
   int rows = 0;      // Of a tile, or the fewest keys of a split.
+  int tickets = 0;   // Counters for each sample, by which its splits find out which of them is the last to finish.
 
   SDPA_HOST_DEVICE explicit operator bool() const { return of != Of::nothing; }
   SDPA_HOST_DEVICE bool splits_keys() const { return of == Of::key_splits; }

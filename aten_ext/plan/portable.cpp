@@ -7,28 +7,28 @@ namespace sdpa_memeff::plan {
 namespace {
 
 constexpr int kShortRows = 64;
-constexpr int kWidestSlice = 256;  // No variant does a wider head in fewer slices than a chunked one with these.
 constexpr int kMostSplits = 128;
 
-// The first row that suits the call, or else the last that can run it. `rows` is the most that one block could use.
+// The narrowest slice that holds the head, or else the widest.
 template <Pass kPass>
-std::optional<PortableKernel> find_kernel(Kernel kernel, const Problem& problem, int64_t rows, const Target& target) {
+std::optional<PortableKernel> find_kernel(Kernel kernel, const Problem& problem, const Target& target,
+                                          bool wants_short = false) {
   const auto& table = variants_of<kPass>();
   const int width = larger(problem.head_dim, problem.value_dim);
   const auto index = choose_variant(kernel, table, problem, target, [&](int row) -> std::optional<double> {
     const PortableVariant& variant = table[row];
     if ((width > variant.width && !variant.chunked) || variant.memory > target.device.shared_memory) return {};
-    const bool wide_enough = width <= variant.slice || variant.slice == kWidestSlice;
-    const bool tall_enough = variant.rows > kShortRows || rows <= variant.rows;
-    return wide_enough && tall_enough ? row : 2 * std::ssize(table) - row;
+    constexpr double kRows = std::size(variants_of<kPass>());
+    if (width > variant.slice) return 1e9 - kRows * variant.slice + row;
+    return kRows * (variant.slice + (!variant.chunked && (variant.rows == kShortRows) != wants_short)) + row;
   });
   if (!index) return {};
   return PortableKernel{.index = *index, .variant = table[*index], .gqa = PackGqa::none(table[*index].rows)};
 }
 
 template <Pass kPass>
-PortableKernel choose_kernel(Kernel kernel, const Problem& problem, int64_t rows, const Target& target) {
-  if (const auto found = find_kernel<kPass>(kernel, problem, rows, target)) return *found;
+PortableKernel choose_kernel(Kernel kernel, const Problem& problem, const Target& target, bool wants_short = false) {
+  if (const auto found = find_kernel<kPass>(kernel, problem, target, wants_short)) return *found;
   throw std::runtime_error("sdpa_memeff: no CUDA kernel has all the features that this call needs");
 }
 
@@ -78,9 +78,9 @@ PortableKernel plan_unsplit_forward(const Problem& problem, const BiasSummary& b
   const int packable = summarized.head_stride == 0 ? problem.group() : 1;
   const int shift = larger(ceil_log2(problem.queries), problem.dropout ? 4 : 0);
 
-  // A short variant may have other tiles of keys.
-  const int64_t rows = problem.batch_invariant ? kMaxLength : int64_t{packable} << shift;
-  auto plan = choose_kernel<Pass::forward>(Kernel::portable_forward, problem, rows, target);
+  // A short variant may have other tiles of keys, and so give other bits.
+  const bool wants_short = !problem.batch_invariant && int64_t{packable} << shift <= kShortRows;
+  auto plan = choose_kernel<Pass::forward>(Kernel::portable_forward, problem, target, wants_short);
   if (shift < plan.gqa.shift) plan.gqa = {smaller(packable, plan.variant.rows >> shift), shift};
   plan.grid = {.tiles = ceil_div(problem.queries, plan.variant.rows),
                .heads = problem.key_heads * ceil_div(problem.group(), plan.gqa.heads),
@@ -89,7 +89,7 @@ PortableKernel plan_unsplit_forward(const Problem& problem, const BiasSummary& b
 }
 
 PortableKernel plan_query_gradient(const Problem& problem, const Target& target) {
-  auto plan = choose_kernel<Pass::query_gradient>(Kernel::portable_dq, problem, problem.queries, target);
+  auto plan = choose_kernel<Pass::query_gradient>(Kernel::portable_dq, problem, target);
   plan.grid = {.slices = ceil_div(problem.head_dim, plan.variant.slice),
                .tiles = ceil_div(problem.queries, plan.variant.rows),
                .heads = problem.heads,
@@ -114,7 +114,7 @@ PortableKernel divide_keys(const Problem& problem, Pass pass, PortableKernel pla
 
 std::optional<PortableKernel> plan_fused(const Problem& problem, const Target& target) {
   if (target.forced && target.forced->kernel == Kernel::portable_dkv) return {};
-  const auto kernel = find_kernel<Pass::backward>(Kernel::portable_backward, problem, problem.keys, target);
+  const auto kernel = find_kernel<Pass::backward>(Kernel::portable_backward, problem, target);
   return kernel ? divide_keys(problem, Pass::backward, *kernel, target) : kernel;
 }
 
@@ -126,7 +126,7 @@ BiasGradMode choose_fused_bias_grad(const BackwardParams& params, const Target& 
 }
 
 BiasGradientKernel plan_bias_gradient(const Problem& problem, const ScoreView& gradient, const Target& target) {
-  const auto chosen = choose_kernel<Pass::bias_gradient>(Kernel::portable_dbias, problem, problem.queries, target);
+  const auto chosen = choose_kernel<Pass::bias_gradient>(Kernel::portable_dbias, problem, target);
   const PortableVariant& variant = chosen.variant;
   const auto tiles_of = [&](const Extents& of) {
     return Extents{of.batch, of.heads, ceil_div(of.queries, variant.rows), ceil_div(of.keys, variant.columns)};
@@ -177,7 +177,7 @@ PortableBackward plan_portable_backward(const BackwardParams& params, float larg
       !plan.fused || target.deterministic || (target.forced && target.forced->kernel == Kernel::portable_dq);
   if (params.grad_query && dq_apart) plan.dq = plan_query_gradient(problem, target);
   if (sums_keys && !plan.fused) {
-    const auto kernel = choose_kernel<Pass::key_gradient>(Kernel::portable_dkv, problem, problem.keys, target);
+    const auto kernel = choose_kernel<Pass::key_gradient>(Kernel::portable_dkv, problem, target);
     plan.dkv = divide_keys(problem, Pass::key_gradient, kernel, target);
   }
   if (plan.bias_grad == BiasGradMode::delegated) plan.dbias = plan_bias_gradient(problem, params.grad_bias, target);

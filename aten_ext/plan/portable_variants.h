@@ -19,6 +19,10 @@ inline constexpr int kParkingBytes = 128;
 
 constexpr bool is_transposed(Pass pass) { return pass == Pass::backward || pass == Pass::key_gradient; }
 
+// Whether a product leaves out the last quarters of a tile's channels when they are empty. Finer steps would put too
+// many branches between the loads and their use.
+constexpr bool skips_quarters(int width, int element_bytes) { return width * element_bytes >= 256; }
+
 struct PortableVariant {
   Features features;
   int width;  // Channels in shared memory at a time. Unless `chunked`, the largest head dim.
@@ -30,52 +34,56 @@ struct PortableVariant {
   int stages = 1;        // Of Q and dO, in Pass::backward.
   bool chunked = false;  // The block's own rows pass through shared memory for each tile, so any head dim will do.
   int slice = width;     // Channels of the result that one block accumulates.
+  // Warps that have the same rows, in Pass::forward. Each takes a share of a tile's scores, which it passes to the
+  // others, and a share of the slice.
+  int shares = 1;
   int memory = kConsumerMemory;  // A GPU with less passes this row over.
-  bool whole = false;
-  bool dv_first = false;
 
-  constexpr int threads() const { return rows / 16 / strips * 32; }
+  constexpr int threads() const { return rows / 16 / strips * shares * 32; }
+  constexpr bool skips_nothing_of(int channels) const {
+    return !skips_quarters(width, element_bytes(features)) || channels > width / 4 * 3;
+  }
 
-  // Operands arrive in two buffers a stage. Behind them lie the block's own rows, unless chunked; the tiles of dS and
-  // of a 16-bit bias, for Pass::backward; and three statistics a column.
+  // Operands arrive in two buffers a stage. Behind them lie the block's own rows, unless chunked; the scores that
+  // warps pass each other, or else dS and a 16-bit bias; and three statistics a column.
   constexpr int buffer_bytes() const { return (chunked ? rows + columns : columns) * width * element_bytes(features); }
   constexpr int operand_bytes(Pass pass) const {
     const int own_bytes = (chunked ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * element_bytes(features);
-    return 2 * stages * buffer_bytes() + own_bytes + (pass == Pass::backward ? 4 * rows * columns : 0);
+    return 2 * stages * buffer_bytes() + own_bytes + (pass == Pass::backward || shares > 1 ? 4 * rows * columns : 0);
   }
   constexpr int shared_bytes(Pass pass) const {
     return operand_bytes(pass) + (is_transposed(pass) ? stages * 3 * columns * 4 : 0) + kParkingBytes;
   }
 };
 
-// The plan takes the first row that is wide enough. Tall blocks halve the traffic from L2, so a short one is taken
-// only for a call that it covers, and must come first.
+// The plan takes the narrowest slice that holds the head, and of those the first row that the GPU has the memory for.
+// A row of 64 queries is passed over for a taller one, unless it covers the call.
 
 // clang-format off
 inline constexpr PortableVariant kPortableForwardVariants[] = {
+    {.features = kAnyHalf, .width = 32, .rows = 128, .columns = 64, .strips = 2, .blocks = 3},
     {.features = kAnyHalf, .width = 64, .rows = 64, .columns = 64, .blocks = 4},
-    {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 128, .strips = 2, .blocks = 2},
+    {.features = kBare, .width = 64, .rows = 128, .columns = 128, .strips = 2, .blocks = 2},
     {.features = kAnyHalf, .width = 128, .rows = 64, .columns = 64, .blocks = 3},
-    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .strips = 2, .blocks = 2, .memory = kA100Memory},
-    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 32, .strips = 2, .blocks = 2},
+    {.features = kBare, .width = 128, .rows = 128, .columns = 64, .strips = 2, .blocks = 2, .memory = kA100Memory},
     {.features = kAnyHalf, .width = 256, .rows = 128, .columns = 64, .memory = kA100Memory},
     {.features = kAnyHalf, .width = 256, .rows = 128, .columns = 32},
-    {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .chunked = true, .slice = 256},
-    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64},
+    {.features = kAnyHalf, .width = 128, .rows = 64, .columns = 128, .chunked = true, .slice = 512, .shares = 2, .memory = kA100Memory},
+    {.features = kAnyHalf, .width = 128, .rows = 64, .columns = 64, .chunked = true, .slice = 512, .shares = 2},
+    {.features = kAnyFp32, .width = 64, .rows = 64, .columns = 32, .blocks = 3},
     {.features = kAnyFp32, .width = 128, .rows = 64, .columns = 32, .blocks = 2},
-    {.features = kAnyFp32, .width = 128, .rows = 128, .columns = 32},
     {.features = kAnyFp32, .width = 64, .rows = 64, .columns = 32, .blocks = 2, .chunked = true, .slice = 256},
-    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 64, .chunked = true, .slice = 256},
+    {.features = kAnyFp32, .width = 128, .rows = 64, .columns = 64, .chunked = true, .slice = 512, .shares = 2, .memory = kA100Memory},
+    {.features = kAnyFp32, .width = 64, .rows = 64, .columns = 64, .chunked = true, .slice = 512, .shares = 2},
 };
 
 // The whole backward pass in one kernel. A call that no row suits gets the two after it.
 inline constexpr PortableVariant kPortableBackwardVariants[] = {
-    {.features = kAnyHalf, .width = 32, .rows = 128, .columns = 32, .strips = 2, .blocks = 2, .stages = 2},
+    {.features = kAnyHalf, .width = 32, .rows = 128, .columns = 64, .blocks = 2, .stages = 2},
     {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 32, .strips = 2, .blocks = 2, .stages = 2, .memory = kA100Memory},
     {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64, .stages = 2},
     {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .stages = 2, .memory = kA100Memory},
     {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 32},
-    {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32, .stages = 2, .memory = kA100Memory},
     {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32},
     {.features = kAnyFp32, .width = 128, .rows = 128, .columns = 16, .memory = kA100Memory},
 };

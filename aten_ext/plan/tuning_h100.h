@@ -95,6 +95,8 @@ struct Tuning {
   // ---- Decoding over uneven keys, with splits for each sequence.
   double ragged_us = 25;  // From so long a block on, they repay the pass that lists them.
   double ragged_waves = 2;  // Of blocks, that the keys are dealt among.
+  double ragged_warps = 6;  // The most in a block of the decoding kernel,
+  double ragged_steps = 4;  // and the fewest steps of each in a split.
 
   // ---- Summaries of a bias. An effort is the time for a score, where a 16-bit forward pass at head dim 64 has 1.
   double fp32_effort = 3;

@@ -80,6 +80,12 @@ def test_values_that_lie_in_the_keys_are_not_loaded_again(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("gpu", ["sm=80", "sm=86"])
+def test_plain_tiles_and_shared_rows(gpu, target):
+    passing_lines(program("kernel_check", target), CASES / "plain_tiles.cases", gpu, "tiles=1")
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_packed_sequences_with_wide_or_unequal_heads(target):
     passing_lines(program("kernel_check", target), CASES / "empty_boxes.cases", FAMILIES["hopper"], "exact=1")
 

@@ -23,6 +23,9 @@ class ForwardConsumer {
   // fp32 and the chunked form make a tile's share of the output apart, so many channels at a time.
   static constexpr int kTermChannels = Block::kValueDim >= 128 ? 64 : Block::kValueDim;
 
+  static constexpr bool kHoldsAlibi =
+      !Block::kPlain && Block::kWarpgroups == 2 && Block::kValueDim <= 128 && kType != DType::f32;
+
   using Scores = tile::Accumulator<kKeyTile>;
   using Weights = tile::Operand<kType, kKeyTile, Block::kPieces>;
   using Output = tile::Accumulator<Block::kValueDim>;
@@ -51,6 +54,7 @@ class ForwardConsumer {
 
       Output output;
       Softmax softmax;
+      if (kHoldsAlibi && problem().score.alibi) alibi_ = find_alibi(item);
       if (visits == 0) {
         output.clear();
       } else if constexpr (Block::kChunked) {
@@ -98,15 +102,36 @@ class ForwardConsumer {
 #pragma unroll 1
     for (int left = visits - 1; left > 0; --left) {
       visit = start_scores(queries, scores);
-      softmax.rescale(output);
       add_values(weights, output);
       ping_pong_.pass();
-      weigh<1>(item, visit, softmax, scores);
-      pin(scores);
-      finish_values(output);
-      weights.assign(scores);
+      if constexpr (Block::kConfig.exp == 1) {
+        weigh<1>(item, visit, softmax, scores);
+        pin(scores);
+        finish_values(output);
+        softmax.rescale(output);
+        weights.assign(scores);
+      } else {
+        finish_scores<1>(item, visit, scores);
+        softmax.raise_max(scores, softmax_scale());
+        if (softmax.is_huge()) softmax.subtract_max(scores);
+        finish_values(output);
+        softmax.rescale(output);
+        if constexpr (Block::kConfig.exp == 2) {
+          softmax.weigh(scores, softmax_scale());
+          drop(item, visit, scores);
+          weights.assign(scores);
+        } else if (problem().dropout) {
+          pin(scores);
+          softmax.weigh(scores, softmax_scale());
+          drop(item, visit, scores);
+          weights.assign(scores);
+        } else {
+          softmax.weigh(scores, softmax_scale());
+          weights.assign(scores);
+          pin(weights);
+        }
+      }
     }
-    softmax.rescale(output);
 
     if (!stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
     ping_pong_.take();
@@ -281,7 +306,8 @@ class ForwardConsumer {
     if constexpr (Block::kStagesBias) {
       const ScoreMod mod = problem().score.with_scale(problem().score.scale * (1.f / (kInputScale * kInputScale)));
       tile::to_scores<kType>(
-          scores, mod, biased, [&](auto use) { read_staged_bias(use); }, [&] { return find_alibi(item, visit); });
+          scores, mod, biased, [&](auto use) { read_staged_bias(use); },
+          [&] { return (kHoldsAlibi ? alibi_ : find_alibi(item)).further(visit.tile * kKeyTile); });
     }
     if (hides) visible.select(scores, -INFINITY);
   }
@@ -322,10 +348,10 @@ class ForwardConsumer {
     return visible;
   }
 
-  SDPA_DEVICE tile::Alibi find_alibi(const ForwardItem& item, const Visit& visit) const {
+  SDPA_DEVICE tile::Alibi find_alibi(const ForwardItem& item) const {
     const RowPlace<Block> at = place();
     return tile::Alibi::of<false>(problem().score, item.sequence, item.batch, {at.head(item, 0), at.head(item, 1)},
-                                  {at.query(item, 0), at.query(item, 1)}, visit.tile * kKeyTile);
+                                  {at.query(item, 0), at.query(item, 1)}, 0);
   }
 
   template <class Use>
@@ -365,6 +391,7 @@ class ForwardConsumer {
   const PingPong<Block::kWarpgroups> ping_pong_;
   const Products<kType, Block::kPieces> products_;
   ForwardCounts counts_;
+  tile::Alibi alibi_{};  // Of the item's first key.
 };
 
 template <class Block>

@@ -4,6 +4,7 @@
 
 #include "cuda/hopper/forward_item.cuh"
 #include "cuda/hopper/shared_tile.cuh"
+#include "cuda/passes/row_stats.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/store.cuh"
@@ -143,11 +144,8 @@ class ForwardEpilogue {
     for (int half = 0; half < 2; ++half) {
       const Row& row = rows[half];
       if (!row.exists || tile::lane_column() != 0) continue;
-      const int64_t index = args_.refined.logsumexp.offset(item.batch, row.head, item.sequence.query_start) + row.query;
-      const float logsumexp = args_.refined.logsumexp.data[index];
-      if (fabsf(logsumexp) > kLargeLogsumexp) {
-        args_.refined.lse_low.data[index] = low_part(logsumexp, row.total, problem(), item.batch, row.head);
-      }
+      passes::refine_row(args_.refined, problem(), row.total, item.batch, row.head, item.sequence.query_start,
+                         row.query);
     }
   }
 

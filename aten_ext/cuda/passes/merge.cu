@@ -1,25 +1,12 @@
-#include "cuda/passes/merge.h"
-#include "cuda/passes/pass.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "cuda/passes/merge.cuh"
 
 namespace sdpa_memeff::passes {
 namespace {
-
-// Stores the sum over splits of weight(split) * parts[split, channel], for one 16-byte chunk of channels.
-template <DType kType, class Weight>
-SDPA_DEVICE void store_sum(tile::Element<kType>* to, const float* parts, int splits, int channels, Weight weight) {
-  tile::Chunk<kType> sum{};
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split) sum.add(parts + int64_t{split} * channels, weight(split));
-  sum.store(to);
-}
 
 struct MergeOutputsArgs {
   PartialOutputs partial;
   ForwardParams params;
 };
-
-constexpr int kPrefetchedFloats = 4096;
 
 // A warp takes a row.
 template <DType kType>
@@ -32,6 +19,7 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
             batch = static_cast<int>(digits.rest);
   ptx::wait_for_previous_kernel();
   if (batch >= problem.batch) return;
+  const Range splits = args.partial.splits_of(batch);
   const Sequence sequence = problem.sequence(batch);
 
   const StatView& logsumexp = args.params.logsumexp;
@@ -42,34 +30,9 @@ __global__ void __launch_bounds__(kThreads) merge_outputs_kernel(const __grid_co
   }
   if (query >= sequence.queries) return;
 
-  // The parts are on their way while the totals are joined.
-  const int splits = args.partial.splits_of(batch).end - args.partial.splits_of(batch).begin;
-  const int64_t first = args.partial.part(problem, batch, head, query, 0);
-  const float* parts = args.partial.outputs + first * problem.value_dim;
-#pragma unroll 1
-  for (int at = 8 * lane; at < smaller(splits * problem.value_dim, kPrefetchedFloats); at += 8 * 32) {
-    ptx::prefetch(parts + at);
-  }
-
-  const RowTotal* totals = args.partial.totals + first;
-  RowTotal total{-INFINITY, 0.f};
-#pragma unroll 1
-  for (int split = lane; split < splits; split += 32) total.max = fmaxf(total.max, totals[split].max);
-  total.max = across_warp(total.max, [](float a, float b) { return fmaxf(a, b); });
-  const auto share = [&](int split) { return tile::share_of(totals[split], total); };
-#pragma unroll 1
-  for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
-  total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
-  const RowResult result = finish_row(total, problem, batch, head, args.params.empty_logsumexp);
-  if (logsumexps && lane == 0) logsumexps[query] = result.logsumexp;
-
-  constexpr int kCount = tile::Chunk<kType>::kCount;
-  auto* out = args.params.out.row<tile::Element<kType>>(batch, head, sequence.query_start + query);
-#pragma unroll 1
-  for (int channel = lane * kCount; channel < problem.value_dim; channel += 32 * kCount) {
-    store_sum<kType>(out + channel, parts + channel, splits, problem.value_dim,
-                     [&](int split) { return share(split) * result.factor; });
-  }
+  merge_row<kType>(args.partial, problem, {batch, head, query, splits},
+                   args.params.out.row<tile::Element<kType>>(batch, head, sequence.query_start + query),
+                   logsumexps ? logsumexps + query : nullptr, args.params.empty_logsumexp);
 }
 
 struct MergeGradsArgs {

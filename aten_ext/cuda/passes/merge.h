@@ -17,9 +17,12 @@ struct PartialOutputs {
   SDPA_HOST_DEVICE Range splits_of(int batch) const {
     return listed ? listed[batch] : Range{batch * splits, (batch + 1) * splits};
   }
+  SDPA_HOST_DEVICE static int64_t first_part(const Problem& problem, Range splits, int head, int query) {
+    const auto [first, end] = splits;
+    return (int64_t{first} * problem.heads + head * (end - first)) * problem.queries + query * (end - first);
+  }
   SDPA_HOST_DEVICE int64_t part(const Problem& problem, int batch, int head, int query, int split) const {
-    const auto [first, end] = splits_of(batch);
-    return (int64_t{first} * problem.heads + head * (end - first)) * problem.queries + query * (end - first) + split;
+    return first_part(problem, splits_of(batch), head, query) + split;
   }
 };
 

@@ -98,6 +98,7 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
   RowStats stats{.logsumexp = plane(planes), .delta = plane(planes + rows), .large_logsumexp = request.large_logsumexp};
   if (problem.bias) {
     stats.lse_low = plane(planes + 2 * rows);
+    stats.grad_sinks = params.grad_sinks;
     stats.large = reinterpret_cast<bool*>(planes + 3 * rows);
   }
 

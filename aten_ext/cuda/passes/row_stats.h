@@ -32,8 +32,9 @@ struct RowStats {
   StatView logsumexp;  // +inf in the padding, which makes its probabilities 0.
   StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
   // With a bias only. `lse_low` starts as zeros. The caller owes each row whose logsumexp is past `large_logsumexp`
-  // its low_part(), and `large` tells for each of kShares shares of the rows whether it may hold such a row.
+  // a refine_row(), and `large` tells for each of kShares shares of the rows whether it may hold such a row.
   StatView lse_low;
+  StatView grad_sinks;  // May be absent.
   bool* large = nullptr;
   float large_logsumexp = kLargeLogsumexp;
 };

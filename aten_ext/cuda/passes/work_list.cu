@@ -168,6 +168,7 @@ SDPA_DEVICE int estimate_keys(const Problem& problem, int batch) {
 // A unit is a sequence, with an entry for each of its splits, which are all of about one size.
 SDPA_DEVICE int list_splits(const ListArgs& args, Shared& shared) {
   const int samples = args.problem.batch;
+  for (int i = threadIdx.x; i < samples * args.listing.tickets; i += kListThreads) args.list.tickets[i] = 0;
   float keys = 0.f;
   for (int batch = threadIdx.x; batch < samples; batch += kListThreads) {
     const int estimate = estimate_keys(args.problem, batch);
@@ -195,6 +196,7 @@ SDPA_DEVICE int list_splits(const ListArgs& args, Shared& shared) {
   });
 }
 
+template <int (*kList)(const ListArgs&, Shared&)>
 __global__ void __launch_bounds__(kListThreads) list_work_kernel(const __grid_constant__ ListArgs args) {
   begin_pass();
   Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared_memory());
@@ -203,9 +205,7 @@ __global__ void __launch_bounds__(kListThreads) list_work_kernel(const __grid_co
   for (int batch = threadIdx.x; problem.varlen && batch < problem.batch; batch += kListThreads) {
     broken |= ends_before_its_start(problem.varlen, batch);
   }
-  const int count = args.listing.splits_keys() ? list_splits(args, shared)
-                    : problem.ranges           ? list_ranged_tiles(args, shared)
-                                               : list_sequences(args, shared);
+  const int count = kList(args, shared);
   // Sequences that overlap could wait for each other. They get no work, and finish_packed() makes the results NaN.
   broken = __syncthreads_or(broken) || count < 0 || count > args.listing.capacity;
   if (threadIdx.x > 0) return;
@@ -217,13 +217,20 @@ __global__ void __launch_bounds__(kListThreads) list_work_kernel(const __grid_co
 
 WorkList list_work(const Problem& problem, const plan::Listing& listing, const tile::RangeSummary& ranges,
                    const cuda::Context& context, int* counter) {
-  Work* memory = context.scratch<Work>(size_t{1} + listing.capacity + (listing.splits_keys() ? problem.batch : 0));
-  const WorkList list{
-      .entries = memory + 1,
-      .count = reinterpret_cast<int*>(memory),
-      .splits = listing.splits_keys() ? reinterpret_cast<Range*>(memory + 1 + listing.capacity) : nullptr};
-  cuda::launch_early<list_work_kernel>({1, kListThreads, sizeof(Shared)},
-                                       ListArgs{problem, listing, ranges, list, counter}, context);
+  const size_t samples = listing.splits_keys() ? problem.batch : 0;
+  int* memory = context.scratch<int>(4 * (size_t{1} + listing.capacity) + samples * (2 + listing.tickets));
+  WorkList list{.entries = reinterpret_cast<Work*>(memory) + 1, .count = memory};
+  if (samples) list.splits = reinterpret_cast<Range*>(list.entries + listing.capacity);
+  if (listing.tickets) list.tickets = reinterpret_cast<int*>(list.splits + samples);
+  const ListArgs args{problem, listing, ranges, list, counter};
+  const cuda::Launch shape{1, kListThreads, sizeof(Shared)};
+  if (listing.splits_keys()) {
+    cuda::launch_early<list_work_kernel<list_splits>>(shape, args, context);
+  } else if (problem.ranges) {
+    cuda::launch_early<list_work_kernel<list_ranged_tiles>>(shape, args, context);
+  } else {
+    cuda::launch_early<list_work_kernel<list_sequences>>(shape, args, context);
+  }
   return list;
 }
 

@@ -19,6 +19,7 @@ struct WorkList {
   Work* entries = nullptr;
   int* count = nullptr;
   Range* splits = nullptr;  // [batch], in a list of splits: each sample's entries.
+  int* tickets = nullptr;   // [batch, Listing::tickets], zeroed.
 
   SDPA_HOST_DEVICE explicit operator bool() const { return entries != nullptr; }
 };

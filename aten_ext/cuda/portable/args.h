@@ -22,6 +22,7 @@ struct Scoring {
   // Whether ScoreTile applies the scale itself. Otherwise that is left to the exponential, where it is free.
   bool scales_early;
   float late_scale;
+  bool allows_plain_tiles;
 };
 
 struct ForwardArgs {

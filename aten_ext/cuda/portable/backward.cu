@@ -42,50 +42,66 @@ class BackwardBlock {
   using ColumnTile = SharedTile<kType, C::kColumns, C::kWidth>;
   using BiasTile = SharedTile<kType, C::kColumns, C::kRows>;
 
-  // A Visit, and where it leads.
-  struct Stop {
-    Visit<int> visit;
-    QueryTile tile;
-  };
-
  public:
   SDPA_DEVICE BackwardBlock(const BackwardArgs& args, const KeyBlock<C>& block)
       : args_(args), problem_(args.scoring.problem), block_(block) {}
 
   SDPA_DEVICE void run() {
     auto walk = block_.walk(args_.scoring, args_.grid.splits);
-    const auto next_stop = [&] {
-      const Visit<int> visit = walk.next();
-      return Stop{visit, visit ? block_.query_tile(problem_, visit.index) : QueryTile{}};
-    };
-    const bool has_rows = block_.warp_has_rows();
-    if (!has_rows) share(Scores{});  // Once and for all.
-
-    Stop stop = next_stop();
-    if (stop.visit) {
+    if (!block_.warp_has_rows()) share(Scores{}, 0);  // Once and for all.
+    Visit<int> visit = walk.template next<C::kHasPlainVisits>();
+    if (visit) {
       keys().template copy_from<C::kThreads>(block_.own_rows(problem_.key, problem_.head_dim));
       values().template copy_from<C::kThreads>(block_.own_rows(problem_.value, problem_.value_dim));
-      fetch_queries(stop.tile, 0);
-      fetch_bias(stop);
+      fetch_queries(visit.index, 0);
+      fetch_bias(visit);
     }
-    for (int stage = 0; stop.visit; stage = (stage + 1) % C::kStages) {
-      const Stop next = next_stop();
-      ptx::wait_for_copies();
-      __syncthreads();
-      if (C::kStages == 2 && next.visit) fetch_queries(next.tile, 1 - stage);
-      if (has_rows) sum_key_gradients(stop, stage);
-
-      __syncthreads();
-      if (C::kStages == 1 && next.visit) fetch_queries(next.tile, 0);
-      if (next.visit) fetch_bias(next);
-      if (args_.grad_query_sum.data) sum_query_gradient(stop.tile);
-      if (args_.grad_bias) store_bias_gradient(stop.tile);
-      stop = next;
+    while (visit) {
+      const Visit<int> after = walk.template next<C::kHasPlainVisits>();
+      synchronize();
+      if (visit.plain_tiles == 0) visit_any(visit, after);
+      for (; C::kHasPlainVisits && visit.plain_tiles > 0; --visit.plain_tiles, visit.index += args_.grid.splits) {
+        // After the last, any tile will do.
+        visit_plain(visit, visit.plain_tiles > 1 ? visit.index + args_.grid.splits : larger(after.index, 0));
+      }
+      visit = after;
     }
     block_.store(grad_key_, grad_value_, args_);
   }
 
  private:
+  SDPA_DEVICE static void synchronize() {
+    ptx::wait_for_copies();
+    __syncthreads();
+  }
+
+  // ---- The two schedules
+
+  SDPA_DEVICE void visit_any(const Visit<int>& visit, const Visit<int>& next) {
+    if (C::kStages == 2 && next) fetch_queries(next.index, 1 - stage_);
+    if (block_.warp_has_rows()) sum_key_gradients<false>(visit, 0, [] {});
+    __syncthreads();
+    if (C::kStages == 1 && next) fetch_queries(next.index, 0);
+    if (next) fetch_bias(next);
+    if (args_.grad_query_sum.data) sum_query_gradient(block_.query_tile(visit.index), 0);
+    if (args_.grad_bias) store_bias_gradient(block_.query_tile(visit.index));
+    stage_ = (stage_ + 1) % C::kStages;
+  }
+
+  // The first half has no branch, so the compiler fits all else in between the products. With two stages, the room for
+  // a bias is a second buffer for dS, and one barrier a visit is enough.
+  SDPA_DEVICE void visit_plain(const Visit<int>& visit, int next) {
+    if (C::kStages == 2) fetch_stats(next, 1 - stage_);
+    sum_key_gradients<C::kHasPlainVisits>(visit, stage_, [&] {
+      if (C::kStages == 2) fetch_rows(next, 1 - stage_);
+    });
+    synchronize();
+    if (C::kStages == 1) fetch_queries(next, 0);
+    if (args_.grad_query_sum.data) sum_query_gradient(block_.query_tile(visit.index), stage_);
+    if (C::kStages == 1) synchronize();
+    stage_ = (stage_ + 1) % C::kStages;
+  }
+
   // ---- Shared memory
 
   SDPA_DEVICE static unsigned char* after(int key_tiles, int column_tiles = 0, int score_tiles = 0) {
@@ -100,24 +116,37 @@ class BackwardBlock {
   SDPA_DEVICE static BiasTile bias() { return {after(2, 2 * C::kStages, 1), thread()}; }
 
   // Of dS.
-  SDPA_DEVICE static Square<kType> square(int key_strip, int query_strip) {
-    unsigned char* bytes = after(2, 2 * C::kStages) + (key_strip * kQueryStrips + query_strip) * Square<kType>::kBytes;
+  SDPA_DEVICE static Square<kType> square(int buffer, int key_strip, int query_strip) {
+    unsigned char* bytes =
+        after(2, 2 * C::kStages, buffer) + (key_strip * kQueryStrips + query_strip) * Square<kType>::kBytes;
     return {reinterpret_cast<uint32_t*>(bytes)};
   }
 
-  SDPA_DEVICE void fetch_queries(QueryTile tile, int stage) const {
+  // These take a position of the walk.
+
+  SDPA_DEVICE void fetch_queries(int position, int stage) const {
+    fetch_stats(position, stage);
+    fetch_rows(position, stage);
+  }
+
+  SDPA_DEVICE void fetch_stats(int position, int stage) const {
+    ColumnStats<C>::get(stage).fetch(args_.stats, block_, block_.query_tile(position));
+  }
+
+  SDPA_DEVICE void fetch_rows(int position, int stage) const {
+    const QueryTile tile = block_.query_tile(position);
     queries(stage).template copy_from<C::kThreads>(block_.query_rows(problem_.query, tile, problem_.head_dim));
     grads(stage).template copy_from<C::kThreads>(block_.query_rows(args_.grad_out, tile, problem_.value_dim));
-    ColumnStats<C>::get(stage).fetch(args_.stats, block_, tile);
   }
 
   SDPA_DEVICE bool stages_bias() const { return kType != DType::f32 && args_.scoring.aligned_bias; }
 
-  SDPA_DEVICE void fetch_bias(const Stop& stop) const {
-    if (!stages_bias() || !ScoreTile<C>::is_biased(problem_, stop.visit)) return;
+  SDPA_DEVICE void fetch_bias(const Visit<int>& visit) const {
+    if (!stages_bias() || !ScoreTile<C>::is_biased(problem_, visit)) return;
     const ScoreView& view = problem_.bias;
-    const int first_query = stop.tile.index * C::kColumns;
-    const int64_t corner = view.offset(block_.place.batch, stop.tile.head, first_query, block_.keys.begin);
+    const QueryTile tile = block_.query_tile(visit.index);
+    const int first_query = tile.index * C::kColumns;
+    const int64_t corner = view.offset(block_.place.batch, tile.head, first_query, block_.keys.begin);
     bias().template copy_from<C::kThreads>(Rows<kType>{static_cast<const tile::Element<kType>*>(view.data) + corner,
                                                        view.query_stride, block_.sequence.queries - first_query,
                                                        block_.keys.end - block_.keys.begin});
@@ -137,73 +166,61 @@ class BackwardBlock {
 
   // ---- The first half
 
-  SDPA_DEVICE void sum_key_gradients(const Stop& stop, int stage) {
+  // dV comes before dP, so that the weights and their gradient are never both in registers beside their 16-bit forms.
+  template <bool kPlain, class Meanwhile>
+  SDPA_DEVICE void sum_key_gradients(const Visit<int>& visit, int buffer, Meanwhile meanwhile) {
+    const QueryTile tile = block_.query_tile(visit.index);
+    const int stage = stage_;
     const Scoring& scoring = args_.scoring;
     const ColumnStats<C>& stats = ColumnStats<C>::get(stage);
-    const auto place_of = [&](int strip) { return block_.strip(stop.tile.head, strip); };
+    const bool drops = !kPlain && problem_.dropout;
+    const auto place_of = [&](int strip) { return block_.strip(tile.head, strip); };
     ScoreTile<C> score_tiles[C::kStrips];
     typename ScoreTile<C>::CapDerivative derivatives[C::kStrips];
     tile::ScoreBits<C::kColumns> kept[C::kStrips];
+    const int head_dim = kPlain ? C::kWidth : problem_.head_dim, value_dim = kPlain ? C::kWidth : problem_.value_dim;
 
-    for_each_strip([&](int strip) { score_tiles[strip] = {scoring, place_of(strip), stop.tile.index, stop.visit}; });
-    Scores weights = contract(keys(), queries(stage), problem_.head_dim);
-    for_each_strip([&](int strip) {
-      derivatives[strip] = score_tiles[strip].finish(weights[strip], scoring, place_of(strip), [&](auto use) {
-        stages_bias() ? read_staged_bias(strip, use) : score_tiles[strip].read_bias(scoring, place_of(strip), use);
-      });
-    });
-    stats.normalize(weights, scoring.late_scale);
-    if constexpr (C::kVariant.dv_first) {
-      auto for_values = as_weights<kType>(weights);
-      if (problem_.dropout) {
-        for_each_strip([&](int strip) {
-          kept[strip] = block_.find_kept(problem_, stop.tile, strip);
-          auto survivors = weights[strip];
-          kept[strip].select(survivors, 0.f);
-          for_values[strip] = as_weights<kType>(survivors);
+    if constexpr (!kPlain) {
+      for_each_strip<C>([&](int strip) { score_tiles[strip] = {scoring, place_of(strip), tile.index, visit}; });
+    }
+    Scores weights = contract(keys(), queries(stage), head_dim);
+    meanwhile();
+    if constexpr (!kPlain) {
+      for_each_strip<C>([&](int strip) {
+        derivatives[strip] = score_tiles[strip].finish(weights[strip], scoring, place_of(strip), [&](auto use) {
+          stages_bias() ? read_staged_bias(strip, use) : score_tiles[strip].read_bias(scoring, place_of(strip), use);
         });
-      }
-      for_each_strip([&](int strip) { derivatives[strip].apply(weights[strip], problem_.score); });
-      accumulate(grad_value_, for_values, grads(stage), problem_.value_dim);
-      Scores grad_scores = contract(values(), grads(stage), problem_.value_dim);
-      if (problem_.dropout) for_each_strip([&](int strip) { kept[strip].select(grad_scores[strip], 0.f); });
-      stats.differentiate(weights, grad_scores, problem_.dropout.checked_keep_scale());
-      share(grad_scores);
-      accumulate(grad_key_, as_weights<kType>(grad_scores), queries(stage), problem_.head_dim);
-      if (args_.grad_bias_sum.data) for_each_strip([&](int strip) { reduce_bias_gradient(stop.tile, strip, grad_scores[strip]); });
-      return;
-    }
-
-    Scores grad_scores = contract(values(), grads(stage), problem_.value_dim);
-    if (problem_.dropout) {
-      for_each_strip([&](int strip) {
-        kept[strip] = block_.find_kept(problem_, stop.tile, strip);
-        kept[strip].select(grad_scores[strip], 0.f);
       });
     }
-    stats.differentiate(weights, grad_scores, problem_.dropout.checked_keep_scale());
-    if (problem_.dropout) for_each_strip([&](int strip) { kept[strip].select(weights[strip], 0.f); });
-    if (args_.grad_bias_sum.data)
-      for_each_strip([&](int strip) { reduce_bias_gradient(stop.tile, strip, grad_scores[strip]); });
-    for_each_strip([&](int strip) { derivatives[strip].apply(grad_scores[strip], problem_.score); });
+    stats.template normalize<kPlain>(weights, scoring.late_scale);
 
-    share(grad_scores);
-    const auto for_keys = as_weights<kType>(grad_scores), for_values = as_weights<kType>(weights);
-    accumulate(grad_value_, for_values, grads(stage), problem_.value_dim);
-    accumulate(grad_key_, for_keys, queries(stage), problem_.head_dim);
-  }
+    auto for_values = as_weights<kType>(weights);
+    if (drops) {
+      for_each_strip<C>([&](int strip) {
+        kept[strip] = block_.find_kept(problem_, tile, strip);
+        auto survivors = weights[strip];
+        kept[strip].select(survivors, 0.f);
+        for_values[strip] = as_weights<kType>(survivors);
+      });
+    }
+    if (!kPlain) for_each_strip<C>([&](int strip) { derivatives[strip].apply(weights[strip], problem_.score); });
+    accumulate(grad_value_, for_values, grads(stage), value_dim);
 
-  template <class Function>
-  SDPA_DEVICE static void for_each_strip(Function function) {
-#pragma unroll
-    for (int strip = 0; strip < C::kStrips; ++strip) function(strip);
+    Scores grad_scores = contract(values(), grads(stage), value_dim);
+    if (drops) for_each_strip<C>([&](int strip) { kept[strip].select(grad_scores[strip], 0.f); });
+    stats.differentiate(weights, grad_scores, kPlain ? 1.f : problem_.dropout.checked_keep_scale());
+    share(grad_scores, buffer);
+    if (!kPlain && args_.grad_bias_sum.data) {
+      for_each_strip<C>([&](int strip) { reduce_bias_gradient(tile, strip, grad_scores[strip]); });
+    }
+    accumulate(grad_key_, as_weights<kType>(grad_scores), queries(stage), head_dim);
   }
 
   SDPA_DEVICE Scores contract(KeyTile own, ColumnTile other, int channels) const {
     Scores sums{};
     with_precision<kType>(args_.scoring.arithmetic, [&]<Precision kPrecision>() {
       multiply_over_channels<kPrecision, true, C::kStrips>(sums.data(), own, strip_row<C>(0, own.thread), other,
-                                                           C::kVariant.whole ? C::kWidth : channels);
+                                                           channels);
     });
     return sums;
   }
@@ -212,16 +229,15 @@ class BackwardBlock {
   SDPA_DEVICE void accumulate(Strips<C, C::kWidth>& sums, const Weights& weights, ColumnTile other,
                               int channels) const {
     with_precision<kType>(args_.scoring.arithmetic, [&]<Precision kPrecision>() {
-      multiply_over_rows<kPrecision, C::kStrips>(sums.data(), weights.data(), 0, other,
-                                                 C::kVariant.whole ? C::kWidth : channels);
+      multiply_over_rows<kPrecision, C::kStrips>(sums.data(), weights.data(), 0, other, channels);
     });
   }
 
-  SDPA_DEVICE static void share(const Scores& grad_scores) {
-    for_each_strip([&](int strip) {
+  SDPA_DEVICE static void share(const Scores& grad_scores, int buffer) {
+    for_each_strip<C>([&](int strip) {
 #pragma unroll
       for (int block = 0; block < kQueryStrips; ++block) {
-        square(strip_row<C>(strip, thread()) / kStrip, block)
+        square(buffer, strip_row<C>(strip, thread()) / kStrip, block)
             .store(as_weights<kType>(grad_scores[strip].square(block)));
       }
     });
@@ -237,7 +253,7 @@ class BackwardBlock {
 
   // ---- The second half
 
-  SDPA_DEVICE void sum_query_gradient(QueryTile tile) const {
+  SDPA_DEVICE void sum_query_gradient(QueryTile tile, int buffer) const {
     constexpr int kAbreast = C::kWidth / kDqChannels;
     const int warp = thread() / 32, first_strip = warp / kAbreast * kDqStrips,
               first_channel = warp % kAbreast * kDqChannels;
@@ -248,10 +264,10 @@ class BackwardBlock {
     with_precision<kType>(args_.scoring.arithmetic, [&]<Precision kPrecision>() {
 #pragma unroll
       for (int step = 0; step < kKeyStrips; ++step) {
-        decltype(square(0, 0).load_transposed()) weights[kDqStrips];
+        decltype(square(0, 0, 0).load_transposed()) weights[kDqStrips];
 #pragma unroll
         for (int strip = 0; strip < kDqStrips; ++strip)
-          weights[strip] = square(step, first_strip + strip).load_transposed();
+          weights[strip] = square(buffer, step, first_strip + strip).load_transposed();
         const SharedTile<kType, kStrip, C::kWidth> rows{after(0) + step * kStrip * KeyTile::kRowBytes, lane};
         multiply_over_rows<kPrecision, kDqStrips>(sums, weights, 0, rows, kDqChannels, first_channel);
       }
@@ -275,8 +291,8 @@ class BackwardBlock {
 #pragma unroll 1
     for (int part = thread() / 32; part < kQueryStrips * kAbreast; part += kWarps) {
       const int strip = part / kAbreast, step = part % kAbreast * 2, first_key = block_.key(step * kStrip);
-      const tile::Accumulator<kStrip> halves[2] = {square(step, strip).read_transposed(),
-                                                   square(step + 1, strip).read_transposed()};
+      const tile::Accumulator<kStrip> halves[2] = {square(0, step, strip).read_transposed(),
+                                                   square(0, step + 1, strip).read_transposed()};
       const int upper = tile.index * C::kColumns + strip * kStrip + tile::fresh_lane_index() / 4;
       const auto offset = [&](int query) {
         return query < block_.sequence.queries ? to.offset(block_.place.batch, tile.head, query, first_key) : -1;
@@ -290,6 +306,7 @@ class BackwardBlock {
   const BackwardArgs& args_;
   const Problem& problem_;
   const KeyBlock<C>& block_;
+  int stage_ = 0;
   Strips<C, C::kWidth> grad_key_{};
   Strips<C, C::kWidth> grad_value_{};
 };

@@ -19,7 +19,8 @@ struct Config {
   static constexpr int kColumns = kVariant.columns;
   static constexpr int kStrips = kVariant.strips;
   static constexpr int kStages = kVariant.stages;
-  static constexpr int kSlice = kVariant.slice;
+  static constexpr int kShares = kVariant.shares;
+  static constexpr int kSlice = kVariant.slice / kShares;  // Of one warp.
   static constexpr bool kChunked = kVariant.chunked;
   static constexpr bool kTransposed = plan::is_transposed(kPass);
   static constexpr int kThreads = kVariant.threads();
@@ -27,6 +28,11 @@ struct Config {
   static constexpr int kBufferBytes = kVariant.buffer_bytes();
   static constexpr int kOperandBytes = kVariant.operand_bytes(kPass);
   static constexpr int kSharedBytes = kVariant.shared_bytes(kPass);
+
+  static constexpr bool has(plan::Features any) { return kVariant.features & any; }
+
+  // Whether the kernel has a loop of its own for plain tiles; see Look.
+  static constexpr bool kHasPlainVisits = kType != DType::f32 && !kChunked;
 
   // Sums and operands leave so few registers that addresses are better worked out anew than kept. See registers.cuh.
   static constexpr bool kCrowded =

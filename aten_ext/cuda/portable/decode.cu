@@ -4,6 +4,7 @@
 // meet only at the start and at the end. The mask is read here too, so unless the keys are split among blocks, the call
 // is a single launch. Such calls are over so soon that the length of the code counts: few loops are unrolled.
 #include "core/divisor.h"
+#include "cuda/passes/merge.cuh"
 #include "cuda/portable/direct_scores.cuh"
 #include "cuda/portable/forward_epilogue.cuh"
 #include "cuda/portable/presence.cuh"
@@ -37,7 +38,8 @@ class DecodeWarp {
       }
     }
     if (warps() > 1) return join_results();
-    store_results(args_, split_, block_, out_, {softmax_.total(0, 1.f), softmax_.total(1, 1.f)});
+    const RowTotal totals[2] = {softmax_.total(0, 1.f), softmax_.total(1, 1.f)};
+    splits_ > 1 ? store_partial(args_, split_, block_, out_, totals, 0) : store_output(args_, block_, out_, totals, 0);
   }
 
  private:
@@ -199,7 +201,7 @@ class DecodeWarp {
   }
 
   SDPA_DEVICE void store_chunk(tile::Chunk<C::kType>& sums, const RowTotal& total, int row, int channel) const {
-    if (args_.epilogue == plan::Epilogue::split_k) {
+    if (splits_ > 1) {
       const int64_t part = part_index(args_, split_, block_, row);
       sums.store_as_floats(args_.partial.outputs + part * problem_.value_dim + channel);
       if (channel == 0) args_.partial.totals[part] = total;
@@ -225,6 +227,22 @@ class DecodeWarp {
   tile::Accumulator<C::kWidth> out_;
 };
 
+// Listed splits finish at all times. So the last of each sequence merges them, mostly while others are still at work.
+template <class C>
+SDPA_DEVICE void merge_if_last(const ForwardArgs& args, const QueryBlock<C>& block, int splits, int* ticket) {
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && ptx::take_ticket(ticket) == splits - 1)) return;
+#pragma unroll 1
+  for (int row = threadIdx.x / 32; row < kStrip; row += blockDim.x / 32) {
+    if (!block.has(row)) continue;
+    const int head = block.head(row), query = block.query(row);
+    passes::merge_row<C::kType>(
+        args.partial, args.scoring.problem, {block.batch, head, query, args.partial.splits_of(block.batch)},
+        args.out.row<tile::Element<C::kType>>(block.batch, head, block.sequence.query_start + query),
+        args.logsumexp ? &stat_of(args.logsumexp, block, row) : nullptr, args.empty_logsumexp);
+  }
+}
+
 struct DecodeArgs {
   ForwardArgs forward;
   int group;
@@ -237,7 +255,8 @@ __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks) decode_kernel(con
   const ForwardArgs& forward = args.forward;
   int rest = blockIdx.x;
   const int split = args.splits.take(rest), tile = args.tiles.take(rest);
-  const int in_group = args.strips_of_group.take(rest) * forward.gqa.heads, key_head = args.key_heads.take(rest);
+  const int strip = args.strips_of_group.take(rest), key_head = args.key_heads.take(rest);
+  const int in_group = strip * forward.gqa.heads;
   passes::Work work{rest, tile, split, args.splits};
   if (const passes::WorkList& list = forward.scoring.work) {
     work = list.entries[rest];
@@ -247,7 +266,12 @@ __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks) decode_kernel(con
                       {smaller(forward.gqa.heads, args.group - in_group), forward.gqa.shift});
   block.key_head = key_head;  // Which spares two divisions.
   if (forward.logsumexp && tile == 0) pad_logsumexp(forward, block);
-  if (block.has(0)) DecodeWarp<C>(forward, block, work.split, work.splits).run();
+  if (!block.has(0)) return;
+  DecodeWarp<C>(forward, block, work.split, work.splits).run();
+  if (int* tickets = forward.scoring.work.tickets; tickets && work.splits > 1) {
+    merge_if_last(forward, block, work.splits,
+                  tickets + (work.batch * args.key_heads + key_head) * args.strips_of_group + strip);
+  }
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ SDPA_DEVICE void store_partial(const ForwardArgs& args, int split, const QueryBl
     if (!block.has(row)) continue;
     const int64_t index = part_index(args, split, block, row);
     rows[half] = args.partial.outputs + index * problem.value_dim + first_channel;
-    if (block.slice == 0 && tile::lane_column() == 0) {
+    if (first_channel == 0 && tile::lane_column() == 0) {
       args.partial.totals[index] = totals[half];
     }
   }
@@ -58,19 +58,12 @@ SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& bloc
   const RowResult results[2] = {finish(0), finish(1)};
   out.scale_rows({results[0].factor, results[1].factor});
   block.store(out, args.out, problem.value_dim, strip);
-  if (!args.logsumexp || block.slice != 0 || tile::lane_column() != 0) return;
+  if (!args.logsumexp || block.first_channel() != 0 || tile::lane_column() != 0) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = block.own_row(half, strip);
     if (block.has(row)) stat_of(args.logsumexp, block, row) = results[half].logsumexp;
   }
-}
-
-template <class C>
-SDPA_DEVICE void store_results(const ForwardArgs& args, int split, const QueryBlock<C>& block,
-                               tile::Accumulator<C::kSlice>& out, const RowTotal (&totals)[2], int strip = 0) {
-  if (args.epilogue == plan::Epilogue::split_k) return store_partial(args, split, block, out, totals, strip);
-  store_output(args, block, out, totals, strip);
 }
 
 }  // namespace sdpa_memeff::portable

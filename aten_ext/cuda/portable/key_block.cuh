@@ -2,6 +2,7 @@
 // products for dK and dV from registers.
 #pragma once
 
+#include "core/divisor.h"
 #include "cuda/portable/gradient.cuh"
 #include "cuda/portable/products.cuh"
 
@@ -20,14 +21,18 @@ struct KeyBlock {
   Place place;
   Sequence sequence;
   Range keys;
+  int first_head;
   Range query_tiles;
+  Divisor tiles_per_head;
 
   SDPA_DEVICE KeyBlock(const Scoring& scoring, const Place& place)
       : place(place),
         sequence(scoring.problem.sequence(place.batch)),
         keys{place.tile * C::kRows, smaller((place.tile + 1) * C::kRows, sequence.keys)},
+        first_head(place.head * scoring.problem.group()),
         query_tiles(scoring.ranges.query_tiles(tiles_of(sequence.queries_seeing_any(keys), C::kColumns), place.batch,
-                                               place.tile)) {}
+                                               place.tile)),
+        tiles_per_head(larger(query_tiles.end - query_tiles.begin, 1)) {}
 
   SDPA_DEVICE int key(int row) const { return keys.begin + row; }
   SDPA_DEVICE bool has(int row) const { return key(row) < keys.end; }
@@ -42,16 +47,15 @@ struct KeyBlock {
   }
 
   // The walk goes through one head's tiles after another's.
-  SDPA_DEVICE QueryTile query_tile(const Problem& problem, uint32_t position) const {
-    passes::Digits digits{position};
-    const int index = query_tiles.begin + digits.take(query_tiles.end - query_tiles.begin);
-    return {place.head * problem.group() + static_cast<int>(digits.rest), index};
+  SDPA_DEVICE QueryTile query_tile(int position) const {
+    const int index = query_tiles.begin + tiles_per_head.take(position);
+    return {first_head + position, index};
   }
 
   SDPA_DEVICE auto walk(const Scoring& scoring, int splits) const {
     const int count = scoring.problem.group() * larger(query_tiles.end - query_tiles.begin, 0);
     return Walk(place.split, count, splits, [&scoring, this](int position) {
-      const QueryTile tile = query_tile(scoring.problem, position);
+      const QueryTile tile = query_tile(position);
       const bool inside = has(C::kRows - 1) && covers_tile(sequence.queries_seeing_all(keys), tile.index, C::kColumns);
       return look_at_tile(scoring, place.batch, tile.head, tile.index, place.tile, inside);
     });
@@ -134,9 +138,11 @@ struct ColumnStats {
     ptx::copy_async(ptx::shared_address(lse_low + column), (exists ? stats.lse_low : stats.delta).data + index, exists);
   }
 
-  // Turns finished scores into probabilities.
+  // Turns finished scores into probabilities. Only a bias brings a low part.
+  template <bool kPlain = false>
   SDPA_DEVICE void normalize(Strips<C, C::kColumns>& scores, float scale) const {
-    for_each_score([&](int strip, int i, const QueryStats& query) {
+    for_each_score([&](int strip, int i, QueryStats query) {
+      if (kPlain) query.lse_low = 0.f;
       scores[strip][i] = query.probability(scores[strip][i], scale);
     });
   }

@@ -25,7 +25,7 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
   Visit<int> visit = walk.next();
   QueryTile upcoming;
   const auto fetch_upcoming = [&] {
-    upcoming = block.query_tile(problem, visit.index);
+    upcoming = block.query_tile(visit.index);
     pipeline.template fetch_contract<kQueryKey>(keys(), queries(upcoming));
   };
   if (visit) fetch_upcoming();
@@ -53,13 +53,15 @@ SDPA_DEVICE void sum_key_gradients(const KeyGradientArgs& args, const KeyBlock<C
     }
 
     const auto for_keys = as_weights<C::kType>(grad_scores), for_values = as_weights<C::kType>(weights);
-    pipeline.template accumulate<kQueryKey>(grad_key, for_keys, sliced(queries(tile)), [&] {
-      pipeline.template fetch_accumulate<kGradValue>(sliced(grads(tile)));
-    });
+    pipeline.template accumulate<kQueryKey>(
+        grad_key, [&] { return for_keys; }, sliced(queries(tile)),
+        [&] { pipeline.template fetch_accumulate<kGradValue>(sliced(grads(tile))); });
     visit = walk.next();
-    pipeline.template accumulate<kGradValue>(grad_value, for_values, sliced(grads(tile)), [&] {
-      if (visit) fetch_upcoming();
-    });
+    pipeline.template accumulate<kGradValue>(
+        grad_value, [&] { return for_values; }, sliced(grads(tile)),
+        [&] {
+          if (visit) fetch_upcoming();
+        });
   }
 
   block.store(grad_key, grad_value, args);

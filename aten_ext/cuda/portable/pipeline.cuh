@@ -22,10 +22,15 @@ enum Pair { kQueryKey, kGradValue };
 template <class C>
 class Pipeline {
  public:
-  using Source = std::conditional_t<C::kPass == Pass::forward, CachedRows<C::kType>, Rows<C::kType>>;
+  static constexpr int kOwnColumns = C::kColumns / C::kShares;
 
-  // A warp that has no rows only helps to copy.
   SDPA_DEVICE Pipeline(bool has_rows, plan::Arithmetic arithmetic) : has_rows_(has_rows), arithmetic_(arithmetic) {}
+
+  // A warp that has no rows only helps to copy. With `whole`, the products skip no channels.
+  SDPA_DEVICE void set_work(bool has_rows, bool whole) {
+    has_rows_ = has_rows;
+    whole_ = whole;
+  }
 
   // Comes before the first fetch.
   template <Pair kPair, class Own>
@@ -33,17 +38,17 @@ class Pipeline {
     if constexpr (!C::kChunked) own_tile(kPair).template copy_from<C::kThreads>(own);
   }
 
-  template <Pair kPair, class Own>
+  template <Pair kPair, class Own, class Source>
   SDPA_DEVICE void fetch_contract(const Own& own, const Source& other, int first_channel = 0) const {
     const int buffer = buffer_of(kPair);
     if constexpr (C::kChunked) own_tile(buffer).template copy_from<C::kThreads>(own, first_channel);
     other_tile(buffer).template copy_from<C::kThreads>(other, first_channel);
   }
 
-  // Returns own * transpose(other).
-  template <Pair kPair, class Own, class Fetch>
-  SDPA_DEVICE Strips<C, C::kColumns> contract(const Own& own, const Source& other, Fetch fetch_next) {
-    Strips<C, C::kColumns> sums{};
+  // Returns this warp's share of own * transpose(other).
+  template <Pair kPair, class Own, class Source, class Fetch>
+  SDPA_DEVICE Strips<C, kOwnColumns> contract(const Own& own, const Source& other, Fetch fetch_next) {
+    Strips<C, kOwnColumns> sums{};
     int first = 0;
     do {
       const int buffer = begin_step(kPair);
@@ -52,17 +57,21 @@ class Pipeline {
       } else {
         fetch_next();
       }
-      multiply([&]<Precision kPrecision>() {
-        multiply_over_channels<kPrecision, C::kTransposed, C::kStrips>(
-            sums.data(), own_tile(buffer), strip_row<C>(0, thread()), other_tile(buffer),
-            C::kVariant.whole ? C::kWidth : other.channels - first);
-      });
+      if (has_rows_) {
+        using Share = SharedTile<C::kType, kOwnColumns, C::kWidth>;
+        const Share share{buffer_data(buffer) + share_of_warp<C>(thread()) * Share::kBytes, thread()};
+        with_precision<C::kType>(arithmetic_, [&]<Precision kPrecision>() {
+          multiply_over_channels<kPrecision, C::kTransposed, C::kStrips>(sums.data(), own_tile(buffer),
+                                                                         strip_row<C>(0, thread()), share,
+                                                                         whole_ ? C::kWidth : other.channels - first);
+        });
+      }
       first += C::kWidth;
     } while (C::kChunked && first < other.channels);
     return sums;
   }
 
-  template <Pair kPair>
+  template <Pair kPair, class Source>
   SDPA_DEVICE void fetch_accumulate(const Source& other) const {
     // In a backward pass, a tile that is not chunked is still there from contract().
     if constexpr (C::kChunked || C::kPass == Pass::forward) {
@@ -70,10 +79,11 @@ class Pipeline {
     }
   }
 
-  // sums += weights * other, with `weights` from as_weights().
-  template <Pair kPair, class Weights, class Fetch>
-  SDPA_DEVICE void accumulate(Strips<C, C::kSlice>& sums, const Weights& weights, const Source& other,
-                              Fetch fetch_next) {
+  // sums += weigh() * other, where weigh() returns what as_weights() does. No barrier lies between it and the product,
+  // so the compiler can mingle the two.
+  template <Pair kPair, class Weigh, class Source, class Fetch>
+  SDPA_DEVICE void accumulate(Strips<C, C::kSlice>& sums, Weigh weigh, const Source& other, Fetch fetch_next) {
+    decltype(weigh()) weights{};
 #pragma unroll
     for (int first = 0; first < C::kColumns; first += kSliceRows) {
       const int buffer = begin_step(kPair);
@@ -82,20 +92,23 @@ class Pipeline {
       } else {
         fetch_next();
       }
-      multiply([&]<Precision kPrecision>() {
+      if (!has_rows_) continue;
+      if (first == 0) weights = weigh();
+      const int first_channel = share_of_warp<C>(thread()) * C::kSlice;
+      with_precision<C::kType>(arithmetic_, [&]<Precision kPrecision>() {
         multiply_over_rows<kPrecision, C::kStrips>(sums.data(), weights.data(), first, slice_tile(buffer),
-                                                   C::kVariant.whole ? C::kSlice : other.channels);
+                                                   whole_ ? C::kSlice : other.channels - first_channel, first_channel);
       });
     }
   }
 
  private:
-  static constexpr int kRowsPerBuffer = C::kBufferBytes / (C::kSlice * size_of(C::kType));
+  static constexpr int kRowsPerBuffer = C::kBufferBytes / (C::kVariant.slice * size_of(C::kType));
   static constexpr int kSliceRows = smaller<int>(C::kColumns, std::bit_floor<unsigned>(kRowsPerBuffer));
 
   using OwnTile = SharedTile<C::kType, C::kRows, C::kWidth>;
   using OtherTile = SharedTile<C::kType, C::kColumns, C::kWidth>;
-  using SliceTile = SharedTile<C::kType, kSliceRows, C::kSlice>;
+  using SliceTile = SharedTile<C::kType, kSliceRows, C::kVariant.slice>;
 
   SDPA_DEVICE static uint32_t thread() { return C::kCrowded ? fresh_thread_index() : threadIdx.x; }
   SDPA_DEVICE static unsigned char* buffer_data(int buffer) {
@@ -118,12 +131,8 @@ class Pipeline {
     return buffer;
   }
 
-  template <class Function>
-  SDPA_DEVICE void multiply(Function function) const {
-    if (has_rows_) with_precision<C::kType>(arithmetic_, function);
-  }
-
   bool has_rows_;
+  bool whole_ = false;
   plan::Arithmetic arithmetic_;
   int filling_ = 0;
 };

@@ -9,6 +9,7 @@
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "plan/modes.h"
+#include "plan/portable_variants.h"
 
 namespace sdpa_memeff::portable {
 
@@ -27,11 +28,11 @@ SDPA_DEVICE void with_precision(plan::Arithmetic arithmetic, Function function) 
 }
 
 // Calls function.template operator()<begin, end>() for a tile's first half, and for each further quarter that holds any
-// of the first `channels` channels. Finer steps would put too many branches between the loads and their use.
-template <int kChannels, class Function>
+// of the first `channels` channels.
+template <DType kType, int kChannels, class Function>
 SDPA_DEVICE void over_channels(int channels, Function function) {
   constexpr int kQuarter = kChannels / 4;
-  if constexpr (kQuarter < 16) {
+  if constexpr (!plan::skips_quarters(kChannels, size_of(kType))) {
     function.template operator()<0, kChannels>();
   } else {
     function.template operator()<0, 2 * kQuarter>();
@@ -104,7 +105,7 @@ SDPA_DEVICE void multiply_square(float* sums, const uint32_t (&left)[4], const u
 template <Precision kPrecision, bool kTransposed, int kStrips = 1, DType kType, int kRows, int kColumns, int kWidth>
 SDPA_DEVICE void multiply_over_channels(tile::Accumulator<kColumns>* sums, SharedTile<kType, kRows, kWidth> left,
                                         int row, SharedTile<kType, kColumns, kWidth> right, int channels) {
-  over_channels<kWidth>(channels, [&]<int kBegin, int kEnd>() {
+  over_channels<kType, kWidth>(channels, [&]<int kBegin, int kEnd>() {
 #pragma unroll
     for (int channel = kBegin; channel < kEnd; channel += 16) {
       const int byte = channel * size_of(kType);
@@ -145,7 +146,7 @@ template <Precision kPrecision, int kStrips = 1, DType kType, int kColumns, int 
 SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>* sums, const tile::Operand<kType, kColumns>* weights,
                                     int first, SharedTile<kType, kRows, kWidth> right, int channels,
                                     int first_channel = 0) {
-  over_channels<kSlice>(channels, [&]<int kBegin, int kEnd>() {
+  over_channels<kType, kSlice>(channels, [&]<int kBegin, int kEnd>() {
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
 #pragma unroll
@@ -176,7 +177,7 @@ SDPA_DEVICE void multiply_over_rows(tile::Accumulator<kSlice>* sums, const tile:
       };
       a[i / kSteps].assign(i % kSteps, {word(0), word(2), word(1), word(3)});
     }
-    over_channels<kSlice>(channels, [&]<int kBegin, int kEnd>() {
+    over_channels<DType::f32, kSlice>(channels, [&]<int kBegin, int kEnd>() {
 #pragma unroll
       for (int channel = kBegin; channel < kEnd; channel += 16) {
         uint32_t b[kSteps][4];

@@ -51,7 +51,8 @@ struct QueryBlock {
     return strip_row<C>(strip, thread) + thread % 32 / 4 + 8 * half;
   }
 
-  SDPA_DEVICE int first_channel() const { return C::kChunked ? slice * C::kSlice : 0; }
+  SDPA_DEVICE int slice_start() const { return C::kChunked ? slice * C::kShares * C::kSlice : 0; }
+  SDPA_DEVICE int first_channel() const { return slice_start() + share_of_warp<C>() * C::kSlice; }  // Of this warp.
   SDPA_DEVICE int head(int row) const { return first_head + gqa.head_of(row); }
   SDPA_DEVICE int query(int row) const { return first_query + gqa.query_of(row); }
   SDPA_DEVICE bool has(int row) const { return gqa.head_of(row) < gqa.heads && query(row) < sequence.queries; }

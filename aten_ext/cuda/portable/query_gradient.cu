@@ -52,9 +52,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     }
 
     visit = walk.next();
-    pipeline.template accumulate<kQueryKey>(grad_query, as_weights<C::kType>(scores), sliced_keys(key_tile), [&] {
-      if (visit) pipeline.template fetch_contract<kGradValue>(grads(), values(visit.index));
-    });
+    pipeline.template accumulate<kQueryKey>(
+        grad_query, [&] { return as_weights<C::kType>(scores); }, sliced_keys(key_tile),
+        [&] {
+          if (visit) pipeline.template fetch_contract<kGradValue>(grads(), values(visit.index));
+        });
   }
 
   grad_query[0].scale(problem.score.scale);

@@ -29,20 +29,23 @@ ScoreView allocate_parts(int parts, const Extents& elements, const cuda::Context
           .key_stride = 1};
 }
 
-// Calls start(args) with the results in place, or with partial ones, which it then merges.
+// Calls start(args) with the results in place, or with partial ones, which it then merges. The kernel merges
+// listed splits itself.
 template <class Start>
 void run_forward(ForwardArgs args, const ForwardParams& params, const cuda::Context& context, Start start) {
-  if (args.grid.splits == 1 && !args.grid.listing.splits_keys()) {
+  const plan::Listing& listing = args.grid.listing;
+  if (args.grid.splits > 1 || listing.splits_keys()) {
+    args.epilogue = plan::Epilogue::split_k;
+    args.partial =
+        passes::allocate_partial_outputs(params.problem, args.grid.splits, listing, args.scoring.work, context);
+  }
+  if (args.grid.splits == 1) {
     args.out = params.out;
     args.logsumexp = params.logsumexp;
     args.empty_logsumexp = params.empty_logsumexp;
-    return start(args);
   }
-  args.epilogue = plan::Epilogue::split_k;
-  args.partial =
-      passes::allocate_partial_outputs(params.problem, args.grid.splits, args.grid.listing, args.scoring.work, context);
   start(args);
-  passes::merge_outputs(args.partial, params, context);
+  if (args.grid.splits > 1) passes::merge_outputs(args.partial, params, context);
 }
 
 Scoring without_summary(const Problem& problem, plan::Arithmetic arithmetic) {
@@ -54,7 +57,8 @@ Scoring without_summary(const Problem& problem, plan::Arithmetic arithmetic) {
           .aligned_bias = is_aligned(problem.bias, problem),
           .arithmetic = arithmetic,
           .scales_early = early,
-          .late_scale = early ? 1 : problem.score.scale};
+          .late_scale = early ? 1 : problem.score.scale,
+          .allows_plain_tiles = !early && !problem.dropout && !problem.pages};
 }
 
 Scoring with_work(Scoring scoring, const plan::Listing& listing, const cuda::Context& context) {
@@ -74,7 +78,11 @@ class Scorings {
                                              : tile::TileShape{variant.rows, variant.columns};
     auto found = std::ranges::find(made_, shape, &Made::first);
     if (found == made_.end()) found = made_.insert(found, {shape, summarize(shape)});
-    return with_work(found->second, listing, context_);
+    Scoring scoring = found->second;
+    // The loops for plain tiles have no branches between their products.
+    scoring.allows_plain_tiles &=
+        variant.skips_nothing_of(smaller(scoring.problem.head_dim, scoring.problem.value_dim));
+    return with_work(scoring, listing, context_);
   }
 
  private:

@@ -33,7 +33,7 @@ class ScoreTile {
 
   template <class Index>
   SDPA_DEVICE static bool is_biased(const Problem& problem, const Visit<Index>& visit) {
-    return problem.bias && (visit.partial || problem.mask);
+    return C::has(plan::feature::bias) && problem.bias && (visit.partial || problem.mask);
   }
 
   ScoreTile() = default;
@@ -65,7 +65,7 @@ class ScoreTile {
   SDPA_DEVICE CapDerivative finish(Scores& scores, const Scoring& scoring, const Strip& strip, ReadBias read_bias) {
     const Problem& problem = scoring.problem;
     CapDerivative derivative;
-    if (C::kType == DType::f32 || scoring.scales_early) {
+    if (C::kType == DType::f32 || (C::has(plan::feature::general_score) && scoring.scales_early)) {
       derivative = tile::to_scores<C::kType>(scores, problem.score, biased_, read_bias,
                                              [&] { return strip.alibi<C::kTransposed>(problem.score, first_column_); });
     }

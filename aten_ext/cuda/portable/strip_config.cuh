@@ -20,6 +20,7 @@ struct StripConfig {
   static constexpr int kRows = kStrip;
   static constexpr int kColumns = kStrip;
   static constexpr int kStrips = 1;
+  static constexpr int kShares = 1;
   static constexpr int kSlice = kWidth;
   static constexpr bool kChunked = false;
 

@@ -11,10 +11,22 @@ SDPA_DEVICE int row_in_block(int half, uint32_t thread = threadIdx.x) {
   return warp_row(thread) + thread % 32 / 4 + 8 * half;
 }
 
-// The first row of one of this warp's strips. Where the block has a single strip, all its warps share that.
+// The first row of one of this warp's strips. Where a block has more warps than it takes to cover its rows, they wrap.
 template <class C>
 SDPA_DEVICE int strip_row(int strip, uint32_t thread = threadIdx.x) {
-  return C::kRows == 16 ? 0 : warp_row(thread) * C::kStrips + 16 * strip;
+  return warp_row(thread) * C::kStrips % C::kRows + 16 * strip;
+}
+
+// See PortableVariant::shares.
+template <class C>
+SDPA_DEVICE int share_of_warp(uint32_t thread = threadIdx.x) {
+  return C::kShares == 1 ? 0 : warp_row(thread) * C::kStrips / C::kRows;
+}
+
+template <class C, class Function>
+SDPA_DEVICE void for_each_strip(Function function) {
+#pragma unroll
+  for (int strip = 0; strip < C::kStrips; ++strip) function(strip);
 }
 
 // For a condition on which a warp's lanes agree. The vote tells the compiler so, which spares each shuffle under that

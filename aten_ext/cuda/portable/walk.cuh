@@ -32,13 +32,19 @@ struct Place {
 struct Look {
   tile::TileState state;  // Of the summary.
   bool on_edge = false;   // The band, the ranges or the end of the sequence may hide a part of it.
+  // Its scores are just its products, and all of them count. Most tiles of most calls are so, and a warp that knows it
+  // has a short way through them.
+  bool plain = false;
 };
 
 // `inside` is whether position alone shows the whole tile.
 SDPA_DEVICE Look look_at_tile(const Scoring& scoring, int batch, int head, int query_tile, int key_tile, bool inside) {
   const tile::TileState ranges = scoring.ranges.state(batch, query_tile, key_tile);
-  return {ranges == tile::TileState::empty ? ranges : scoring.summary.state(batch, head, query_tile, key_tile),
-          !inside || ranges != tile::TileState::full};
+  if (ranges == tile::TileState::empty) return {ranges};
+  const tile::TileState state = scoring.summary.state(batch, head, query_tile, key_tile);
+  const bool on_edge = !inside || ranges != tile::TileState::full;
+  return {state, on_edge,
+          scoring.allows_plain_tiles && !on_edge && (state == tile::TileState::full || !scoring.problem.mask)};
 }
 
 SDPA_DEVICE bool covers_tile(Range range, int tile, int size) {
@@ -50,6 +56,7 @@ struct Visit {
   Index index;  // Negative after the last tile.
   bool partial;
   bool on_edge;
+  int plain_tiles;  // If not 0, this stands for so many steps of the walk.
 
   SDPA_DEVICE explicit operator bool() const { return index >= 0; }
 };
@@ -62,6 +69,8 @@ class Walk {
   SDPA_DEVICE Walk(Index begin, Index end, int stride, LookAt look_at)
       : window_(begin - 32 * stride), end_(end), stride_(stride), look_at_(look_at) {}
 
+  // With kInRuns, plain tiles that follow each other make one visit.
+  template <bool kInRuns = false>
   SDPA_DEVICE Visit<Index> next() {
     while (!pending_) {
       window_ += 32 * stride_;
@@ -71,10 +80,12 @@ class Walk {
       pending_ = __ballot_sync(tile::kAllLanes, look.state != tile::TileState::empty);
       partial_ = __ballot_sync(tile::kAllLanes, look.state == tile::TileState::partial);
       on_edge_ = __ballot_sync(tile::kAllLanes, look.on_edge);
+      if constexpr (kInRuns) plain_ = __ballot_sync(tile::kAllLanes, look.plain);
     }
     const int lane = __ffs(pending_) - 1;
-    pending_ &= pending_ - 1;
-    return {window_ + lane * stride_, (partial_ >> lane & 1) != 0, (on_edge_ >> lane & 1) != 0};
+    const uint32_t bit = 1u << lane, run = plain_ & ~(plain_ + bit);  // The carry goes as far as the run.
+    pending_ &= ~(bit | run);
+    return {window_ + lane * stride_, (partial_ & bit) != 0, (on_edge_ & bit) != 0, __popc(run)};
   }
 
  private:
@@ -85,6 +96,7 @@ class Walk {
   uint32_t pending_ = 0;  // One bit for each index of the window.
   uint32_t partial_ = 0;
   uint32_t on_edge_ = 0;
+  uint32_t plain_ = 0;
 };
 
 }  // namespace sdpa_memeff::portable

@@ -26,6 +26,13 @@ SDPA_DEVICE void release_adding(int* flag, int amount) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(flag), "r"(amount) : "memory");
 }
 
+// Counts, and returns the count before. It releases what this thread has seen, and acquires what earlier takers had.
+SDPA_DEVICE int take_ticket(int* counter) {
+  int ticket;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(ticket) : "l"(counter) : "memory");
+  return ticket;
+}
+
 // Orders this thread's ordinary accesses to global memory with those of its bulk copies.
 SDPA_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 

@@ -11,7 +11,7 @@ namespace sdpa_memeff::tile {
 // Of a thread's two rows: the slope, and how far its first column is from the row's diagonal.
 struct Alibi {
   float slopes[2];
-  float distances[2];
+  int distances[2];
 
   // `columns` is where the strip starts. With kTransposed the rows are keys.
   template <bool kTransposed>
@@ -19,8 +19,11 @@ struct Alibi {
                               const int (&rows)[2], int columns) {
     const int shift = sequence.keys - sequence.queries;
     const int column = columns + fresh_lane_index() % 4 * 2 + (kTransposed ? shift : -shift);
-    return {{mod.alibi.at(batch, heads[0]), mod.alibi.at(batch, heads[1])},
-            {static_cast<float>(column - rows[0]), static_cast<float>(column - rows[1])}};
+    return {{mod.alibi.at(batch, heads[0]), mod.alibi.at(batch, heads[1])}, {column - rows[0], column - rows[1]}};
+  }
+
+  SDPA_DEVICE Alibi further(int columns) const {
+    return {{slopes[0], slopes[1]}, {distances[0] + columns, distances[1] + columns}};
   }
 };
 
@@ -86,7 +89,8 @@ SDPA_DEVICE CapDerivative<kType, kColumns> to_scores(Accumulator<kColumns>& stri
     const Alibi alibi = find_alibi();
 #pragma unroll
     for (int i = 0; i < strip.kCount; ++i) {
-      strip[i] = mod.with_alibi(strip[i], alibi.slopes[half_of(i)], alibi.distances[half_of(i)] + column_of(i));
+      const float distance = static_cast<float>(alibi.distances[half_of(i)]) + column_of(i);
+      strip[i] = mod.with_alibi(strip[i], alibi.slopes[half_of(i)], distance);
     }
   }
   return derivative;

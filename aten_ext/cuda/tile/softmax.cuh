@@ -22,41 +22,58 @@ class OnlineSoftmax {
   // Turns scores into weights, exp(scale * (score - row_max)).
   template <int kKeys>
   SDPA_DEVICE void step(Accumulator<kKeys>& scores, float scale) {
+    raise_max(scores, scale);
+    if (is_huge()) subtract_max(scores);
+    weigh(scores, scale);
+  }
+
+  // ---- The same in parts. The last has no branch, and the exponentials leave most of its issue slots free, so what a
+  // caller puts directly after it costs next to nothing.
+
+  template <int kKeys>
+  SDPA_DEVICE void raise_max(const Accumulator<kKeys>& scores, float scale) {
     const float to_log2 = scale * kLog2e;
-    float origin[2], shift[2], highest[2];
+    float highest[2];
     find_max(scores, highest);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      origin[half] = highest[half] == -INFINITY ? 0.f : highest[half];
-      correction_[half] = ptx::exp2((row_max_[half] - origin[half]) * to_log2);
-      shift[half] = origin[half] * to_log2;
+      const float earlier = row_max_[half];
       row_max_[half] = highest[half];
+      correction_[half] = ptx::exp2((earlier - origin(half)) * to_log2);
+      shift_[half] = origin(half) * to_log2;
+      row_sum_[half] = __fmul_rn(row_sum_[half], correction_[half]);
     }
+  }
 
-    // Folding the subtraction into the exponent's multiply saves an instruction a score, but leaves the rounding error
-    // of `shift` in the exponent. That is too coarse for fp32, and for any dtype once scores are huge. Each row
-    // decides for itself, so that its bits do not depend on its neighbours.
-    const auto subtracts = [&](int half) { return kType == DType::f32 || fabsf(shift[half]) > 256.f; };
-    if (kType == DType::f32 || __any_sync(kAllLanes, subtracts(0) | subtracts(1))) {
-#pragma unroll
-      for (int i = 0; i < scores.kCount; ++i) scores[i] -= subtracts(half_of(i)) ? origin[half_of(i)] : 0.f;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) shift[half] = subtracts(half) ? 0.f : shift[half];
-    }
+  // Folding the subtraction into the exponent's multiply saves an instruction a score, but leaves the rounding error of
+  // the shift in the exponent. That is too coarse for fp32, and for any dtype once scores are huge.
+  SDPA_DEVICE bool is_huge() const { return kType == DType::f32 || __any_sync(kAllLanes, subtracts(0) | subtracts(1)); }
 
-    float sums[2];
+  // Each row decides for itself, so that its bits do not depend on its neighbours.
+  template <int kKeys>
+  SDPA_DEVICE void subtract_max(Accumulator<kKeys>& scores) {
+#pragma unroll
+    for (int i = 0; i < scores.kCount; ++i) scores[i] -= subtracts(half_of(i)) ? origin(half_of(i)) : 0.f;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) shift_[half] = subtracts(half) ? 0.f : shift_[half];
+  }
+
+  template <int kKeys>
+  SDPA_DEVICE void weigh(Accumulator<kKeys>& scores, float scale) {
+    const float to_log2 = scale * kLog2e;
+    float sums[2];  // Of 32 keys at a time, so that a long row's sum is not rounded for each.
 #pragma unroll
     for (int i = 0; i < scores.kCount; i += 2) {
       const int half = half_of(i);
-      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -shift[half]));
-      scores[i + 1] = ptx::exp2(fmaf(scores[i + 1], to_log2, -shift[half]));
-      sums[half] = i < 4 ? scores[i] + scores[i + 1] : sums[half] + (scores[i] + scores[i + 1]);
+      const bool starts = i % 16 < 4, ends = i % 16 >= 12 || i + 4 >= scores.kCount;
+      scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -shift_[half]));
+      scores[i + 1] = ptx::exp2(fmaf(scores[i + 1], to_log2, -shift_[half]));
+      sums[half] = starts ? scores[i] + scores[i + 1] : sums[half] + (scores[i] + scores[i + 1]);
+      if (ends) row_sum_[half] += sums[half];
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) row_sum_[half] = fmaf(row_sum_[half], correction_[half], sums[half]);
   }
 
-  // Brings what was summed before the last step to its maximum, which after the first few tiles seldom moves.
+  // Brings what was summed before to the new maximum, which after the first few tiles seldom moves.
   template <int kChannels>
   SDPA_DEVICE void rescale(Accumulator<kChannels>& output) const {
     if (__any_sync(kAllLanes, correction_[0] != 1.f || correction_[1] != 1.f)) output.scale_rows(correction_);
@@ -65,6 +82,9 @@ class OnlineSoftmax {
   SDPA_DEVICE RowTotal total(int half, float scale) const { return {row_max_[half] * scale, quad_sum(row_sum_[half])}; }
 
  private:
+  SDPA_DEVICE float origin(int half) const { return row_max_[half] == -INFINITY ? 0.f : row_max_[half]; }
+  SDPA_DEVICE bool subtracts(int half) const { return kType == DType::f32 || fabsf(shift_[half]) > 256.f; }
+
   template <int kKeys>
   SDPA_DEVICE void find_max(const Accumulator<kKeys>& scores, float (&highest)[2]) const {
     float chains[8];  // Four a row, to hide the latency of each.
@@ -80,6 +100,7 @@ class OnlineSoftmax {
   float row_max_[2] = {-INFINITY, -INFINITY};
   float row_sum_[2] = {0.f, 0.f};  // This lane's share.
   float correction_[2];
+  float shift_[2];
 };
 
 // A probability from its log2. The cap keeps it finite when huge scores make the saved logsumexp coarse.

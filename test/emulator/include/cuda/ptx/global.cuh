@@ -8,6 +8,7 @@ namespace sdpa_memeff::ptx {
 void acquire_at_least(const int* flag, int value);
 void release(int* flag, int value);
 void release_adding(int* flag, int amount);
+inline int take_ticket(int* counter) { return atomicAdd(counter, 1); }
 inline void fence_async_global() {}
 
 void reduce_add(float* to, float term);
