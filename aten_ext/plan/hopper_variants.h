@@ -23,7 +23,6 @@ struct ForwardVariant {
   // Only for a V that is the first channels of K, and so is not loaded. The warpgroups all take the same 64 queries,
   // and each a share of the output's channels.
   bool latent = false;
-  int exp = 0;
 
   constexpr int query_tile() const { return latent ? 64 : 64 * warpgroups; }
   // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
@@ -87,7 +86,6 @@ struct BackwardVariant {
   // Above 0, all operands pass through so many pairs of buffers, 64 channels at a time, and any head dim fits. The
   // gradients are then done in slices of head_dim channels, each of which recomputes the scores.
   int chunk_stages = 0;
-  int exp = 0;
 
   constexpr bool chunked() const { return chunk_stages > 0; }
   // The bias and its gradient pass through shared memory. The other variants read and write them from registers.

@@ -93,7 +93,7 @@ std::optional<Decode> plan_decode(const Problem& problem, const Target& target) 
     const double resident = target.device.multiprocessors * (variant.warps / warps);
     grid.listing = list_splits(problem, tuning.ragged_waves * resident / grid.heads,
                                static_cast<int>(tuning.ragged_steps) * warps * kStrip);
-    grid.listing.tickets = grid.heads;
+    grid.listing.tickets = problem.heads;
     grid.batch = grid.listing.capacity;
     grid.splits = 1;
   }

@@ -114,8 +114,7 @@ class BackwardConsumer {
     }
     Operand operand;
     step_.drop(weights, kept, operand);
-    if constexpr (kType != DType::f32 && !(Block::kConfig.exp & 4))
-      step_.apply(derivative, weights);  // Which frees its registers.
+    if constexpr (kType != DType::f32) step_.apply(derivative, weights);  // Which frees its registers.
     if constexpr (kWide) step_.share(ds_count - 1, operand);
     if constexpr (kType == DType::f32 && !kWide) {
       ping_pong_.take();
@@ -125,7 +124,6 @@ class BackwardConsumer {
     }
 
     if constexpr (kType != DType::f32) {
-      if constexpr (Block::kConfig.exp & 4) step_.apply(derivative, weights);
       finish<1>(grads);
       step_.to_score_grads(weights, kept, delta, grads);
     }

@@ -50,9 +50,7 @@ class ScoreGrad {
   using Bits = tile::ScoreBits<kQueries>;
   using CapDerivative = tile::CapDerivative<kType, kQueries>;
   // As much early as the registers allow.
-  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64           ? 8
-                                      : Block::kStagesBias && !(Block::kConfig.exp & 2) ? 1
-                                                                                        : 4;
+  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 1 : 4;
   using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
   using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
 
@@ -90,10 +88,8 @@ class ScoreGrad {
     const bool hides = has_any(flags, Visit::kHides), biased = has_any(flags, Visit::kBiased);
     Bits visible;
     if (hides) visible = find_visible(item, visit);
-    const ScoreMod& mod = problem().score;
-    tile::Alibi alibi{};
-    if (Block::kConfig.exp & 1 && !Block::kPlain && mod.alibi) alibi = find_alibi(item, visit);
     finish<1>(scores);
+    const ScoreMod& mod = problem().score;
     CapDerivative derivative;
 
     if constexpr (Block::kPlain) {
@@ -112,7 +108,7 @@ class ScoreGrad {
         }
       };
       derivative = tile::to_scores<kType>(scores, mod, Block::kLoadsBias || biased, read_bias,
-                                          [&] { return Block::kConfig.exp & 1 ? alibi : find_alibi(item, visit); });
+                                          [&] { return find_alibi(item, visit); });
       if (hides) visible.select(scores, -INFINITY);
       // Subtracting first keeps finfo.min from overflowing.
       logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * kLog2e; });

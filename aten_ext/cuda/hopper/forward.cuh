@@ -23,6 +23,7 @@ class ForwardConsumer {
   // fp32 and the chunked form make a tile's share of the output apart, so many channels at a time.
   static constexpr int kTermChannels = Block::kValueDim >= 128 ? 64 : Block::kValueDim;
 
+  // Finding an item's slopes anew for each tile takes longer than applying them, but saves four registers.
   static constexpr bool kHoldsAlibi =
       !Block::kPlain && Block::kWarpgroups == 2 && Block::kValueDim <= 128 && kType != DType::f32;
 
@@ -104,33 +105,11 @@ class ForwardConsumer {
       visit = start_scores(queries, scores);
       add_values(weights, output);
       ping_pong_.pass();
-      if constexpr (Block::kConfig.exp == 1) {
-        weigh<1>(item, visit, softmax, scores);
-        pin(scores);
-        finish_values(output);
-        softmax.rescale(output);
-        weights.assign(scores);
-      } else {
-        finish_scores<1>(item, visit, scores);
-        softmax.raise_max(scores, softmax_scale());
-        if (softmax.is_huge()) softmax.subtract_max(scores);
-        finish_values(output);
-        softmax.rescale(output);
-        if constexpr (Block::kConfig.exp == 2) {
-          softmax.weigh(scores, softmax_scale());
-          drop(item, visit, scores);
-          weights.assign(scores);
-        } else if (problem().dropout) {
-          pin(scores);
-          softmax.weigh(scores, softmax_scale());
-          drop(item, visit, scores);
-          weights.assign(scores);
-        } else {
-          softmax.weigh(scores, softmax_scale());
-          weights.assign(scores);
-          pin(weights);
-        }
-      }
+      weigh<1>(item, visit, softmax, scores);
+      pin(scores);
+      finish_values(output);
+      softmax.rescale(output);  // Between the two products, it would keep the tensor cores waiting.
+      weights.assign(scores);
     }
 
     if (!stages_output()) block_.query_ring.release_unfenced(counts_.queries++);

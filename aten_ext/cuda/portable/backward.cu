@@ -147,9 +147,9 @@ class BackwardBlock {
     const QueryTile tile = block_.query_tile(visit.index);
     const int first_query = tile.index * C::kColumns;
     const int64_t corner = view.offset(block_.place.batch, tile.head, first_query, block_.keys.begin);
-    bias().template copy_from<C::kThreads>(Rows<kType>{static_cast<const tile::Element<kType>*>(view.data) + corner,
-                                                       view.query_stride, block_.sequence.queries - first_query,
-                                                       block_.keys.end - block_.keys.begin});
+    bias().template copy_from<C::kThreads, /*kRagged=*/true>(
+        Rows<kType>{static_cast<const tile::Element<kType>*>(view.data) + corner, view.query_stride,
+                    block_.sequence.queries - first_query, block_.keys.end - block_.keys.begin});
   }
 
   template <class Use>

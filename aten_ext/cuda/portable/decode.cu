@@ -229,11 +229,12 @@ class DecodeWarp {
 
 // Listed splits finish at all times. So the last of each sequence merges them, mostly while others are still at work.
 template <class C>
-SDPA_DEVICE void merge_if_last(const ForwardArgs& args, const QueryBlock<C>& block, int splits, int* ticket) {
+SDPA_DEVICE void merge_if_last(const ForwardArgs& args, const QueryBlock<C>& block, int splits) {
+  int* ticket = args.scoring.work.tickets + int64_t{block.batch} * args.scoring.problem.heads + block.first_head;
   __syncthreads();
   if (!__syncthreads_or(threadIdx.x == 0 && ptx::take_ticket(ticket) == splits - 1)) return;
 #pragma unroll 1
-  for (int row = threadIdx.x / 32; row < kStrip; row += blockDim.x / 32) {
+  for (int row = fresh_thread_index() / 32; row < kStrip; row += blockDim.x / 32) {
     if (!block.has(row)) continue;
     const int head = block.head(row), query = block.query(row);
     passes::merge_row<C::kType>(
@@ -255,8 +256,7 @@ __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks) decode_kernel(con
   const ForwardArgs& forward = args.forward;
   int rest = blockIdx.x;
   const int split = args.splits.take(rest), tile = args.tiles.take(rest);
-  const int strip = args.strips_of_group.take(rest), key_head = args.key_heads.take(rest);
-  const int in_group = strip * forward.gqa.heads;
+  const int in_group = args.strips_of_group.take(rest) * forward.gqa.heads, key_head = args.key_heads.take(rest);
   passes::Work work{rest, tile, split, args.splits};
   if (const passes::WorkList& list = forward.scoring.work) {
     work = list.entries[rest];
@@ -268,10 +268,7 @@ __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks) decode_kernel(con
   if (forward.logsumexp && tile == 0) pad_logsumexp(forward, block);
   if (!block.has(0)) return;
   DecodeWarp<C>(forward, block, work.split, work.splits).run();
-  if (int* tickets = forward.scoring.work.tickets; tickets && work.splits > 1) {
-    merge_if_last(forward, block, work.splits,
-                  tickets + (work.batch * args.key_heads + key_head) * args.strips_of_group + strip);
-  }
+  if (forward.scoring.work.tickets && work.splits > 1) merge_if_last(forward, block, work.splits);
 }
 
 }  // namespace

@@ -53,6 +53,14 @@ struct CachedRows {
     return {view.row<tile::Element<kType>>(batch, head, first_key) + first_channel, view.row_stride, used.end,
             channels};
   }
+
+  // The first `count` rows, if they are evenly spaced: always without pages, and mostly with. Else `first` is null.
+  SDPA_DEVICE Rows<kType> if_dense(int count) const {
+    if (!pages) return dense();
+    const auto [page, row] = pages.find(batch, first_key);
+    if (page < 0 || used.begin > 0 || row + smaller(count, used.end) > pages.size) return {};
+    return {view.row<tile::Element<kType>>(page, head, row) + first_channel, view.row_stride, used.end, channels};
+  }
 };
 
 // Rows are dense, and made of 16-byte chunks. Chunk c of row r is stored in place c ^ (r % 8), so that the same chunk
@@ -69,7 +77,8 @@ struct SharedTile {
 
   // Starts a copy by the whole block, or by one warp. `Source` is Rows, or like it. The offsets of two rows whose
   // numbers have no bit in common must add up, which leaves little arithmetic for each copy.
-  template <int kThreads, class Source>
+  // Only with kRagged may a row end inside a chunk.
+  template <int kThreads, bool kRagged = false, class Source>
   SDPA_DEVICE void copy_from(const Source& source, int first_channel = 0) const {
     // Neighbouring threads take a row, a span at a time.
     constexpr int kAbreast = kSpan / 16, kRowsAtOnce = kThreads / kAbreast, kSize = size_of(kType);
@@ -82,20 +91,31 @@ struct SharedTile {
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += kSpan) {
-        ptx::copy_async(address(first_row, first_byte, row, byte), from + source.offset(row) + byte / kSize,
-                        source.has(first_row + row) && byte / kSize < source.channels - channel);
+        const uint32_t to = address(first_row, first_byte, row, byte);
+        const tile::Element<kType>* chunk = from + source.offset(row) + byte / kSize;
+        const bool exists = source.has(first_row + row) && byte / kSize < source.channels - channel;
+        if constexpr (kRagged) {
+          ptx::copy_async_part(to, chunk, exists ? smaller((source.channels - channel) * kSize - byte, 16) : 0);
+        } else {
+          ptx::copy_async(to, chunk, exists);
+        }
       }
     }
   }
 
   template <int kThreads>
   SDPA_DEVICE void copy_from(const CachedRows<kType>& source, int first_channel = 0) const {
-    if (!source.pages) return copy_from<kThreads>(source.dense(), first_channel);
+    if constexpr (kType == DType::f32) {  // Whose kernels have no registers to spare for the other way.
+      if (!source.pages) return copy_from<kThreads>(source.dense(), first_channel);
+    } else if (const Rows<kType> dense = source.if_dense(kRows); dense.first) {
+      return copy_from<kThreads>(dense, first_channel);
+    }
     constexpr int kAbreast = kSpan / 16, kSize = size_of(kType);
     const int first_byte = thread % kAbreast * 16, channel = first_channel + first_byte / kSize;
 #pragma unroll(kRows == 16 ? 4 : 1)
     for (int past = 0; past < kRows; past += kThreads / kAbreast) {
       const int row = past + thread / kAbreast;
+      if (kRows < kThreads / kAbreast && row >= kRows) break;
       const bool in_use = source.used.contains(row);
       const Pages::Slot slot = in_use ? source.pages.find(source.batch, source.first_key + row) : Pages::Slot{};
       const auto* from = source.view.template row<tile::Element<kType>>(slot.page, source.head, slot.row) +

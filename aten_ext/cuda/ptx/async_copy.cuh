@@ -5,11 +5,13 @@
 
 namespace sdpa_memeff::ptx {
 
-// Copies 16 aligned bytes to a shared address. Unless `exists`, it writes zeros and never touches `from`.
-SDPA_DEVICE void copy_async(uint32_t to, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0)
-               : "memory");
+// Copies the first `bytes` of 16 aligned bytes to a shared address, and writes zeros for the rest, which it never
+// reads.
+SDPA_DEVICE void copy_async_part(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
+
+SDPA_DEVICE void copy_async(uint32_t to, const void* from, bool exists) { copy_async_part(to, from, exists ? 16 : 0); }
 
 // Returns once all of this thread's copies have landed. Other threads may read them after a barrier.
 SDPA_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -42,6 +42,7 @@ class OnlineSoftmax {
       correction_[half] = ptx::exp2((earlier - origin(half)) * to_log2);
       shift_[half] = origin(half) * to_log2;
       row_sum_[half] = __fmul_rn(row_sum_[half], correction_[half]);
+      ptx::pin(row_sum_[half]);  // Or the correction outlives its use.
     }
   }
 

@@ -7,19 +7,20 @@ namespace sdpa_memeff::ptx {
 
 using namespace emulator;
 
-void copy_async(uint32_t to, const void* from, bool exists) {
-  if (exists && reinterpret_cast<uintptr_t>(from) % 16) fail("copy_async's source is not aligned to 16 bytes");
+void copy_async_part(uint32_t to, const void* from, int bytes) {
+  if (bytes < 0 || bytes > 16) fail("copy_async reads from 0 to 16 bytes");
+  if (bytes && reinterpret_cast<uintptr_t>(from) % 16) fail("copy_async's source is not aligned to 16 bytes");
   require_previous_kernel("copy_async");
   unsigned char* destination = this_block().shared.at(to, 16, 16, "copy_async");
   std::memset(destination, kPoison, 16);
-  this_thread().copies.push_back({destination, exists ? from : nullptr, __builtin_return_address(0)});
+  this_thread().copies.push_back({destination, from, bytes, __builtin_return_address(0)});
 }
 
 static void land_copies(int least_age) {
-  constexpr Chunk kZeros{};
   std::erase_if(this_thread().copies, [&](const AsyncCopy& copy) {
     if (copy.age < least_age) return false;
-    copy_global(copy.to, copy.from ? copy.from : &kZeros, 16);
+    std::memset(copy.to, 0, 16);
+    if (copy.bytes) copy_global(copy.to, copy.from, copy.bytes);
     note_shared_access(Access::store, copy.to, 16, copy.site);
     return true;
   });

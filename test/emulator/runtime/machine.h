@@ -40,7 +40,8 @@ struct Groups {
 
 struct AsyncCopy {
   unsigned char* to;
-  const void* from;  // Null for zeros.
+  const void* from;
+  int bytes;  // Zeros make up 16.
   const void* site;
   int age = 0;  // How many groups have ended since it was issued.
 };

@@ -108,6 +108,19 @@ TEST(releases_add_up) {
   expect_equal<int>("state", state.read(), {6, 10, 20, 40, 70});
 }
 
+// The same without a wait: whichever block is the last to count itself adds up.
+__global__ void gather_last(int* const state) {
+  state[2 + blockIdx.x] = 10 << blockIdx.x;
+  if (ptx::take_ticket(state) != static_cast<int>(gridDim.x) - 1) return;
+  for (unsigned block = 0; block < gridDim.x; ++block) state[1] += state[2 + block];
+}
+
+TEST(the_last_ticket_sees_all_blocks) {
+  const DeviceVector<int> state(std::vector<int>(5));
+  cuda::launch<gather_last>({.blocks = 3, .threads = 1}, state.data(), nullptr);
+  expect_equal<int>("state", state.read(), {3, 70, 10, 20, 40});
+}
+
 __global__ void add_vectors(float* const sums) {
   ptx::let_next_kernel_start();
   ptx::reduce_add(sums, 1, 2, 3, 4);

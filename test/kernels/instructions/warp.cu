@@ -134,6 +134,22 @@ TEST(copy_async_copies_or_zeroes) {
   expect_each("copy", to, [](int i) { return (255 - i) / 4 % 3 ? 256 - i : 0; });
 }
 
+__global__ void copy_parts(const __grid_constant__ CopyArgs args) {
+  const int at = 4 * threadIdx.x;
+  ptx::copy_async_part(ptx::shared_address(shared<int>() + at), args.from + at, threadIdx.x % 9 * 2);
+  ptx::wait_for_copies();
+  for (int i = at; i < at + 4; ++i) args.to[i] = shared<int>()[i];
+}
+
+TEST(copy_async_part_zeroes_the_rest) {
+  const DeviceVector<int> from(std::vector<int>(128, -1)), to(128);
+  run_block<copy_parts>(32, 512, CopyArgs{from.data(), to.data()});
+  expect_each("copy", to, [](int i) {
+    const int bytes = i / 4 % 9 * 2 - i % 4 * 4;
+    return bytes >= 4 ? -1 : bytes == 2 ? 0xffff : 0;
+  });
+}
+
 __global__ void copy_in_groups(const __grid_constant__ CopyArgs args) {
   for (int group = 0; group <= 2; ++group) {
     const int at = 128 * group + 4 * threadIdx.x;
