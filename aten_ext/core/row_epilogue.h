@@ -38,9 +38,11 @@ SDPA_HOST_DEVICE RowResult finish_row(RowTotal total, const Problem& problem, in
   return {reciprocal(total.sum) * shrunk * problem.dropout.keep_scale, total.max + logf(total.sum)};
 }
 
-// A row's share of its sink's gradient. `delta` is dO . O, less the gradient of the logsumexp.
-SDPA_HOST_DEVICE float grad_sink(float sink, float logsumexp, float delta) {
-  return sink == -INFINITY ? 0.f : -expf(sink - logsumexp) * delta;
+// A row's share of its sink's gradient. `delta` is dO . O, less the gradient of the logsumexp, and `lse_low`
+// a low_part(). The cap keeps the sink's weight finite when huge scores make the logsumexp coarse.
+SDPA_HOST_DEVICE float grad_sink(float sink, float logsumexp, float delta, float lse_low = 0.f) {
+  const float log_weight = sink - logsumexp - lse_low * (1 / kLog2e);
+  return sink == -INFINITY ? 0.f : -expf(log_weight > 0.f ? 0.f : log_weight) * delta;
 }
 
 // Past this magnitude an fp32 logsumexp has lost too much of log(sum) beside a row's largest score, as in a row whose

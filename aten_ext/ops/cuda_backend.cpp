@@ -36,6 +36,8 @@ Device read_device(c10::DeviceIndex index) {
 plan::Target target_for(Device device, DType dtype, bool deterministic = false) {
   const at::Context& torch = at::globalContext();
   device.multiprocessors -= std::clamp(torch._SMCarveout_EXPERIMENTAL().value_or(0), 0, device.multiprocessors - 1);
+  const bool force_portable = switches.force_portable.load(std::memory_order_relaxed);
+  if (force_portable) device.shared_memory = std::min(device.shared_memory, switches.portable_memory.load());
   // Unlike allowTF32CuBLAS(), this does not throw when a program has mixed PyTorch's two ways of setting it.
   const bool allow_tf32 =
       dtype == DType::f32 && !at::NoTF32Guard::should_disable_tf32() &&
@@ -43,7 +45,7 @@ plan::Target target_for(Device device, DType dtype, bool deterministic = false) 
   return {.device = device,
           .deterministic = deterministic || torch.deterministicAlgorithms(),
           .allow_tf32 = allow_tf32,
-          .force_portable = switches.force_portable.load(std::memory_order_relaxed),
+          .force_portable = force_portable,
           .force_tiles = switches.force_tiles.load(std::memory_order_relaxed),
           .forced = switches.forced,
           .tuning = &switches.tuning};

@@ -68,6 +68,8 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
   library.def("set_batch_invariant(bool on) -> bool", &set_batch_invariant);
   library.def("set_observed(bool on) -> bool", [](bool on) { return flip(switches.observed, on); });
   library.def("set_force_portable(bool on) -> bool", [](bool on) { return switches.force_portable.exchange(on); });
+  library.def("set_portable_memory(int bytes) -> int",
+              [](int64_t bytes) -> int64_t { return switches.portable_memory.exchange(bytes); });
   library.def("set_force_tiles(bool on) -> bool", [](bool on) { return switches.force_tiles.exchange(on); });
 }
 

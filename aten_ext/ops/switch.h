@@ -17,6 +17,7 @@ struct Switches {
   std::atomic<bool> batch_invariant = false;  // A call asks is_batch_invariant().
   std::atomic<bool> observed = false;         // The shim reports each call to Python.
   std::atomic<bool> force_portable = false;
+  std::atomic<int> portable_memory = plan::kA100Memory;  // The shared memory that they get when forced.
   std::atomic<bool> force_tiles = false;
   // For the tuner and tests, which set them while no call runs.
   plan::Tuning tuning;

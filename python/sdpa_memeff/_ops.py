@@ -138,6 +138,11 @@ def force_portable(on: bool) -> bool:
     return ops.set_force_portable(on)
 
 
+def limit_portable_memory(kib: int) -> int:
+    """The shared memory that forced portable kernels may use, at first an A100's. Returns the previous setting."""
+    return ops.set_portable_memory(kib * 1024) // 1024
+
+
 def force_tiles(on: bool) -> bool:
     """Runs small calls on the kernels meant for large ones, to test those. Returns the previous setting."""
     return ops.set_force_tiles(on)

@@ -87,10 +87,11 @@ def test_sinks_that_are_absent_negligible_or_dominant(make):
     assert results["dm"][0] == 0 and not results["out"][:, 3].any()
 
 
-def test_sinks_take_their_share_of_a_row_that_lies_far_down(make):
+@pytest.mark.parametrize(("queries", "keys"), [(140, 300), (40, 50)])
+def test_sinks_take_their_share_of_a_row_that_lies_far_down(make, queries, keys):
     """An fp32 logsumexp near -30000 has lost its last digits. The queries are zeros, so the scores have not."""
-    q, k, v = make.qkv(1, 2, 140, 300, 32, FP32)
-    bias = torch.full((1, 304), -30000.0, device=make.device)[:, :300]
+    q, k, v = make.qkv(1, 2, queries, keys, 32, FP32)
+    bias = torch.full((1, 304), -30000.0, device=make.device)[:, :keys]
     check_sinks(q * 0, k, v, make.sinks(2) - 30000, bias=bias, grads="vm")
 
 

@@ -23,6 +23,7 @@ from benchmarks.options import add_names, add_score_std, chosen_workloads, machi
 from benchmarks.report import Report, Row, draw_chart, markdown
 from benchmarks.trial import AGREEMENT, Attend, Trial, sdpa
 from benchmarks.workloads import Workload
+from sdpa_memeff import _ops
 from sdpa_memeff._diagnostics.measure import default_device, relative_error
 
 PEERS: dict[str, dict[str, SDPBackend | None]] = {
@@ -123,9 +124,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--flex", action="store_true", help="add FlexAttention, which takes minutes to compile")
     parser.add_argument("--json", type=Path, help="write the results here, for `tools/benchmark report`")
     parser.add_argument("--chart", type=Path, help="draw a chart here (needs matplotlib)")
+    parser.add_argument(
+        "--portable", type=int, choices=(163, 99), help="force the portable kernels, with so many KiB of shared memory"
+    )
     args = parser.parse_args(argv)
     chosen = chosen_workloads(parser, args.names, args.score_std)
     require_stock_pytorch_on_a_gpu(parser)
+    if args.portable:
+        _ops.force_portable(True)
+        _ops.limit_portable_memory(args.portable)
 
     # A model hands over to autograd's thread once a step, not once a call, and that can take longer than a short call.
     with torch.autograd.set_multithreading_enabled(False):

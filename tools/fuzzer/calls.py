@@ -28,6 +28,7 @@ def settings(case: Case) -> Iterator[None]:
         if case.invariant:
             stack.enter_context(sdpa_memeff.batch_invariant())
         stack.callback(_ops.force_portable, _ops.force_portable(case.portable))
+        stack.callback(_ops.limit_portable_memory, _ops.limit_portable_memory(99 if case.small_memory else 163))
         stack.callback(_ops.force_tiles, _ops.force_tiles(case.tiles))
         stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         torch.use_deterministic_algorithms(case.deterministic)

@@ -69,6 +69,7 @@ class Case:
     layout: str = "heads"
     edge: str = "start"  # Which end of each input touches unmapped memory.
     portable: bool = False
+    small_memory: bool = False  # The portable kernels get a consumer card's shared memory, not an A100's.
     tiles: bool = False
     graph: bool = False
     deterministic: bool = False

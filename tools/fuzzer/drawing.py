@@ -217,6 +217,7 @@ def draw(seed: int, index: int, device: str) -> Case:
         packing = _draw_packing(dice, way, queries)
         is_cached = way == "kvcache" or packing.get("page")
         layout = dice.pick({"heads": 6, "tokens": 8, "padded": 4, "unaligned": 1, "expanded": 0 if is_cached else 1})
+        portable = on_gpu and dice.chance(0.3)
         case = Case(
             seed=dice.getrandbits(31),
             way=way,
@@ -235,7 +236,8 @@ def draw(seed: int, index: int, device: str) -> Case:
             scale=dice.pick({math.inf: 16, 1.0: 1, 0.03: 1, -0.2: 1, 0.0: 0.2}),
             layout=layout,
             edge=dice.choice(("start", "end")),
-            portable=on_gpu and dice.chance(0.2),
+            portable=portable,
+            small_memory=portable and dice.chance(0.4),
             tiles=on_gpu and dice.chance(0.2),
             graph=on_gpu and dice.chance(0.1),
             deterministic=dice.chance(0.2),

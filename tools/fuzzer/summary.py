@@ -9,7 +9,7 @@ from fuzzer.trial import Outcome
 
 _FEATURES = (
     "mask prepared ranges bias bias_fp32 sequences offsets unused skewed decoding page appended softcap slopes sinks "
-    "grads lse dropout portable tiles graph deterministic invariant tf32"
+    "grads lse dropout portable small_memory tiles graph deterministic invariant tf32"
 )
 
 

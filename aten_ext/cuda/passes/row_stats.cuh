@@ -20,9 +20,8 @@ SDPA_DEVICE void refine_row(const RowStats& stats, const Problem& problem, const
   if (!(fabsf(logsumexp) > stats.large_logsumexp)) return;
   const float low = low_part(logsumexp, total, problem, batch, head);
   own(stats.lse_low) = low;
-  if (stats.grad_sinks) {
-    own(stats.grad_sinks) = grad_sink(problem.sinks.at(batch, head), logsumexp, own(stats.delta)) * exp2f(-low);
-  }
+  if (stats.grad_sinks)
+    own(stats.grad_sinks) = grad_sink(problem.sinks.at(batch, head), logsumexp, own(stats.delta), low);
 }
 
 }  // namespace sdpa_memeff::passes

@@ -34,6 +34,7 @@ class ShortWarp {
     if (has_queries()) {
       Direct direct(problem_, block_.strip());
       if (problem_.bias) refine_lse(stats, direct);
+      if (params_.grad_sinks) store_grad_sinks(stats);
       sum_over_keys(stats, direct);
     }
     __syncthreads();
@@ -141,10 +142,17 @@ class ShortWarp {
                                                              problem_.value_dim);
       }
       stats[half] = {.logsumexp = subtrahend(logsumexp), .lse_low = 0.f, .delta = tile::quad_sum(dot) - grad_logsumexp};
-      if (params_.grad_sinks && block_.has(row) && tile::lane_column() == 0) {
-        own(params_.grad_sinks) =
-            grad_sink(problem_.sinks.at(block_.batch, block_.first_head), logsumexp, stats[half].delta);
-      }
+    }
+  }
+
+  SDPA_DEVICE void store_grad_sinks(const QueryStats (&stats)[2]) const {
+    const float sink = problem_.sinks.at(block_.batch, block_.first_head);
+    float* rows = params_.grad_sinks.row(block_.batch, block_.first_head, block_.sequence.query_start);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile::lane_row() + 8 * half;
+      if (!block_.has(row) || tile::lane_column() > 0) continue;
+      rows[block_.query(row)] = grad_sink(sink, stats[half].logsumexp, stats[half].delta, stats[half].lse_low);
     }
   }
 
