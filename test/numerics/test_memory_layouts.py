@@ -82,6 +82,26 @@ def test_one_tensor_as_query_key_and_value(make):
     check(*make.qkv(2, 2, 200, 200, 64), grads="q", run=three_times(sdpa), reference=three_times(textbook))
 
 
+VIEWS_OF_KEYS = {
+    "first_channels": lambda k: k[..., :512],
+    "last_channels": lambda k: k[..., 64:],
+    "first_sample": lambda k: k[:1, ..., :512].expand(k.size(0), -1, -1, -1),
+    "first_head": lambda k: k[:, :1, :, :512].expand(-1, k.size(1), -1, -1),
+}
+
+
+@pytest.mark.parametrize(("batch", "key_heads"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize("view", VIEWS_OF_KEYS)
+def test_values_that_are_a_view_of_the_keys(make, view, batch, key_heads):
+    """Only in the first of these may a kernel take V from its tile of K."""
+
+    def latent(attend):
+        return lambda q, k, *_: attend(q, k, VIEWS_OF_KEYS[view](k), enable_gqa=True)
+
+    tensors = make.qkv(batch, 16, 2, 300, 576, key_heads=key_heads)
+    check(*tensors, grads="", run=latent(sdpa), reference=latent(textbook))
+
+
 def test_saved_tensors_offloaded_to_the_cpu(make):
     def run(*tensors):
         with torch.autograd.graph.save_on_cpu():

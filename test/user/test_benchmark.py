@@ -1,6 +1,8 @@
 """tools/benchmark, at sizes that take moments."""
 
+import argparse
 import json
+import re
 import runpy
 import sys
 from collections import Counter
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 import sdpa_memeff
-from benchmarks import host, random_calls, random_workloads, scaling, suites, workloads
+from benchmarks import contention, host, invariance, random_calls, random_workloads, scaling, suites, workloads
 from benchmarks import report as reports
 from benchmarks.trial import Trial
 from sdpa_memeff._diagnostics.measure import default_device
@@ -109,6 +111,19 @@ def test_cpu_command_compares_the_memory_of_both_backends(output_of):
 def test_host_command_times_every_form_of_a_tiny_call(monkeypatch):
     monkeypatch.setattr(host, "TINY_TURNS", 1)
     assert [len(row) for row in host.tiny_call_rows(host.TINY)] == [1 + len(host.TINY_FORMS)] * 3
+
+
+@pytest.mark.gpu
+def test_invariance_command_compares_both_modes(monkeypatch, capsys):
+    monkeypatch.setattr(invariance, "CALLS", [replace(SMALL, dropout=0.0, train=False)])
+    assert invariance.main(argparse.ArgumentParser(), []) == 0
+    assert re.search(r"small .* ms, invariant .* ms: [+-]\d+%", capsys.readouterr().out)
+
+
+@pytest.mark.gpu
+def test_contention_command_compares_us_with_cudnn(capsys):
+    assert contention.main(argparse.ArgumentParser(), ["sd15-unet"]) == 0
+    assert re.search(r"sd15-unet .*ours .* slowed .* cuDNN .* slowed", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("command", ["workloads", "random", "host", "scaling", "cpu", "report"])
