@@ -34,8 +34,8 @@ struct PortableVariant {
   int stages = 1;        // Of Q and dO, in Pass::backward.
   bool chunked = false;  // The block's own rows pass through shared memory for each tile, so any head dim will do.
   int slice = width;     // Channels of the result that one block accumulates.
-  // Warps that have the same rows, in Pass::forward. Each takes a share of a tile's scores, which it passes to the
-  // others, and a share of the slice.
+  // Warps that have the same rows. In Pass::forward each takes a share of a tile's scores, which it passes to the
+  // others, and a share of the slice. In Pass::backward one sums dV and the other dK.
   int shares = 1;
   int memory = kConsumerMemory;  // A GPU with less passes this row over.
 
@@ -44,12 +44,12 @@ struct PortableVariant {
     return !skips_quarters(width, element_bytes(features)) || channels > width / 4 * 3;
   }
 
-  // Operands arrive in two buffers a stage. Behind them lie the block's own rows, unless chunked; the scores that
-  // warps pass each other, or else dS and a 16-bit bias; and three statistics a column.
+  // Operands arrive in two buffers a stage. Behind them lie the block's own rows, unless chunked; dS and a 16-bit
+  // bias; the scores that warps pass each other; and three statistics a column.
   constexpr int buffer_bytes() const { return (chunked ? rows + columns : columns) * width * element_bytes(features); }
   constexpr int operand_bytes(Pass pass) const {
     const int own_bytes = (chunked ? 0 : pass == Pass::forward ? 1 : 2) * rows * width * element_bytes(features);
-    return 2 * stages * buffer_bytes() + own_bytes + (pass == Pass::backward || shares > 1 ? 4 * rows * columns : 0);
+    return 2 * stages * buffer_bytes() + own_bytes + ((pass == Pass::backward) + (shares > 1)) * 4 * rows * columns;
   }
   constexpr int shared_bytes(Pass pass) const {
     return operand_bytes(pass) + (is_transposed(pass) ? stages * 3 * columns * 4 : 0) + kParkingBytes;
@@ -84,6 +84,7 @@ inline constexpr PortableVariant kPortableBackwardVariants[] = {
     {.features = kAnyHalf, .width = 64, .rows = 128, .columns = 64, .stages = 2},
     {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 64, .stages = 2, .memory = kA100Memory},
     {.features = kAnyHalf, .width = 128, .rows = 128, .columns = 32},
+    {.features = kAnyHalf, .width = 256, .rows = 64, .columns = 64, .shares = 2, .memory = kA100Memory},
     {.features = kAnyFp32, .width = 64, .rows = 128, .columns = 32},
     {.features = kAnyFp32, .width = 128, .rows = 128, .columns = 16, .memory = kA100Memory},
 };

@@ -28,7 +28,7 @@ def unreached_kernels(checker, lines):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    "cases", ["shapes", "tall_tiles", "block_sums", "visibility", "bias", "bias_summaries", "numbers"]
+    "cases", ["shapes", "tall_tiles", "wide_heads", "block_sums", "visibility", "bias", "bias_summaries", "numbers"]
 )
 def test_cases(cases, family, target):
     lines = passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", FAMILIES[family])

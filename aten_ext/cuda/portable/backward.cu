@@ -4,7 +4,8 @@
 //   each warp for its keys      S = K Q^T     dP = V dO^T     dV += P dO     dK += dS Q
 //   each for a part of dQ       dQ += dS^T K, added to a sum that all blocks share
 //
-// dS passes between the halves through shared memory.
+// dS passes between the halves through shared memory. For wide heads a warp's registers hold only one of dK and dV, so
+// the warps work in pairs: one computes S and dV, and passes P to the other, which computes dP and dK.
 #include "cuda/portable/config.cuh"
 #include "cuda/portable/key_block.cuh"
 #include "cuda/portable/square.cuh"
@@ -30,6 +31,7 @@ template <class C>
 class BackwardBlock {
   static constexpr DType kType = C::kType;
   static constexpr int kWarps = C::kThreads / 32;
+  static constexpr bool kInPairs = C::kShares == 2;
   static constexpr int kKeyStrips = C::kRows / kStrip, kQueryStrips = C::kColumns / kStrip;
 
   // A warp's part of a tile of dQ, as square as it can be.
@@ -48,7 +50,7 @@ class BackwardBlock {
 
   SDPA_DEVICE void run() {
     auto walk = block_.walk(args_.scoring, args_.grid.splits);
-    if (!block_.warp_has_rows()) share(Scores{}, 0);  // Once and for all.
+    if (!kInPairs && !block_.warp_has_rows()) share(Scores{}, 0);  // Once and for all.
     Visit<int> visit = walk.template next<C::kHasPlainVisits>();
     if (visit) {
       keys().template copy_from<C::kThreads>(block_.own_rows(problem_.key, problem_.head_dim));
@@ -66,7 +68,11 @@ class BackwardBlock {
       }
       visit = after;
     }
-    block_.store(grad_key_, grad_value_, args_);
+    if constexpr (kInPairs) {
+      block_.store_strip(either_[0], 0, sums_keys(), args_);
+    } else {
+      block_.store(grad_key_, grad_value_, args_);
+    }
   }
 
  private:
@@ -79,7 +85,11 @@ class BackwardBlock {
 
   SDPA_DEVICE void visit_any(const Visit<int>& visit, const Visit<int>& next) {
     if (C::kStages == 2 && next) fetch_queries(next.index, 1 - stage_);
-    if (block_.warp_has_rows()) sum_key_gradients<false>(visit, 0, [] {});
+    if constexpr (kInPairs) {
+      sum_either_gradient(visit);
+    } else if (block_.warp_has_rows()) {
+      sum_key_gradients<false>(visit, 0, [] {});
+    }
     __syncthreads();
     if (C::kStages == 1 && next) fetch_queries(next.index, 0);
     if (next) fetch_bias(next);
@@ -120,6 +130,12 @@ class BackwardBlock {
     unsigned char* bytes =
         after(2, 2 * C::kStages, buffer) + (key_strip * kQueryStrips + query_strip) * Square<kType>::kBytes;
     return {reinterpret_cast<uint32_t*>(bytes)};
+  }
+
+  // This thread's first of those that a pair passes. The others follow, 32 apart.
+  SDPA_DEVICE static float* passed_weights() {
+    const uint32_t own = thread();
+    return reinterpret_cast<float*>(after(2, 2 * C::kStages, 2)) + strip_row<C>(0, own) * C::kColumns + own % 32;
   }
 
   // These take a position of the walk.
@@ -186,11 +202,8 @@ class BackwardBlock {
     Scores weights = contract(keys(), queries(stage), head_dim);
     meanwhile();
     if constexpr (!kPlain) {
-      for_each_strip<C>([&](int strip) {
-        derivatives[strip] = score_tiles[strip].finish(weights[strip], scoring, place_of(strip), [&](auto use) {
-          stages_bias() ? read_staged_bias(strip, use) : score_tiles[strip].read_bias(scoring, place_of(strip), use);
-        });
-      });
+      for_each_strip<C>(
+          [&](int strip) { derivatives[strip] = finish(score_tiles[strip], weights[strip], tile, strip); });
     }
     stats.template normalize<kPlain>(weights, scoring.late_scale);
 
@@ -214,6 +227,47 @@ class BackwardBlock {
       for_each_strip<C>([&](int strip) { reduce_bias_gradient(tile, strip, grad_scores[strip]); });
     }
     accumulate(grad_key_, as_weights<kType>(grad_scores), queries(stage), head_dim);
+  }
+
+  // The same steps for a pair of warps, whose products differ only in their operands.
+  SDPA_DEVICE void sum_either_gradient(const Visit<int>& visit) {
+    static_assert(!kInPairs || (C::kStrips == 1 && kType != DType::f32), "a pair has one strip of 16-bit keys");
+    const QueryTile tile = block_.query_tile(visit.index);
+    const ColumnStats<C>& stats = ColumnStats<C>::get(stage_);
+    const bool of_keys = sums_keys();
+    ScoreTile<C> score_tile(args_.scoring, block_.strip(tile.head), tile.index, visit);
+    Scores scores = contract(of_keys ? values() : keys(), of_keys ? grads(stage_) : queries(stage_),
+                             of_keys ? problem_.value_dim : problem_.head_dim);
+    if (!of_keys) {
+      const auto derivative = finish(score_tile, scores[0], tile, 0);
+      stats.normalize(scores, args_.scoring.late_scale);
+      Scores factors = scores;
+      derivative.apply(factors[0], problem_.score);
+#pragma unroll
+      for (int i = 0; i < factors[0].kCount; ++i) passed_weights()[32 * i] = factors[0][i];
+    }
+    if (problem_.dropout) block_.find_kept(problem_, tile, 0).select(scores[0], 0.f);
+    __syncthreads();
+    if (of_keys) {
+      Scores factors;
+#pragma unroll
+      for (int i = 0; i < factors[0].kCount; ++i) factors[0][i] = passed_weights()[32 * i];
+      stats.differentiate(factors, scores, problem_.dropout.checked_keep_scale());
+      share(scores, 0);
+      if (args_.grad_bias_sum.data) reduce_bias_gradient(tile, 0, scores[0]);
+    }
+    accumulate(either_, as_weights<kType>(scores), of_keys ? queries(stage_) : grads(stage_),
+               of_keys ? problem_.head_dim : problem_.value_dim);
+  }
+
+  SDPA_DEVICE static bool sums_keys() { return in_whole_warp(share_of_warp<C>(thread()) == 1); }
+
+  SDPA_DEVICE auto finish(ScoreTile<C>& score_tile, tile::Accumulator<C::kColumns>& scores, QueryTile tile,
+                          int strip) const {
+    const Scoring& scoring = args_.scoring;
+    return score_tile.finish(scores, scoring, block_.strip(tile.head, strip), [&](auto use) {
+      stages_bias() ? read_staged_bias(strip, use) : score_tile.read_bias(scoring, block_.strip(tile.head, strip), use);
+    });
   }
 
   SDPA_DEVICE Scores contract(KeyTile own, ColumnTile other, int channels) const {
@@ -309,6 +363,7 @@ class BackwardBlock {
   int stage_ = 0;
   Strips<C, C::kWidth> grad_key_{};
   Strips<C, C::kWidth> grad_value_{};
+  Strips<C, C::kWidth> either_{};  // In pairs, instead of those two.
 };
 
 template <class C>

@@ -20,7 +20,7 @@ struct Config {
   static constexpr int kStrips = kVariant.strips;
   static constexpr int kStages = kVariant.stages;
   static constexpr int kShares = kVariant.shares;
-  static constexpr int kSlice = kVariant.slice / kShares;  // Of one warp.
+  static constexpr int kSlice = kVariant.slice / (kPass == Pass::forward ? kShares : 1);  // Of one warp.
   static constexpr bool kChunked = kVariant.chunked;
   static constexpr bool kTransposed = plan::is_transposed(kPass);
   static constexpr int kThreads = kVariant.threads();
@@ -32,7 +32,7 @@ struct Config {
   static constexpr bool has(plan::Features any) { return kVariant.features & any; }
 
   // Whether the kernel has a loop of its own for plain tiles; see Look.
-  static constexpr bool kHasPlainVisits = kType != DType::f32 && !kChunked;
+  static constexpr bool kHasPlainVisits = kType != DType::f32 && !kChunked && kShares == 1;
 
   // Sums and operands leave so few registers that addresses are better worked out anew than kept. See registers.cuh.
   static constexpr bool kCrowded =

@@ -83,15 +83,20 @@ struct KeyBlock {
   // Scales and writes one slice of dK and dV.
   SDPA_DEVICE void store(Strips<C, C::kSlice>& grad_key, Strips<C, C::kSlice>& grad_value,
                          const KeyGradientArgs& args) const {
-    const Problem& problem = args.scoring.problem;
 #pragma unroll
     for (int strip = 0; strip < C::kStrips; ++strip) {
-      const int row = strip_row<C>(strip) + tile::lane_row();
-      grad_key[strip].scale(problem.score.scale);
-      grad_value[strip].scale(problem.dropout.checked_keep_scale());
-      store(grad_key[strip], row, args, args.grad_key, args.partial.key, problem.head_dim);
-      store(grad_value[strip], row, args, args.grad_value, args.partial.value, problem.value_dim);
+      store_strip(grad_key[strip], strip, /*of_keys=*/true, args);
+      store_strip(grad_value[strip], strip, /*of_keys=*/false, args);
     }
+  }
+
+  // The same for one strip of either.
+  SDPA_DEVICE void store_strip(tile::Accumulator<C::kSlice>& sums, int strip, bool of_keys,
+                               const KeyGradientArgs& args) const {
+    const Problem& problem = args.scoring.problem;
+    sums.scale(of_keys ? problem.score.scale : problem.dropout.checked_keep_scale());
+    store(sums, strip_row<C>(strip) + tile::lane_row(), args, of_keys ? args.grad_key : args.grad_value,
+          of_keys ? args.partial.key : args.partial.value, of_keys ? problem.head_dim : problem.value_dim);
   }
 
  private:
