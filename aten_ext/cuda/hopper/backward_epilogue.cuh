@@ -72,9 +72,12 @@ SDPA_DEVICE void store_grad_query(const BackwardArgs& args, const BackwardItem& 
                                                first_channel
                                          : nullptr;
   };
-  uint32_t lane_row = tile::lane_row();
-  ptx::pin(lane_row);  // Or the sum below is worked out before the main loop, and spilled.
-  const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + warp % 4 * 16 + lane_row;
+  // Without the pin, the sum below is worked out before the main loop, and spilled. A plain variant cannot even keep
+  // the warp's part of it.
+  uint32_t own = Block::kPlain ? threadIdx.x : tile::lane_row();
+  ptx::pin(own);
+  const int first = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4);
+  const int query = Block::kPlain ? first + own / 32 % 4 * 16 + own % 32 / 4 : first + warp % 4 * 16 + own;
   strip.scale(args.params.problem.score.scale);
   tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args.params.problem.head_dim - first_channel);
 }

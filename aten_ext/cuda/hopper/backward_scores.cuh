@@ -88,16 +88,19 @@ class ScoreGrad {
     const bool hides = has_any(flags, Visit::kHides), biased = has_any(flags, Visit::kBiased);
     Bits visible;
     if (hides) visible = find_visible(item, visit);
-    finish<1>(scores);
     const ScoreMod& mod = problem().score;
     CapDerivative derivative;
 
     if constexpr (Block::kPlain) {
-      const float to_log2 = mod.scale * kLog2e;
+      const bool any_withheld = has_withheld_lse(stage);
+      finish<1>(scores);
+      const float scale = mod.scale, to_log2 = scale * kLog2e;
       if (hides) visible.select(scores, -INFINITY);
+      if (any_withheld) subtract_withheld_lse(item, visit, stage, scale, scores);
       logsumexp.for_each(
           [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
     } else {
+      finish<1>(scores);
       const auto read_bias = [&](auto use) {
         if constexpr (Block::kLoadsBias) {
           tile::reader_of(bias)(use);
@@ -165,6 +168,29 @@ class ScoreGrad {
 
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+
+  SDPA_DEVICE bool has_withheld_lse(int stage) const {
+    const float* own = block_.stats[stage].logsumexp + first_query() + tile::fresh_lane_index();
+    bool withheld = false;
+#pragma unroll
+    for (int query = 0; query < kQueries; query += 32) withheld |= own[query] == passes::kWithheldLse;
+    return __any_sync(tile::kAllLanes, withheld);
+  }
+
+  // The score is rounded as the row's maximum was, so that a key which dominates its row gets a weight of exactly 1.
+  SDPA_DEVICE void subtract_withheld_lse(const BackwardItem& item, const Visit& visit, int stage, float scale,
+                                         Scores& scores) const {
+    const int column = first_query() + tile::fresh_lane_index() % 4 * 2;
+    const float* given = block_.stats[stage].logsumexp + column;
+    const float* saved = args_.params.logsumexp.row(item.batch, visit.head, item.sequence.query_start) +
+                         visit.tile * Block::kQueryTile + column;
+    const float inverse = reciprocal(scale);
+#pragma unroll
+    for (int i = 0; i < scores.kCount; ++i) {
+      const int at = tile::column_of(i);
+      if (given[at] == passes::kWithheldLse) scores[i] = (__fmul_rn(scores[i], scale) - saved[at]) * inverse;
+    }
+  }
 
   SDPA_DEVICE Bits find_visible(const BackwardItem& item, const Visit& visit) const {
     Bits visible;

@@ -71,7 +71,8 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   if (problem.dropout.is_foreign()) delta = NAN;
   logsumexp = subtrahend(logsumexp);
   own(stats.delta) = delta;
-  own(stats.logsumexp) = args.request.in_log2 ? logsumexp * kLog2e : logsumexp;
+  const bool is_large = fabsf(logsumexp) > kLargeLogsumexp && logsumexp < INFINITY;
+  own(stats.logsumexp) = !args.request.in_log2 ? logsumexp : is_large ? kWithheldLse : logsumexp * kLog2e;
   if (stats.lse_low) own(stats.lse_low) = 0.f;
 }
 

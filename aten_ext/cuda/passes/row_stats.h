@@ -18,9 +18,12 @@ struct DqSetup {
   size_t zeroed_bytes = 0;            // A multiple of 16.
 };
 
+// Log2 units would round a large logsumexp too coarsely, or overflow. This stands for such a one, and acts as 0.
+inline constexpr float kWithheldLse = 0x1p-100f;
+
 struct RowStatsRequest {
   int query_tile;        // Rows are padded to a multiple of this, a power of two from 32 up.
-  bool in_log2 = false;  // Give the logsumexp in log2 units.
+  bool in_log2 = false;  // Give the logsumexp in log2 units, or kWithheldLse.
   float large_logsumexp = kLargeLogsumexp;
   DqSetup dq;
 };
