@@ -23,6 +23,7 @@ struct ForwardVariant {
   // Only for a V that is the first channels of K, and so is not loaded. The warpgroups all take the same 64 queries,
   // and each a share of the output's channels.
   bool latent = false;
+  bool holds_queries = false;  // In registers, which spares a fifth of the reads from shared memory.
 
   constexpr int query_tile() const { return latent ? 64 : 64 * warpgroups; }
   // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
@@ -42,7 +43,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.features = kPlain, .head_dim = 80, .value_stages = 3},
     {.features = kPlain, .head_dim = 96, .value_stages = 3},
     {.features = kPlain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2},
-    {.features = kPlain, .head_dim = 128, .value_stages = 3},
+    {.features = kPlain, .head_dim = 128, .value_stages = 3, .holds_queries = true},
     {.features = kPlain, .head_dim = 160, .key_tile = 112, .query_stages = 1},
     {.features = kPlain, .head_dim = 192, .value_dim = 128, .query_stages = 1},
     {.features = kPlain, .head_dim = 192, .key_tile = 112, .query_stages = 1},

@@ -112,7 +112,7 @@ class ForwardConsumer {
       weights.assign(scores);
     }
 
-    if (!stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
+    if (!Block::kHoldsQueries && !stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
     ping_pong_.take();
     add_values(weights, output);
     ping_pong_.pass();
@@ -225,6 +225,15 @@ class ForwardConsumer {
       pieces.assign(whole);
       block_.query_ring.release(counts_.queries++);
       return pieces;
+    } else if constexpr (Block::kHoldsQueries) {
+      tile::Operand<kType, Block::kHeadDim> held;
+      const int lane = tile::fresh_lane_index();
+#pragma unroll
+      for (int block = 0; block < Block::kHeadDim / 16; ++block) {
+        ptx::load_matrices(held.blocks[0][block], staged.address(16 * warp_ + lane % 16, 16 * block + lane / 16 * 8));
+      }
+      if (!stages_output()) block_.query_ring.release(counts_.queries++);
+      return held;
     } else {
       return rows_of(staged, warp_ / 4 * 64);
     }

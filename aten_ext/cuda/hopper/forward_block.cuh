@@ -20,12 +20,14 @@ struct ForwardBlock {
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr bool kChunked = kConfig.chunked;
   static constexpr bool kSplitsQueries = kConfig.splits_queries();
+  static constexpr bool kHoldsQueries = kConfig.holds_queries;
   static constexpr bool kCanStageOutput = kConfig.can_stage_output();
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile}.words();
   static constexpr int kPieces = kPieceCount;
   static constexpr bool kInFp16x2 = kPieces == tile::kFp16x2;
   // A tile's scores start before the previous tile's weights meet their values.
   static constexpr bool kValuesLag = kPieces != tile::kBf16x3 && !kChunked && !kLatent;
+  static_assert(!kHoldsQueries || (kValuesLag && kType != DType::f32), "only one schedule holds Q");
   static constexpr bool kStagesBias = !kPlain;
   static constexpr bool kReadsPages = kConfig.features & plan::feature::paged;
 
