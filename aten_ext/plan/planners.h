@@ -82,6 +82,11 @@ inline bool may_skip_tiles(const Problem& problem) {
 int keys_reached(const Problem& problem, int rows);
 int keys_visited(const Problem& problem, int rows);
 
+// What the dtype and the head dim multiply an effort by; see Tuning.
+inline double effort_of_inputs(const Problem& problem, const Tuning& tuning) {
+  return (problem.dtype == DType::f32 ? tuning.fp32_effort : 1) * larger(problem.head_dim / 64., 1.);
+}
+
 // `effort` is the pass's time for a score, in forward passes.
 bool repays_bias_summary(const Problem& problem, int query_tile, int key_tile, double effort, const Target& target);
 

@@ -64,11 +64,15 @@ void order_blocks(const Problem& problem, Listing::Of of, PortableKernel& kernel
                                 *target.tuning);
 }
 
-// It reads the bias once more, which must be little beside the kernels' reads. A mask takes its place.
-BiasSummary plan_bias_summary(const Problem& problem, double scores_per_row, const Tuning& tuning) {
+// It takes launches and reads the bias once more, which must be little beside the pass. A mask takes its place.
+BiasSummary plan_bias_summary(const Problem& problem, double effort, double scores_per_row, const Target& target) {
+  const Tuning& tuning = *target.tuning;
   const ScoreView& bias = problem.bias;
+  const double work =
+      effort * effort_of_inputs(problem, tuning) * problem.batch * problem.heads * problem.queries * problem.keys;
   return {bias && !problem.mask && bias.has_aligned_rows() && problem.keys >= tuning.portable_summary_keys &&
-              problem.readers_of(bias) >= tuning.portable_summary_readers,
+              problem.readers_of(bias) >= tuning.portable_summary_readers &&
+              work >= tuning.portable_summary_scores * target.device.multiprocessors,
           static_cast<float>(scores_per_row)};
 }
 
@@ -144,7 +148,7 @@ BiasGradientKernel plan_bias_gradient(const Problem& problem, const ScoreView& g
 }  // namespace
 
 PortableForward plan_portable_forward(const Problem& problem, const Target& target) {
-  const BiasSummary summary = plan_bias_summary(problem, target.tuning->forward_scores_per_row, *target.tuning);
+  const BiasSummary summary = plan_bias_summary(problem, 1, target.tuning->forward_scores_per_row, target);
   PortableKernel kernel = plan_unsplit_forward(problem, summary, target);
   kernel.grid.slices = ceil_div(problem.value_dim, kernel.variant.slice);
   const int key_tiles = ceil_div(problem.keys, kernel.variant.columns);
@@ -157,9 +161,10 @@ PortableForward plan_portable_forward(const Problem& problem, const Target& targ
 
 PortableBackward plan_portable_backward(const BackwardParams& params, float large_logsumexp, const Target& target) {
   const Problem& problem = params.problem;
-  PortableBackward plan{portable_arithmetic(problem, target),
-                        plan_bias_summary(problem, target.tuning->backward_scores_per_row, *target.tuning),
-                        large_logsumexp};
+  PortableBackward plan{
+      portable_arithmetic(problem, target),
+      plan_bias_summary(problem, target.tuning->backward_effort, target.tuning->backward_scores_per_row, target),
+      large_logsumexp};
   const bool sums_keys = params.grad_key || params.grad_value;
   if (sums_keys) plan.fused = plan_fused(problem, target);
   plan.bias_grad = plan.fused         ? choose_fused_bias_grad(params, target)

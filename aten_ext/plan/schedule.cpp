@@ -21,7 +21,7 @@ bool repays_bias_summary(const Problem& problem, int query_tile, int key_tile, d
   const Tuning& tuning = *target.tuning;
   const ScoreView& bias = problem.bias;
   if (!bias || problem.keys <= key_tile) return false;
-  effort *= (problem.dtype == DType::f32 ? tuning.fp32_effort : 1) * std::max(problem.head_dim / 64., 1.);
+  effort *= effort_of_inputs(problem, tuning);
   if (effort * problem.readers_of(bias) < tuning.summary_effort_per_byte * size_of(bias.dtype)) return false;
 
   const double scores =

@@ -89,7 +89,7 @@ std::optional<Decode> plan_decode(const Problem& problem, const Target& target) 
 
   const double longest_block = ceil_div(steps, grid.splits * warps) * time_of_step(problem, tuning);
   if (grid.tiles == 1 && has_uneven_keys(problem) && longest_block >= tuning.ragged_us) {
-    warps = smaller<int>(choose_warps(variant, /*blocks=*/INT32_MAX, steps, target), tuning.ragged_warps);
+    warps = choose_warps(variant, /*blocks=*/INT32_MAX, steps, target);
     const double resident = target.device.multiprocessors * (variant.warps / warps);
     grid.listing = list_splits(problem, tuning.ragged_waves * resident / grid.heads,
                                static_cast<int>(tuning.ragged_steps) * warps * kStrip);

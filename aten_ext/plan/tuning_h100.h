@@ -94,9 +94,8 @@ struct Tuning {
 
   // ---- Decoding over uneven keys, with splits for each sequence.
   double ragged_us = 25;  // From so long a block on, they repay the pass that lists them.
-  double ragged_waves = 2;  // Of blocks, that the keys are dealt among.
-  double ragged_warps = 6;  // The most in a block of the decoding kernel,
-  double ragged_steps = 4;  // and the fewest steps of each in a split.
+  double ragged_waves = 1.4;  // Of blocks, that the keys are dealt among.
+  double ragged_steps = 4;  // The fewest for each warp of the decoding kernel in a split.
 
   // ---- Summaries of a bias. An effort is the time for a score, where a 16-bit forward pass at head dim 64 has 1.
   double fp32_effort = 3;
@@ -108,6 +107,7 @@ struct Tuning {
   double backward_scores_per_row = 40;
   double portable_summary_readers = 8;  // The fewest rows of scores for each row of the bias.
   double portable_summary_keys = 256;
+  double portable_summary_scores = 262144;  // As summary_scores, for kernels that take twice as long.
 
   // ---- The portable kernels.
   double tiles_per_split = 4;  // The fewest that repay a block's start and its partial sums.
