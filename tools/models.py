@@ -230,12 +230,12 @@ CASES = {
     ),
     # Random weights leave near ties between tokens, which bf16 breaks by its rounding.
     "generate-batch-fp32": Case(
-        "Qwen3 0.6B, 4 layers, generate_batch, fp32, 4 x 1k to 2k",
+        "Qwen3 0.6B, 4 layers, generate_batch, fp32, 8 x 4k to 8k",
         QWEN3_FP32,
         requests,
         batch_generation_step,
-        4,
-        2048,
+        8,
+        8192,
         1,
     ),
 }
