@@ -23,6 +23,10 @@ CALLS = [
 ]
 
 
+def replay(graph: torch.cuda.CUDAGraph, owner_of_inputs: object) -> None:
+    graph.replay()
+
+
 def captured(w: Workload) -> Callable[[], object]:
     """The step as a CUDA graph, as a server would run it."""
     step, graph = partial(Trial(w, GPU).step, sdpa(w), w.dropout), torch.cuda.CUDAGraph()
@@ -30,7 +34,7 @@ def captured(w: Workload) -> Callable[[], object]:
         step()
         with torch.cuda.graph(graph):
             step()
-    return lambda keeps_inputs=step: graph.replay()
+    return partial(replay, graph, step)
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
