@@ -37,6 +37,9 @@ TEXT = ["forward", "gradients", "padding", "generation", "static cache"]
         ("deepseek_v4", TEXT[:4]),  # It lengthens its mask, which must be additive.
         ("minimax_m3_vl_text", TEXT[:4]),  # Blocks chosen by index.
         ("qwen2_5_vl", [*TEXT, "images"]),
+        ("qwen2_vl", [*TEXT, "packing", "packing by axes"]),  # Its mask gets position ids only if they have axes.
+        ("opt", [*TEXT, "packing"]),  # It makes a mask of ones where it is given none.
+        ("phi4_multimodal", ["forward", "images"]),  # A vision tower that says that it is causal.
         ("modernbert", TEXT[:3]),
         ("splinter", TEXT[:3]),  # An encoder that does not say that it is one.
         ("bamba", TEXT),  # Attention among recurrent layers.
@@ -64,6 +67,18 @@ def test_the_sweep_notices_a_dropped_argument(monkeypatch, model_type, argument)
 def test_a_model_that_the_sweep_cannot_run_is_at_least_loaded(model_type, route):
     verdict = checks.judge(model_type)
     assert (verdict.route, verdict.passed, verdict.faults) == (route, ["load"], {})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_decoder_that_hides_its_position_ids_keeps_each_sample_s_documents_apart(device, compiled):
+    ours, eager = pair("opt", device)
+    text, lengths = torch.randint(3, 100, (2, 12), device=device), [(5, 7), (8, 3, 1)]
+    positions = torch.stack([torch.cat([torch.arange(n, device=device) for n in row]) for row in lengths])
+    model = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
+    with torch.no_grad():
+        alone = [eager(part[None]).logits[0] for sample, row in zip(text, lengths) for part in sample.split(row)]
+        packed = model(text, position_ids=positions, use_cache=False).logits
+    assert_same({"logits": packed.flatten(0, 1)}, {"logits": torch.cat(alone)})
 
 
 def test_a_vision_tower_makes_one_call_for_all_its_windows(device):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import re
 import sys
@@ -136,6 +137,9 @@ def _checks(model: Any) -> dict[str, tuple[Check, Check]]:
         checks["static cache"] = lambda model: _generate(model, "static")
         if "position_ids" in accepted and "decoder_input_ids" not in accepted and _packs(model):
             checks["packing"], references["packing"] = _packed, _one_by_one
+            if hasattr(model.base_model, "get_rope_index"):  # Qwen2-VL's form: the text's, then three for the rotation.
+                checks["packing by axes"] = functools.partial(_packed, axes=(4,))
+                references["packing by axes"] = functools.partial(_one_by_one, axes=(4,))
     if any(_towers(model)):
         checks["images"] = lambda model: _forward(next(_towers(model)))
     return {name: (references.get(name, check), check) for name, check in checks.items()}
@@ -206,20 +210,19 @@ def _packs(model: Any) -> bool:
     return model._supports_attention_backend and not mixes
 
 
-def _packed(model: Any) -> Results:
+def _packed(model: Any, axes: tuple[int, ...] = ()) -> Results:
     """By position ids with the model's default cache and without one, and by offsets too."""
-    inputs = {"input_ids": tokens(1), "position_ids": torch.cat([torch.arange(n) for n in DOCUMENTS])[None]}
-    if hasattr(model.base_model, "get_rope_index"):  # Qwen2-VL's form: those of the text, then three for the rotation.
-        inputs["position_ids"] = inputs["position_ids"].expand(4, 1, -1)
+    positions = torch.cat([torch.arange(n) for n in DOCUMENTS]).expand(*axes, 1, -1)
+    inputs = {"input_ids": tokens(1), "position_ids": positions}
     offsets = torch.tensor([0, *DOCUMENTS], dtype=torch.int32).cumsum(0, dtype=torch.int32)
     lengths = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": LENGTH, "max_length_k": LENGTH}
     ways: dict[str, Inputs] = {"cache": {}, "no cache": {"use_cache": False}, "offsets": lengths}
     return {name: _first(model(**inputs, **more)) for name, more in ways.items()}
 
 
-def _one_by_one(model: Any) -> Results:
+def _one_by_one(model: Any, axes: tuple[int, ...] = ()) -> Results:
     outs = [
-        _first(model(input_ids=document, position_ids=torch.arange(document.size(1))[None]))
+        _first(model(input_ids=document, position_ids=torch.arange(document.size(1)).expand(*axes, 1, -1)))
         for document in tokens(1).split(DOCUMENTS, 1)
     ]
     return dict.fromkeys(("cache", "no cache", "offsets"), torch.cat(outs, 1))

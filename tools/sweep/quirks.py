@@ -12,6 +12,7 @@ _TOWER = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
 
 FIELDS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
+    "bert-generation": {"is_decoder": True},
     "chameleon": {"vocabulary_map": _VOCABULARY},
     "chameleon_vqgan": {"base_channels": 32},
     "cohere_compass_text": _WINDOW

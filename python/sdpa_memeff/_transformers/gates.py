@@ -15,8 +15,10 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from sdpa_memeff._transformers import NAME, is_exporting_to_onnx, is_ours, wrap
+from sdpa_memeff._transformers.masking import mark_documents
 
 _IS_FLASH = "is_flash_attention_requested"
+_HIDE_POSITION_IDS = ("OPTDecoder", "Kosmos2_5TextTransformer")
 
 
 def _choose(original: Callable[..., str], model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
@@ -43,10 +45,19 @@ def _adapt(file: ModuleType) -> None:
     for name, value in list(vars(file).items()):
         if name.endswith("ATTENTION_CLASSES") and "eager" in value:  # A layer with a class for each name, as in SAM.
             value.setdefault(NAME, value.get("sdpa", value["eager"]))
+        if isinstance(value, type) and value.__module__ == file.__name__ and _hides_position_ids(value):
+            wrap(value, "forward", mark_documents)
     if _asks_for_flash_only_to_pass_offsets(file):
         wrap(file, _IS_FLASH, _takes_offsets)
     if hasattr(file, "MiniMaxM3VLIndexer"):
         wrap(file.MiniMaxM3VLIndexer, "forward", _index_as_for_sdpa)
+
+
+def _hides_position_ids(kind: type) -> bool:
+    """From its mask. A decoder with several axes of positions does so unless it gets a further one for the text."""
+    forward = inspect.unwrap(vars(kind)["forward"]) if inspect.isfunction(vars(kind).get("forward")) else None
+    has_axes = forward is not None and "text_position_ids" in forward.__code__.co_varnames
+    return issubclass(kind, PreTrainedModel) and (has_axes or kind.__name__ in _HIDE_POSITION_IDS)
 
 
 def _asks_for_flash_only_to_pass_offsets(file: ModuleType) -> bool:

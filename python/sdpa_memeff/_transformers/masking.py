@@ -39,7 +39,8 @@ def make_mask(
     device: torch.device | str = "cpu",
     **kwargs: Any,
 ) -> LazyMask | Tensor | None:
-    """The mask of "eager", as a LazyMask. As there, only a mask that hides nothing is left out."""
+    """The mask of "eager", as a LazyMask. Even one that hides nothing is kept: without it a layer is taken at its word,
+    and some encoders' layers claim to be causal."""
     arguments = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
     model_type = getattr(kwargs.get("config"), "model_type", None)
     if model_type in _NEED_A_TENSOR or torch.jit.is_tracing() or is_exporting_to_onnx():
@@ -57,8 +58,6 @@ def make_mask(
         return lazy(rest=dense.contiguous() if q_length == 1 else masks.prepare(dense))
 
     padding = _padding(attention_mask, kv_length, kv_offset)
-    if padding is None and may_skip and mask_function is masking_utils.bidirectional_mask_function:
-        return None
     before, after = reach
     if not isinstance(before, Tensor) and not isinstance(after, Tensor):
         ends_at_last_key = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
@@ -171,6 +170,26 @@ def document_ids(position_ids: Tensor | None, batch: int, length: int) -> Tensor
         return None
     ids = (position_ids == position_ids.amin(1, keepdim=True)).cumsum(1).expand(batch, -1)
     return ids if is_tracing(ids) or (ids[:, 0] != ids[:, -1]).any() else None
+
+
+def mark_documents(forward: Callable[..., Any], decoder: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a decoder that keeps its position ids from its mask: passes the documents on as offsets."""
+    positions, cache = kwargs.get("position_ids"), kwargs.get("past_key_values")
+    is_marked = len(args) > 1 or any(kwargs.get(name) is not None for name in ("attention_mask", "cu_seq_lens_q"))
+    tokens = next((t for t in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if t is not None), None)
+    if is_ours(decoder.config) and positions is not None and tokens is not None and not is_marked:
+        is_first_step = cache is None or (not is_tracing(positions) and cache.get_seq_length() == 0)
+        ids = document_ids(positions, *tokens.shape[:2]) if is_first_step else None
+        if ids is not None:
+            kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = _offsets(ids)
+    return forward(decoder, *args, **kwargs)
+
+
+def _offsets(ids: Tensor) -> Tensor:
+    """Through all samples. To have a fixed length they end with empty documents."""
+    starts = (ids.diff(prepend=ids[:, :1] - 1) != 0).flatten()
+    numbers = torch.arange(starts.numel() + 1, device=ids.device)
+    return torch.searchsorted(starts.cumsum(0), numbers, right=True, out_int32=True)
 
 
 def _preprocess(original: Callable[..., Any], config: Any, embeds: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
