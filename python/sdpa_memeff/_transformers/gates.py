@@ -55,9 +55,10 @@ def _adapt(file: ModuleType) -> None:
 
 def _hides_position_ids(kind: type) -> bool:
     """From its mask. A decoder with several axes of positions does so unless it gets a further one for the text."""
-    forward = inspect.unwrap(vars(kind)["forward"]) if inspect.isfunction(vars(kind).get("forward")) else None
-    has_axes = forward is not None and "text_position_ids" in forward.__code__.co_varnames
-    return issubclass(kind, PreTrainedModel) and (has_axes or kind.__name__ in _HIDE_POSITION_IDS)
+    forward = vars(kind).get("forward")
+    if not issubclass(kind, PreTrainedModel) or not inspect.isfunction(forward):
+        return False
+    return kind.__name__ in _HIDE_POSITION_IDS or "text_position_ids" in inspect.unwrap(forward).__code__.co_varnames
 
 
 def _asks_for_flash_only_to_pass_offsets(file: ModuleType) -> bool:

@@ -174,15 +174,20 @@ def document_ids(position_ids: Tensor | None, batch: int, length: int) -> Tensor
 
 def mark_documents(forward: Callable[..., Any], decoder: Any, *args: Any, **kwargs: Any) -> Any:
     """For a decoder that keeps its position ids from its mask: passes the documents on as offsets."""
+    ids = _unmarked_documents(args, kwargs) if is_ours(decoder.config) else None
+    if ids is not None:
+        kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = _offsets(ids)
+    return forward(decoder, *args, **kwargs)
+
+
+def _unmarked_documents(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """Those of a decoder's first step, if only its position ids tell of them."""
     positions, cache = kwargs.get("position_ids"), kwargs.get("past_key_values")
     is_marked = len(args) > 1 or any(kwargs.get(name) is not None for name in ("attention_mask", "cu_seq_lens_q"))
+    if positions is None or is_marked or (cache is not None and (is_tracing(positions) or cache.get_seq_length() > 0)):
+        return None
     tokens = next((t for t in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if t is not None), None)
-    if is_ours(decoder.config) and positions is not None and tokens is not None and not is_marked:
-        is_first_step = cache is None or (not is_tracing(positions) and cache.get_seq_length() == 0)
-        ids = document_ids(positions, *tokens.shape[:2]) if is_first_step else None
-        if ids is not None:
-            kwargs["cu_seq_lens_q"] = kwargs["cu_seq_lens_k"] = _offsets(ids)
-    return forward(decoder, *args, **kwargs)
+    return None if tokens is None else document_ids(positions, *tokens.shape[:2])
 
 
 def _offsets(ids: Tensor) -> Tensor:
