@@ -72,10 +72,9 @@ def many_documents(batch: int, length: int) -> Inputs:
 
 
 def patches(_: int, side: int) -> Inputs:
-    """Four images, the largest of side x side patches."""
-    grid = torch.tensor(
-        [[1, side * height // 8, side * width // 8] for height, width in ((8, 8), (7, 7), (10, 6), (8, 5))]
-    )
+    """Four images, the largest with so many pixels a side. At 1036 they make 213 windows."""
+    pixels = torch.tensor([[1036, 1036], [896, 672], [784, 784], [448, 448]]) * side // 1036
+    grid = torch.nn.functional.pad(pixels // 28 * 2, (1, 0), value=1)  # Patches of 14 pixels, merged two by two.
     return {"hidden_states": torch.randn(int(grid.prod(1).sum()), 3 * 2 * 14 * 14), "grid_thw": grid}
 
 
@@ -216,7 +215,7 @@ CASES = {
     "gpt-oss": Case("gpt-oss, 4 layers of 8 experts, gradients, 4096 tokens", GPT_OSS, text, gradient_step, 1, 4096, 5),
     "gemma2": Case("Gemma 2 2B, 4 layers, gradients, 8192 tokens", GEMMA2, text, gradient_step, 1, 8192, 5),
     "qwen-vision": Case(
-        "Qwen2.5-VL's vision tower, 8 layers, 4 images", QWEN_VISION, patches, inference_step, 4, 64, 5
+        "Qwen2.5-VL's vision tower, 8 layers, 4 images", QWEN_VISION, patches, inference_step, 4, 1036, 5
     ),
     "qwen3": Case("Qwen3 0.6B, 4 layers, gradients, 32k packed", QWEN3, many_documents, gradient_step, 1, 32768, 3),
     "generate-batch": Case(
