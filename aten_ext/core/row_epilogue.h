@@ -49,6 +49,11 @@ SDPA_HOST_DEVICE float grad_sink(float sink, float logsumexp, float delta, float
 // bias is finfo.min throughout. With a bias, a backward pass finds such a row's total again.
 inline constexpr float kLargeLogsumexp = 256.f;
 
+// An infinite one is padding, or belongs to a row that sees no key.
+SDPA_HOST_DEVICE bool is_large(float logsumexp, float threshold = kLargeLogsumexp) {
+  return fabsf(logsumexp) > threshold && fabsf(logsumexp) < INFINITY;
+}
+
 // What a rounded logsumexp lacks, in log2 units. A gap that rounding cannot explain means that the logsumexp covers
 // more keys than this call, as in ring attention, and must stay as it is.
 SDPA_HOST_DEVICE float low_part(float logsumexp, RowTotal total, const Problem& problem, int batch, int head) {

@@ -15,7 +15,7 @@ constexpr const char* kArithmetics[] = {"native", "tf32", "tf32x3", "bf16x2", "b
 constexpr const char* kEpilogues[] = {"direct", "staged", "split_k", "lse_low"};
 constexpr const char* kDqModes[] = {"none",           "direct", "block_sum",    "reduce",
                                     "reduce_ordered", "fused",  "fused_ordered"};
-constexpr const char* kListings[] = {"nothing", "query_tiles", "key_tiles", "key_tiles_reversed", "key_splits"};
+constexpr const char* kListings[] = {"nothing", "query_tiles", "key_tiles", "key_splits"};
 constexpr const char* kBiasGradModes[] = {"none", "stored", "reduced", "delegated"};
 
 struct Field {
@@ -79,6 +79,7 @@ std::string json(const HopperBackward& plan) {
   const BackwardVariant& variant = kBackwardVariants[plan.variant];
   return object({{"kernel", Kernel::hopper_backward, kKernels},
                  {"variant", plan.variant},
+                 {"lean", plan.lean},
                  {"query_tile", variant.query_tile},
                  {"key_tile", variant.key_tile},
                  {"head_dim", variant.head_dim},
@@ -91,6 +92,7 @@ std::string json(const HopperBackward& plan) {
                  {"query_splits", plan.query_splits},
                  {"slices", plan.slices},
                  {"stagger", plan.stagger},
+                 {"aligns_windows", plan.aligns_windows},
                  {"listed", plan.listing.of, kListings},
                  {"bias_summary", scores_per_row(plan.bias_summary)},
                  {"schedule", json(plan.schedule)}});

@@ -78,11 +78,10 @@ DqMode choose_dq(const BackwardParams& params, const HopperBackward& plan, const
 }
 
 Listing list_key_tiles(const Problem& problem, const HopperBackward& plan) {
-  const bool keeps_order = is_ordered(plan.dq), takes_all = plan.dq == DqMode::block_sum;
-  // Ranges are sorted tile by tile, and sequences as wholes.
-  if (!problem.varlen && (!problem.ranges || keeps_order || takes_all)) return {};
-  return list_tiles(problem, keeps_order ? Listing::Of::key_tiles_reversed : Listing::Of::key_tiles,
-                    takes_all ? kMaxLength : kBackwardVariants[plan.variant].key_tile);
+  const bool takes_all = plan.dq == DqMode::block_sum;
+  // Ranges are sorted tile by tile, which would upset an ordered dQ, and sequences as wholes.
+  if (!problem.varlen && (!problem.ranges || is_ordered(plan.dq) || takes_all)) return {};
+  return list_tiles(problem, Listing::Of::key_tiles, takes_all ? kMaxLength : kBackwardVariants[plan.variant].key_tile);
 }
 
 Schedule schedule_backward(const Problem& problem, const HopperBackward& plan, const Items& items,
@@ -92,7 +91,8 @@ Schedule schedule_backward(const Problem& problem, const HopperBackward& plan, c
   const int64_t query_bytes = int64_t{problem.head_dim + problem.value_dim} * (problem.dtype == DType::f32 ? 6 : 2) +
                               int64_t{4} * problem.head_dim;
   // Passing a tile of an ordered dQ on takes more than a visit, so a slot's items should start some way apart.
-  const double interleaved = std::ceil(target.tuning->ordered_visits_apart * blocks * plan.splits() / items.visits);
+  const double mean_visits = (plan.skips_tiles ? 0.5 : 1.) * items.visits / plan.splits();
+  const double interleaved = std::ceil(target.tuning->ordered_visits_apart * blocks / mean_visits);
   Schedule schedule = make_schedule({.order = plan.order,
                                      .listing = plan.listing,
                                      .tiles = plan.dq == DqMode::block_sum ? 1 : items.key_tiles,
@@ -131,7 +131,9 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   const BackwardVariant& variant = kBackwardVariants[*row];
   const Tuning& tuning = *target.tuning;
 
+  const bool has_wider_bias = problem.bias && problem.bias.dtype != problem.dtype;
   HopperBackward plan{.variant = *row,
+                      .lean = variant.has_lean_form() && !problem.dropout && !has_wider_bias,
                       .arithmetic = hopper_arithmetic(problem, /*trains=*/true, target),
                       .bias_grad = choose_bias_grad(params, target.deterministic),
                       .most_key_tiles = ceil_div(problem.most_keys(), variant.key_tile)};
@@ -156,7 +158,8 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   plan.block_sum_floats = int64_t{items.visits} * variant.query_tile * variant.dq_channels();
   plan.dq = choose_dq(params, plan, items, target);
   plan.stagger = plan.dq == DqMode::fused ? clamp(items.visits / plan.splits() / items.key_tiles, 1, 2) : 0;
-  plan.period = std::max(plan.stagger * items.key_tiles, 1);
+  plan.aligns_windows = problem.band.before < problem.keys && is_shared(plan.dq) && plan.query_splits == 1;
+  plan.period = plan.aligns_windows ? INT32_MAX / 2 : std::max(plan.stagger * items.key_tiles, 1);
   plan.listing = list_key_tiles(problem, plan);
   plan.order = order_slots(problem, problem.key_heads, plan.listing);
   plan.schedule = schedule_backward(problem, plan, items, target);

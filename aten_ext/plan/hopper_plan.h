@@ -30,7 +30,7 @@ enum class DqMode {
   block_sum,  // One block takes all of a slot's key tiles in turn, and keeps the sum to itself.
   // Blocks add to an fp32 sum, which one pass clears and another converts.
   reduce,
-  reduce_ordered,  // From the last keys to the first, so the sum repeats bit for bit.
+  reduce_ordered,  // From the first keys to the last, so the sum repeats bit for bit.
   // The same without those passes: the first block to visit a tile clears its sum, and the last converts it.
   fused,
   fused_ordered,
@@ -45,6 +45,9 @@ SDPA_HOST_DEVICE constexpr bool is_ordered(DqMode mode) {
 
 struct HopperBackward {
   int variant;  // In kBackwardVariants.
+  // The call has no dropout and no fp32 bias, and gets a form of the variant without them. Even unused, they take
+  // registers, and branches that the tensor cores wait for.
+  bool lean;
   Arithmetic arithmetic;
   DqMode dq;
   BiasGradMode bias_grad;
@@ -59,6 +62,9 @@ struct HopperBackward {
   // t * stagger.
   int stagger;
   Divisor period;
+  // Under a window, each key tile has other queries. It then starts where a walk from the sequence's end would be, had
+  // that gone round the window, so that neighbours still read the same rows at about the same time.
+  bool aligns_windows;
   BiasSummary bias_summary;
   Listing listing;
   SlotOrder order;

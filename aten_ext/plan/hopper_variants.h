@@ -91,6 +91,10 @@ struct BackwardVariant {
   constexpr bool chunked() const { return chunk_stages > 0; }
   // The bias and its gradient pass through shared memory. The other variants read and write them from registers.
   constexpr bool stages_bias() const { return features == kBiased && !chunked(); }
+  // For HopperBackward::lean. Wider plain heads gain nothing from it, since shared memory sets their pace.
+  constexpr bool has_lean_form() const {
+    return key_tile == 128 && (features == kBiased || (features == kPlain && head_dim <= 64));
+  }
   // For DqMode::fused. The passes that this spares cost too little with narrow heads.
   constexpr bool can_fuse_dq() const { return bulk_dq && head_dim > 32; }
   // No fewer than the warpgroups hold of dQ, padding included.

@@ -43,10 +43,9 @@ struct BiasSummary {
 struct Listing {
   enum class Of {
     nothing,
-    query_tiles,         // Each sequence's from the last, which under a causal mask is the longest.
-    key_tiles,           // From the first, likewise.
-    key_tiles_reversed,  // For an ordered dQ.
-    key_splits,          // Of sequences that have one tile of queries: the more keys, the more splits.
+    query_tiles,  // Each sequence's from the last, which under a causal mask is the longest.
+    key_tiles,    // From the first, likewise.
+    key_splits,   // Of sequences that have one tile of queries: the more keys, the more splits.
   } of = Of::nothing;
   int capacity = 0;  // The most entries that any lengths can give.
   int rows = 0;      // Of a tile, or the fewest keys of a split.

@@ -109,8 +109,9 @@ def test_every_hopper_variant_refills_its_buffers(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("order", ["schedule=1", "schedule=2", "deterministic=1"])
-def test_fused_dq(order, target):
-    passing_lines(program("kernel_check", target), CASES / "fused_dq.cases", FAMILIES["hopper"], order)
+@pytest.mark.parametrize("cases", ["fused_dq", "windows"])
+def test_blocks_share_the_sum_for_dq(cases, order, target):
+    passing_lines(program("kernel_check", target), CASES / f"{cases}.cases", FAMILIES["hopper"], order)
 
 
 @pytest.mark.parametrize("target", TARGETS)

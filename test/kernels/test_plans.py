@@ -170,6 +170,7 @@ def test_hopper_backward_plans_cover_the_call_once(plan, call):
     assert schedule.section % together == schedule.last_section % together == 0
     assert backward.dq != "fused" or most_key_tiles < 2**16  # A semaphore counts a tile's visitors in 16 bits.
     assert hasattr(plans, "portable_dbias") == (backward.bias_grad == "delegated")
+    assert not backward.aligns_windows or backward.query_splits == 1
     if call.deterministic:
         assert backward.stagger == 0
         assert backward.dq not in ("reduce", "fused")
@@ -302,9 +303,23 @@ def calls_in(name):
 
 
 @pytest.mark.parametrize(
+    ("extra", "lean"),
+    [
+        ({}, True),
+        ({"bias": "normal"}, True),
+        ({"dropout": 0.1}, False),
+        ({"bias": "normal", "bias_dtype": "f32"}, False),
+    ],
+)
+def test_the_lean_backward_form_gets_no_call_with_what_it_lacks(plan, extra, lean):
+    assert plan(SimpleNamespace(h=8, q=2048, d=64), **extra).hopper_backward.lean == lean
+
+
+@pytest.mark.parametrize(
     ("cases", "reaches"),
     [
         ("fused_dq", lambda plans: plans.hopper_backward.dq == "fused"),
+        ("windows", lambda plans: plans.hopper_backward.aligns_windows),
         ("block_sums", lambda plans: plans.hopper_backward.dq == "block_sum"),
         ("tall_tiles", lambda plans: plans.hopper_forward.query_tile >= 128),
         ("bias_summaries", lambda plans: plans.hopper_forward.bias_summary),

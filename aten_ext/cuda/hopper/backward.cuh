@@ -31,6 +31,12 @@ class BackwardConsumer {
   using GradKeys = tile::Accumulator<Block::kDkChannels>;
   using GradValues = tile::Accumulator<Block::kDvChannels>;
 
+  // What a visit needs from shared memory as soon as it has started its first products.
+  struct Arrival {
+    int flags;
+    Logsumexps logsumexp;
+  };
+
  public:
   SDPA_DEVICE BackwardConsumer(const BackwardArgs& args, Block& block, int warp)
       : args_(args),
@@ -55,14 +61,7 @@ class BackwardConsumer {
         for (int left = visits; left > 0; --left) visit_chunked(item, grad_keys, grad_values);
       } else if (visits > 0) {
         block_.key_ring.wait_full(counts_.keys);
-#pragma unroll 1
-        for (int left = visits; left > 0; --left) {
-          if constexpr (Block::kInHalves) {
-            visit_in_halves(item, grad_keys, grad_values);
-          } else {
-            visit_queries(item, grad_keys, grad_values);
-          }
-        }
+        visit_all(item, visits, grad_keys, grad_values);
         block_.key_ring.release_unfenced(counts_.keys++);
       }
 
@@ -79,7 +78,24 @@ class BackwardConsumer {
   // Where this warpgroup's part of dK or dV starts.
   SDPA_DEVICE int first_channel(int channels) const { return kWide ? warp_ / 4 * channels : 0; }
 
-  // ---- The three schedules
+  SDPA_DEVICE void visit_all(const BackwardItem& item, int visits, GradKeys& grad_keys, GradValues& grad_values) {
+    if constexpr (Block::kLean) {
+      Arrival next = receive_queries(counts_.queries);
+#pragma unroll 1
+      for (int left = visits; left > 0; --left) visit_lean(item, next, left > 1, grad_keys, grad_values);
+    } else {
+#pragma unroll 1
+      for (int left = visits; left > 0; --left) {
+        if constexpr (Block::kInHalves) {
+          visit_in_halves(item, grad_keys, grad_values);
+        } else {
+          visit_queries(item, grad_keys, grad_values);
+        }
+      }
+    }
+  }
+
+  // ---- The four schedules
 
   // Each step's arithmetic runs while the tensor cores work on the product started before it. While they do, they take
   // most of shared memory's bandwidth, so what a step reads from there is asked for well ahead. The statistics and the
@@ -148,12 +164,66 @@ class BackwardConsumer {
     if constexpr (kType != DType::f32) add_over_queries(grad_keys, ds_count, grad_operand, queries);
     ping_pong_.pass();
     finish<kType == DType::f32 ? 0 : 1>(grad_queries);
-    write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
+    const int dq_flags = wait_for_dq_writer(args_, block_, flags, count);
+    write_grad_query(args_, block_, item, visit, dq_flags, warp_, count, grad_queries);
     if constexpr (kType != DType::f32) {
       finish<0>(grad_keys);
       block_.query_ring.release_unfenced(count);
     }
     block_.score_ring.release_unfenced(ds_count);
+  }
+
+  // The same steps with fewer trips to shared memory between the products: the warpgroups meet at named barriers, and
+  // `next` is fetched before dQ's stores can hold it up. dV starts only after dS, which leaves the registers for that.
+  SDPA_DEVICE void visit_lean(const BackwardItem& item, Arrival& next, bool has_next, GradKeys& grad_keys,
+                              GradValues& grad_values) {
+    const uint32_t count = counts_.queries++;
+    const int key_stage = block_.key_ring.stage(counts_.keys), stage = block_.query_ring.stage(count);
+    const auto& keys = block_.keys[key_stage];
+    const auto& queries = block_.queries[stage];
+    const auto& grad_out = block_.grads[block_.grad_ring.stage(count)];
+    const Visit& visit = block_.visits[stage];
+    const int flags = next.flags, my_keys = warp_ / 4 * 64;
+
+    Scores weights, grads;
+    products_.template start<Block::kHeadDim>(weights, rows_of(keys, my_keys), rows_of(queries));
+    products_.template start<Block::kValueDim>(grads, rows_of(block_.values[key_stage], my_keys), rows_of(grad_out));
+    resume_grad_query(args_, block_, item, visit, flags, warp_);
+    const auto derivative = step_.weigh(item, visit, flags, stage, next.logsumexp, {}, weights);
+
+    const QueryStats delta(block_.stats[stage].delta);
+    Operand operand, grad_operand;
+    if constexpr (Block::kPlain) operand.assign(weights);
+    finish<0>(grads);
+    step_.to_score_grads(weights, {}, delta, grads);
+    step_.apply(derivative, grads);
+    grad_operand.assign(grads);
+    if constexpr (!Block::kPlain) operand.assign(weights);  // Only now has the derivative freed its registers.
+
+    // The other warpgroup had finished with this buffer when it took its turn in the previous visit.
+    const int score_stage = block_.score_ring.stage(count);
+    const auto& score_grads = block_.scores[score_stage];
+    if (Block::has_bias_writer(args_)) block_.score_ring.wait_empty(count);
+    step_.write(score_grads, grad_operand);
+    products_.template add<Block::kQueryTile>(grad_values, operand, columns_of(grad_out));
+    ptx::fence_async_shared();
+    if (Block::has_bias_writer(args_)) warp_arrive(block_.score_ring.full[score_stage]);
+    if constexpr (Block::kStagesBias) write_grad_bias<Block>(args_, item.sequence, step_.place_of(item, visit), grads);
+
+    tile::Accumulator<Block::kDqChannels> grad_queries;
+    start_in_turn(warp_ / 4, [&] {
+      products_.template start<Block::kKeyTile>(grad_queries, rows_of(score_grads, Block::dq_row(warp_ / 4)),
+                                                columns_of(keys, Block::dq_channel(warp_ / 4)));
+      products_.template add<Block::kQueryTile>(grad_keys, grad_operand, columns_of(queries));
+    });
+    finish<2>(grad_values);
+    block_.grad_ring.release_unfenced(count);
+    const int dq_flags = wait_for_dq_writer(args_, block_, flags, count);
+    if (has_next) next = receive_queries(count + 1);
+    finish<1>(grad_queries);
+    write_grad_query(args_, block_, item, visit, dq_flags, warp_, count, grad_queries);
+    finish<0>(grad_keys);
+    block_.query_ring.release_unfenced(count);
   }
 
   // The same steps for 32 queries at a time, and then dQ for all 64, in thirds that each lie within a block of K.
@@ -207,7 +277,8 @@ class BackwardConsumer {
     finish<0>(thirds[0], thirds[1], thirds[2]);
     block_.score_ring.release_unfenced(count);
     auto grad_queries = tile::side_by_side(thirds);
-    write_grad_query(args_, block_, item, visit, flags, warp_, count, grad_queries);
+    const int dq_flags = wait_for_dq_writer(args_, block_, flags, count);
+    write_grad_query(args_, block_, item, visit, dq_flags, warp_, count, grad_queries);
     block_.query_ring.release_unfenced(count);
   }
 
@@ -244,10 +315,19 @@ class BackwardConsumer {
     grad_queries.clear();
     add_chunks(item, grad_queries, rows_of(score_grads), problem().head_dim);
     block_.score_ring.release_unfenced(ds_count);
-    write_grad_query(args_, block_, item, visit, visit.flags, warp_, count, grad_queries);
+    const int dq_flags = wait_for_dq_writer(args_, block_, visit.flags, count);
+    write_grad_query(args_, block_, item, visit, dq_flags, warp_, count, grad_queries);
   }
 
   // ---- The steps
+
+  // Waits for the Q and the dO of the block's `count`-th visit.
+  SDPA_DEVICE Arrival receive_queries(uint32_t count) {
+    const int stage = block_.query_ring.wait_full(count);
+    const Arrival arrival{block_.visits[stage].flags, Logsumexps(block_.stats[stage].logsumexp)};
+    block_.grad_ring.wait_full(count);
+    return arrival;
+  }
 
   // K Q^T or V dO^T. Each chunk of channels is a product of its own, as in the forward pass.
   SDPA_DEVICE Scores sum_over_chunks(int channels) {
@@ -328,7 +408,7 @@ class BackwardConsumer {
   Block& block_;
   const int warp_;
   const Step step_;
-  const PingPong<Block::kChunked ? 1 : 2> ping_pong_;
+  const PingPong<Block::kChunked || Block::kLean ? 1 : 2> ping_pong_;
   const Products<kType, Block::kPieces, /*kMirrored=*/true> products_;
   BackwardCounts counts_;
 };
@@ -351,13 +431,20 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, 1)
       move_data, [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
 }
 
+template <class Block>
+void launch_block(const BackwardArgs& args, const cuda::Context& context) {
+  static_assert(sizeof(Block) <= 227 * 1024, "the variant exceeds shared memory");
+  cuda::launch_early<backward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)}, args,
+                                             context);
+}
+
 template <int kVariant>
 void launch_backward(const BackwardArgs& args, const cuda::Context& context) {
   with_input_type<plan::kBackwardVariants[kVariant].features>(args.params.problem.dtype, [&]<DType kType>() {
-    using Block = BackwardBlock<kVariant, kType>;
-    static_assert(sizeof(Block) <= 227 * 1024, "the variant exceeds shared memory");
-    cuda::launch_early<backward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)},
-                                               args, context);
+    if constexpr (plan::kBackwardVariants[kVariant].has_lean_form()) {
+      if (args.plan.lean) return launch_block<BackwardBlock<kVariant, kType, true>>(args, context);
+    }
+    launch_block<BackwardBlock<kVariant, kType, false>>(args, context);
   });
 }
 

@@ -9,11 +9,12 @@ namespace sdpa_memeff::hopper {
 // Half of a tile's channels, cut where wgmma can start.
 constexpr int half_of_channels(int channels) { return channels <= 32 ? 16 : round_up(channels, kBoxColumns) / 2; }
 
-template <int kVariant, DType kDType>
+template <int kVariant, DType kDType, bool kIsLean>
 struct BackwardBlock {
   static constexpr plan::BackwardVariant kConfig = plan::kBackwardVariants[kVariant];
   static constexpr DType kType = kDType;
   static constexpr bool kPlain = kConfig.features == plan::kPlain;  // The softmax applies the scale.
+  static constexpr bool kLean = kIsLean;                            // See HopperBackward::lean.
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kValueDim = kConfig.value_dim;
   static constexpr int kQueryTile = kConfig.query_tile;
@@ -37,6 +38,7 @@ struct BackwardBlock {
   static constexpr int kDqChannels = kDqByRows ? kHeadDim : kChannelHalf;
   static_assert(!kWide || kQueryTile == 64, "the wide form splits 64 queries");
   static_assert(!kInHalves || (kPlain && kQueryTile == 64), "halves have no room for a bias");
+  static_assert(!kLean || (!kWide && !kInHalves && kConfig.score_stages > 1), "the lean form has one schedule");
   static_assert(!kChunked || (kWide && !kBulkDq && kValueDim == kHeadDim), "a chunked variant has one form");
 
   // What the consumers leave.
@@ -74,7 +76,7 @@ struct BackwardBlock {
   Ring<kConfig.query_stages> query_ring;
   Ring<kConfig.grad_stages> grad_ring;
   Ring<kChunked ? kConfig.chunk_stages : 1> chunk_ring;
-  Ring<kConfig.score_stages> score_ring;
+  Ring<kConfig.score_stages> score_ring;  // In the lean form, only for the bias writer.
 
   // For even and for odd visits; see GradQueryWriter.
   ptx::MBarrier dq_allowed[2];  // The consumers may go ahead with dQ.
@@ -84,7 +86,7 @@ struct BackwardBlock {
 
   // The buffers have no room for an fp32 bias, which goes straight between global memory and registers.
   SDPA_DEVICE static bool stages_bias(const BackwardArgs& args) {
-    return kStagesBias && args.params.problem.bias.dtype == kType;
+    return kStagesBias && (kLean || args.params.problem.bias.dtype == kType);
   }
   SDPA_DEVICE static bool fuses_dq(const BackwardArgs& args) { return kCanFuseDq && plan::is_fused(args.plan.dq); }
 
@@ -111,7 +113,8 @@ struct BackwardBlock {
     query_ring.init(1, Threads::kConsumerWarps);
     grad_ring.init(1, Threads::kConsumerWarps);
     if constexpr (kChunked) chunk_ring.init(1, Threads::kConsumerWarps);
-    score_ring.init(Threads::kConsumerWarps * (kInHalves ? 2 : 1), Threads::kConsumerWarps + has_bias_writer(args));
+    score_ring.init(Threads::kConsumerWarps * (kInHalves ? 2 : 1),
+                    kLean ? 1 : Threads::kConsumerWarps + has_bias_writer(args));
     for (int writer = 0; writer < 2; ++writer) {
       ptx::mbarrier_init(dq_vacated[writer], 1);
       ptx::mbarrier_init(dq_allowed[writer], 1);

@@ -5,9 +5,9 @@
 //
 //   DqMode           order of the visits        a visit waits for
 //   reduce           any                        nothing
-//   reduce_ordered   from the last keys down    the visit before it
+//   reduce_ordered   from the first keys up     the visit before it
 //   fused            as they arrive             the first one's clearing; the last one, for every addition too
-//   fused_ordered    from the last keys down    the visit before it
+//   fused_ordered    from the first keys up     the visit before it
 //
 // So a block waits only for blocks that are already running.
 #pragma once
@@ -83,15 +83,15 @@ class GradQueryWriter {
     if (!visits(item.key_tile)) return 0;
     if (!plan::is_ordered(args_.plan.dq)) return Visit::kVisible;
     const Range key_tiles = Block::key_tiles(args_, item, tile);
-    int later = item.key_tile + 1;
-    while (later < key_tiles.end && !visits(later)) ++later;
     int earlier = item.key_tile - 1;
-    while (is_fused() && earlier >= key_tiles.begin && !visits(earlier)) --earlier;
-    const bool is_first = later == key_tiles.end;
-    return Position::of(is_first, earlier < key_tiles.begin, is_first ? 0 : progress_after(later)).word;
+    while (earlier >= key_tiles.begin && !visits(earlier)) --earlier;
+    int later = item.key_tile + 1;
+    while (is_fused() && later < key_tiles.end && !visits(later)) ++later;
+    const bool is_first = earlier < key_tiles.begin;
+    return Position::of(is_first, later == key_tiles.end, is_first ? 0 : progress_after(earlier)).word;
   }
 
-  SDPA_DEVICE int progress_after(int key_tile) const { return args_.plan.most_key_tiles - key_tile; }
+  SDPA_DEVICE static int progress_after(int key_tile) { return key_tile + 1; }
 
   SDPA_DEVICE void write(const BackwardItem& item, int head, int tile, Position position) {
     const int64_t row = args_.stats.delta.offset(item.batch, head, item.sequence.query_start);

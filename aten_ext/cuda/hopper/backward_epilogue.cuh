@@ -72,27 +72,29 @@ SDPA_DEVICE void store_grad_query(const BackwardArgs& args, const BackwardItem& 
                                                first_channel
                                          : nullptr;
   };
-  // Without the pin, the sum below is worked out before the main loop, and spilled. A plain variant cannot even keep
-  // the warp's part of it.
-  uint32_t own = Block::kPlain ? threadIdx.x : tile::lane_row();
-  ptx::pin(own);
-  const int first = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4);
-  const int query = Block::kPlain ? first + own / 32 % 4 * 16 + own % 32 / 4 : first + warp % 4 * 16 + own;
+  uint32_t thread = threadIdx.x;
+  ptx::pin(thread);  // Or its row is worked out before the main loop, and spilled.
+  const int query = visit.tile * Block::kQueryTile + Block::dq_row(warp / 4) + thread / 32 % 4 * 16 + thread % 32 / 4;
   strip.scale(args.params.problem.score.scale);
   tile::store_rows<Block::kType>(strip, {row(query), row(query + 8)}, args.params.problem.head_dim - first_channel);
 }
 
-// Hands over a warp's strip of the dQ tile of the block's `count`-th visit. `flags` are the visit's, from a
-// register, since shared memory is slow to answer while a product runs.
+// Waits until the dQ tile of the block's `count`-th visit may be handed over. Takes the visit's flags, and returns
+// those for write_grad_query().
+template <class Block>
+SDPA_DEVICE int wait_for_dq_writer(const BackwardArgs& args, Block& block, int flags, uint32_t count) {
+  if (!Block::has_dq_writers(args)) return flags;
+  ptx::mbarrier_wait(block.dq_allowed[count % 2], count / 2 & 1);
+  return Block::fuses_dq(args) ? block.dq_flags[count % 2] : Visit::kContinued;
+}
+
+// Hands over a warp's strip of that tile.
 template <class Block>
 SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const BackwardItem& item, const Visit& visit,
                                   int flags, int warp, uint32_t count, tile::Accumulator<Block::kDqChannels>& strip) {
-  if (args.plan.dq == plan::DqMode::none) return;
   const bool has_writer = Block::has_dq_writers(args);
-  if (has_writer) ptx::mbarrier_wait(block.dq_allowed[count % 2], count / 2 & 1);
   if constexpr (Block::kBulkDq) {
     float4* staged = block.dq_strips[warp][0] + tile::lane_index();
-    if (has_writer) flags = Block::fuses_dq(args) ? block.dq_flags[count % 2] : Visit::kContinued;
     if (has_writer && has_any(flags, Visit::kContinued)) {  // The writer adds it to the shared sum.
       store_strip(staged, strip);
       warp_arrive(block.dq_written[count % 2]);
@@ -110,7 +112,7 @@ SDPA_DEVICE void write_grad_query(const BackwardArgs& args, Block& block, const 
     if (has_writer) warp_arrive(block.dq_written[count % 2]);
     return;
   }
-  store_grad_query<Block>(args, item, visit, warp, strip);
+  if (args.plan.dq != plan::DqMode::none) store_grad_query<Block>(args, item, visit, warp, strip);
 }
 
 // Where a warp's strip of scores lies. Its rows are keys.

@@ -10,6 +10,7 @@ struct BackwardItem : Item {
   bool ends_place;  // No further item follows from the same place in the schedule.
   int first_head;
   int slice;
+  int rotation;            // Of its visits. See HopperBackward::stagger.
   Candidates query_tiles;  // The same for each head.
 };
 
@@ -24,11 +25,9 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::
   const int query_split = plan.query_splits.remainder(slot), head_split = plan.head_splits.remainder(share);
   const int key_head = plan.order.head_of(owner);
 
-  // Under a causal mask the first tile is the longest, and should start first. But the last reaches any query tile
-  // soonest, so an ordered dQ, which may only wait for items that started earlier, goes the other way.
-  const int ranked = plan::is_ordered(plan.dq) ? plan.schedule.tiles - 1 - place.rank : place.rank;
+  // The first tile of keys starts first. Under a causal mask it is the longest, and an ordered dQ waits for it.
   const passes::Work work =
-      args.inputs.work ? args.inputs.work.entries[place.rank] : passes::Work{plan.order.batch_of(owner), ranked};
+      args.inputs.work ? args.inputs.work.entries[place.rank] : passes::Work{plan.order.batch_of(owner), place.rank};
   const int batch = work.batch, key_tile = work.tile + n;
   const Sequence sequence = problem.sequence(batch);
   const Range keys{key_tile * kKeyTile, smaller((key_tile + 1) * kKeyTile, sequence.keys)};
@@ -40,20 +39,26 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::
   } else if (inside.end == sequence.queries && !problem.varlen) {
     inside.end = INT32_MAX;  // Rows past the end hide themselves, by their infinite logsumexp.
   }
-  // All key tiles have the last query tile, so by walking backwards they read the same ones from the cache. An ordered
-  // dQ needs the head start that walking forwards gives the later keys.
-  const Candidates query_tiles{
-      .first = plan::is_ordered(plan.dq) ? tiles.begin + query_split : tiles.end - 1 - query_split,
-      .step = plan::is_ordered(plan.dq) ? +plan.query_splits : -plan.query_splits,
-      .count = count_every(tiles, query_split, plan.query_splits),
-      .inside = inside};
+  // Without a window all key tiles have the last query tile, so by walking backwards they read the same ones from the
+  // cache.
+  const Candidates query_tiles{.first = tiles.end - 1 - query_split,
+                               .step = -plan.query_splits,
+                               .count = count_every(tiles, query_split, plan.query_splits),
+                               .inside = inside};
+  int rotation = key_tile * plan.stagger;
+  if (plan.aligns_windows) {
+    const int visits = larger(query_tiles.count * plan.heads_per_item, 1);
+    const int passed_over = (ceil_div(sequence.queries, kQueryTile) - tiles.end) * plan.heads_per_item;
+    rotation = (rotation - passed_over) % visits;
+    rotation += rotation < 0 ? visits : 0;
+  }
   const Item item{.batch = batch,
                   .key_head = key_head,
                   .split = head_split * plan.query_splits + query_split,
                   .sequence = sequence};
   const bool ends_place = plan.dq != plan::DqMode::block_sum || keys.end == sequence.keys;
-  return {item,  key_tile,   ends_place, (key_head * plan.head_splits + head_split) * plan.heads_per_item,
-          slice, query_tiles};
+  const int first_head = (key_head * plan.head_splits + head_split) * plan.heads_per_item;
+  return {item, key_tile, ends_place, first_head, slice, rotation, query_tiles};
 }
 
 SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item, int head, int query_tile,
@@ -62,11 +67,11 @@ SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item
 }
 
 // An item's candidates are its heads within its query tiles, so that the key tiles of a slot read the same rows at
-// about the same time, however many query tiles each has. Calls use(head, query tile) for the n-th, after the stagger.
+// about the same time, however many query tiles each has. Calls use(head, query tile) for the n-th, after the rotation.
 template <class Use>
 SDPA_DEVICE auto with_candidate(const BackwardArgs& args, const BackwardItem& item, int n, Use use) {
   const Divisor& heads = args.plan.heads_per_item;
-  const int within = args.plan.period.remainder(n), ahead = item.key_tile * args.plan.stagger;
+  const int within = args.plan.period.remainder(n), ahead = item.rotation;
   const int run =
       smaller<int>(args.plan.period, item.query_tiles.count * heads - (n - within));  // The last is shorter.
   if (ahead < run) n += within + ahead < run ? ahead : ahead - run;

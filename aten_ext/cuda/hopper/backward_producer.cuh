@@ -14,7 +14,7 @@ class BackwardProducer {
       : args_(args),
         block_(block),
         queue_(args.plan.schedule, args.inputs),
-        has_lse_low_(!Block::kPlain && passes::any_large(args.stats)) {}
+        has_large_lse_(passes::any_large(args.stats)) {}
 
   SDPA_DEVICE void run() {
     for (Schedule::Place place; queue_.take(place);) {
@@ -40,8 +40,8 @@ class BackwardProducer {
     if (left == 0) return request_after(item);
     const auto inspect = [&](int head, int tile) {
       const int flags = content_flags(args_, item, head, tile, item.key_tile);
-      return flags ? flags | item.query_tiles.edge_flag(tile, Block::kQueryTile) | (has_lse_low_ ? Visit::kLseLow : 0) |
-                         block_sum_flags(item, head, tile)
+      return flags ? flags | item.query_tiles.edge_flag(tile, Block::kQueryTile) |
+                         (has_large_lse_ ? Visit::kLargeLse : 0) | block_sum_flags(item, head, tile)
                    : 0;
     };
     for_each_visit(args_, item, inspect, [&](int head, int tile, int flags) {
@@ -95,8 +95,9 @@ class BackwardProducer {
     const int first_query = visit.tile * Block::kQueryTile;
     const bool biased = Block::stages_bias(args_) && (visit.flags & Visit::kBiased);
     const bool one_row = problem().bias.query_stride == 0;
+    const bool has_lse_low = !Block::kPlain && has_large_lse_;
     const uint32_t bytes = (Block::kChunked ? 0 : Block::QueryTile::load_bytes(inputs.query)) +
-                           (has_lse_low_ ? 3 : 2) * kStatBytes +
+                           (has_lse_low ? 3 : 2) * kStatBytes +
                            (biased ? Block::BiasTile::load_bytes(inputs.bias, 0, one_row ? 1 : Block::kQueryTile) : 0);
 
     const int stage = block_.query_ring.wait_empty(counts_.queries);
@@ -113,7 +114,7 @@ class BackwardProducer {
     };
     load_stat(block_.stats[stage].logsumexp, args_.stats.logsumexp);
     load_stat(block_.stats[stage].delta, args_.stats.delta);
-    if (has_lse_low_) load_stat(block_.stats[stage].lse_low, args_.stats.lse_low);
+    if (has_lse_low) load_stat(block_.stats[stage].lse_low, args_.stats.lse_low);
     if constexpr (Block::kStagesBias) {
       const int first_key = item.key_tile * Block::kKeyTile;
       if (biased)
@@ -176,7 +177,7 @@ class BackwardProducer {
   const BackwardArgs& args_;
   Block& block_;
   ItemQueue queue_;
-  const bool has_lse_low_;
+  const bool has_large_lse_;
   BackwardCounts counts_;
 };
 

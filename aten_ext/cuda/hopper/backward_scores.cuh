@@ -67,7 +67,7 @@ class ScoreGrad {
   }
 
   SDPA_DEVICE Bits find_kept(const BackwardItem& item, const Visit& visit) const {
-    if (!problem().dropout) return {};
+    if (!has_dropout()) return {};
     const StripPlace place = place_of(item, visit);
     return tile::kept_transposed<kQueries>(problem().dropout, place.batch * problem().heads + place.head,
                                            place.first_query, place.first_key);
@@ -92,11 +92,12 @@ class ScoreGrad {
     CapDerivative derivative;
 
     if constexpr (Block::kPlain) {
-      const bool any_withheld = has_withheld_lse(stage);
       finish<1>(scores);
       const float scale = mod.scale, to_log2 = scale * kLog2e;
-      if (hides) visible.select(scores, -INFINITY);
-      if (any_withheld) subtract_withheld_lse(item, visit, stage, scale, scores);
+      if (has_any(flags, Visit::kHides | Visit::kLargeLse)) {  // One branch for most tiles to skip.
+        if (hides) visible.select(scores, -INFINITY);
+        if (has_any(flags, Visit::kLargeLse)) subtract_withheld_lse(item, visit, stage, scale, scores);
+      }
       logsumexp.for_each(
           [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
     } else {
@@ -115,7 +116,7 @@ class ScoreGrad {
       if (hides) visible.select(scores, -INFINITY);
       // Subtracting first keeps finfo.min from overflowing.
       logsumexp.for_each([&](int i, float log_sum) { scores[i] = (scores[i] - log_sum) * kLog2e; });
-      if (has_any(flags, Visit::kLseLow)) {
+      if (has_any(flags, Visit::kLargeLse)) {
         QueryStats(block_.stats[stage].lse_low + first_query()).for_each([&](int i, float lse_low) {
           scores[i] -= lse_low;
         });
@@ -133,7 +134,7 @@ class ScoreGrad {
 
   // The scale of the kept weights is applied once, to dV.
   SDPA_DEVICE void drop(const Scores& weights, const Bits& kept, Operand& operand) const {
-    if (problem().dropout) {
+    if (has_dropout()) {
       Scores survivors = weights;
       kept.select(survivors, 0.f);
       operand.assign(survivors);
@@ -145,37 +146,35 @@ class ScoreGrad {
   // Turns dP into dS.
   SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, const QueryStats& deltas,
                                   Scores& grads) const {
-    if (problem().dropout) {
+    if (has_dropout()) {
       grads.scale(problem().dropout.keep_scale);
       kept.select(grads, 0.f);
     }
     deltas.for_each([&](int i, float delta) { grads[i] = weights[i] * (grads[i] - delta); });
   }
 
-  // Puts this warp's strip into a score tile, for both warpgroups to multiply.
-  SDPA_DEVICE void share(uint32_t count, const Operand& strip) const {
-    const int stage = block_.score_ring.wait_empty(count);
+  // Puts this warp's strip into a score tile.
+  SDPA_DEVICE void write(const typename Block::ScoreTile& to, const Operand& strip) const {
 #pragma unroll
     for (int piece = 0; piece < Block::kPieces; ++piece) {
 #pragma unroll
       for (int block = 0; block < kQueries / 16; ++block) {
-        ptx::store_matrices_transposed(block_address(block_.scores[stage], block, piece), strip.blocks[piece][block]);
+        ptx::store_matrices_transposed(block_address(to, block, piece), strip.blocks[piece][block]);
       }
     }
+  }
+
+  // The same through the ring, for both warpgroups to multiply.
+  SDPA_DEVICE void share(uint32_t count, const Operand& strip) const {
+    const int stage = block_.score_ring.wait_empty(count);
+    write(block_.scores[stage], strip);
     ptx::fence_async_shared();
     warp_arrive(block_.score_ring.full[stage]);
   }
 
  private:
   SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
-
-  SDPA_DEVICE bool has_withheld_lse(int stage) const {
-    const float* own = block_.stats[stage].logsumexp + first_query() + tile::fresh_lane_index();
-    bool withheld = false;
-#pragma unroll
-    for (int query = 0; query < kQueries; query += 32) withheld |= own[query] == passes::kWithheldLse;
-    return __any_sync(tile::kAllLanes, withheld);
-  }
+  SDPA_DEVICE bool has_dropout() const { return !Block::kLean && problem().dropout; }
 
   // The score is rounded as the row's maximum was, so that a key which dominates its row gets a weight of exactly 1.
   SDPA_DEVICE void subtract_withheld_lse(const BackwardItem& item, const Visit& visit, int stage, float scale,

@@ -104,6 +104,16 @@ class PingPong {
   int warpgroup_;
 };
 
+// The same for two warpgroups that have each written half of an operand: the first starts once the second has come
+// this far, and the second once the first has started.
+template <class Start>
+SDPA_DEVICE void start_in_turn(int warpgroup, Start start) {
+  if (warpgroup == 1) ptx::named_barrier_arrive(1, 2 * kWarpgroupThreads);
+  ptx::named_barrier_sync(1 + warpgroup, 2 * kWarpgroupThreads);
+  start();
+  if (warpgroup == 0) ptx::named_barrier_arrive(2, 2 * kWarpgroupThreads);
+}
+
 // A block is kConsumers warpgroups that compute, then the warps that move data for them. To hand their registers over,
 // those have to be a whole warpgroup; beside a single consumer there are enough without, and there is only one.
 template <int kConsumers>

@@ -9,11 +9,11 @@ namespace sdpa_memeff::hopper {
 
 // The producer's note to the consumers about one tile of scores.
 struct alignas(16) Visit {
-  static constexpr int kVisible = 1;  // Without this, the tile is skipped.
-  static constexpr int kEdge = 2;     // The band or the end of the keys crosses it.
-  static constexpr int kMasked = 4;   // The mask's bits apply.
-  static constexpr int kBiased = 8;   // The bias applies.
-  static constexpr int kLseLow = 16;  // Some logsumexp in the call is large, so RowStats::lse_low applies.
+  static constexpr int kVisible = 1;    // Without this, the tile is skipped.
+  static constexpr int kEdge = 2;       // The band or the end of the keys crosses it.
+  static constexpr int kMasked = 4;     // The mask's bits apply.
+  static constexpr int kBiased = 8;     // The bias applies.
+  static constexpr int kLargeLse = 16;  // Some logsumexp in the call is large, so it has a low part or is withheld.
   // Where a sum for dQ is a block's own, or fused: whether other visits add to it before this one, and after it.
   static constexpr int kResumed = 32;
   static constexpr int kContinued = 64;

@@ -20,8 +20,7 @@ SDPA_DEVICE void flag_share(const BackwardParams& params, float threshold, bool&
   bool large = false;
 #pragma unroll 4
   for (int64_t index = thread_in_grid(); index < count; index += RowStats::kShares * kThreads) {
-    const float size = fabsf(params.logsumexp.data[index]);
-    large |= size > threshold && size < INFINITY;  // Which is padding, or a row that sees no key.
+    large |= is_large(params.logsumexp.data[index], threshold);
   }
   large = __syncthreads_or(large);
   if (threadIdx.x == 0) flag = large;
@@ -71,8 +70,7 @@ __global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_consta
   if (problem.dropout.is_foreign()) delta = NAN;
   logsumexp = subtrahend(logsumexp);
   own(stats.delta) = delta;
-  const bool is_large = fabsf(logsumexp) > kLargeLogsumexp && logsumexp < INFINITY;
-  own(stats.logsumexp) = !args.request.in_log2 ? logsumexp : is_large ? kWithheldLse : logsumexp * kLog2e;
+  own(stats.logsumexp) = !args.request.in_log2 ? logsumexp : is_large(logsumexp) ? kWithheldLse : logsumexp * kLog2e;
   if (stats.lse_low) own(stats.lse_low) = 0.f;
 }
 
@@ -94,19 +92,20 @@ RowStats compute_row_stats(const BackwardParams& params, const RowStatsRequest& 
                           : StatView::dense(data, problem.heads, round_up(problem.queries, tile));
   };
   const int64_t zeroed_floats = request.dq.zeroed_bytes / sizeof(float);
+  const int64_t stat_floats = (problem.bias ? 3 : 2) * rows;
+  const int shares = problem.bias || request.in_log2 ? RowStats::kShares : 0;
 
-  float* planes = context.scratch<float>(2 * rows + (problem.bias ? rows + RowStats::kShares / 4 : 0));
+  float* planes = context.scratch<float>(stat_floats + shares / sizeof(float));
   RowStats stats{.logsumexp = plane(planes), .delta = plane(planes + rows), .large_logsumexp = request.large_logsumexp};
   if (problem.bias) {
     stats.lse_low = plane(planes + 2 * rows);
     stats.grad_sinks = params.grad_sinks;
-    stats.large = reinterpret_cast<bool*>(planes + 3 * rows);
   }
+  if (shares) stats.large = reinterpret_cast<bool*>(planes + stat_floats);
 
   const int64_t blocks_to_clear =
       smaller<int64_t>(zeroed_floats / (32 * kThreads), 16 * context.device.multiprocessors);
-  const int64_t blocks =
-      larger<int64_t>(larger(rows / kRowsPerBlock, blocks_to_clear), problem.bias ? RowStats::kShares : 0);
+  const int64_t blocks = larger<int64_t>(larger(rows / kRowsPerBlock, blocks_to_clear), shares);
   const int64_t chunks_to_clear = round_up<int64_t>(ceil_div(zeroed_floats / 4, blocks), 32);
   with_dtype(problem.dtype, [&]<DType kType>() {
     cuda::launch_early<row_stats_kernel<kType>>({blocks, kThreads},

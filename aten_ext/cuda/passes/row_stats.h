@@ -34,10 +34,10 @@ struct RowStats {
 
   StatView logsumexp;  // +inf in the padding, which makes its probabilities 0.
   StatView delta;      // rowsum(dO * O) - dLSE; 0 in the padding.
-  // With a bias only. `lse_low` starts as zeros. The caller owes each row whose logsumexp is past `large_logsumexp`
-  // a refine_row(), and `large` tells for each of kShares shares of the rows whether it may hold such a row.
+  // With a bias only. It starts as zeros, and the caller owes each row that is past `large_logsumexp` a refine_row().
   StatView lse_low;
   StatView grad_sinks;  // May be absent.
+  // With a bias, or in log2 units: for each of kShares shares of the rows, whether it may hold such a row.
   bool* large = nullptr;
   float large_logsumexp = kLargeLogsumexp;
 };

@@ -168,10 +168,7 @@ class ShortWarp {
 
   // See kLargeLogsumexp.
   SDPA_DEVICE void refine_lse(QueryStats (&stats)[2], Direct& direct) const {
-    const auto is_large = [&](int half) {
-      return fabsf(stats[half].logsumexp) > kLargeLogsumexp && stats[half].logsumexp < INFINITY;
-    };
-    if (!__any_sync(tile::kAllLanes, is_large(0) || is_large(1))) return;
+    if (!__any_sync(tile::kAllLanes, is_large(stats[0].logsumexp) || is_large(stats[1].logsumexp))) return;
     tile::OnlineSoftmax<C::kType> softmax;
 #pragma unroll 1
     for (int step = 0; step < key_steps(); ++step) {
@@ -182,7 +179,7 @@ class ShortWarp {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTotal total = softmax.total(half, 1.f);
-      if (is_large(half))
+      if (is_large(stats[half].logsumexp))
         stats[half].lse_low = low_part(stats[half].logsumexp, total, problem_, block_.batch, block_.first_head);
     }
   }
