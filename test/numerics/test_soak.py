@@ -68,6 +68,18 @@ def test_limits_fit_a_computation_that_rounds_like_tensor_cores(dtype, scores):
     assert max(outcome.shares.values()) < 0.7
 
 
+@pytest.mark.parametrize("latent", [False, True])
+def test_limits_fit_weights_that_underflow_once_dropout_has_taken_the_sink(latent):
+    sizes = {"batch": 12, "heads": 1, "key_heads": 1, "queries": 64, "keys": 2608, "head_dim": 16, "value_dim": 16}
+    case = Case(dtype="float16", scores="sink", dropout=0.5, latent=latent, **sizes)
+    inputs, outcome = make_inputs(case, "cpu"), trial.Outcome()
+    scores = inputs.q.double() @ inputs.k.double().mT * case.softmax_scale
+    weights, kept = (scores - scores.amax(-1, keepdim=True)).exp(), torch.rand(scores.shape) > 0.5
+    out = (weights * kept).half().double() @ inputs.v.double() * 2 / weights.sum(-1, keepdim=True)
+    trial.judge(case, "out", out.half(), Reference(case, inputs, kept).compute()["out"], outcome)
+    assert 0.1 < outcome.shares["out", "whole"] and max(outcome.shares.values()) < 0.45
+
+
 def capped_like_tensor_cores(case, inputs):
     """With the coarse tanh of a GPU, and its derivative in fp16."""
     q, k, v, grad = (t.float() for t in (inputs.q, inputs.k, inputs.v, inputs.grad_out))

@@ -3,7 +3,8 @@
 The variance follows the roundings that a kernel of the same precision must make: of the scores in fp32, of the weights
 and their gradients before they enter a product, and of the results. It is computed rather than sampled, because one
 rounding can decide a whole row's error, and a sample of it may be near zero. V and dO have random signs, so errors add
-up as if independent, except for those that a row shares: of its logsumexp, and of its sum of dO times O.
+up as if independent, except for those that a row shares: of its logsumexp, and of its sum of dO times O. A latent V is
+part of K, and so not independent of the weights: there the terms that underflow all err the same way.
 """
 
 import math
@@ -30,14 +31,18 @@ class Exact(NamedTuple):
 class Precision:
     def __init__(self, like: Tensor, tf32: bool = False) -> None:
         self.dtype = like.dtype
+        self.underflow = 2.0**-25 if self.dtype == torch.float16 else 2.0**-100
         self.operand = 2.0**-10 if tf32 else 0.0
         self.tanh = TANH_APPROX if like.is_cuda and self.dtype != torch.float32 else 4 * _FP32
 
     def rounding(self, values: Tensor, gain: float = 1.0) -> Tensor:
         """The variance of rounding to the dtype. `gain` is how much smaller a kernel's own values may be."""
-        underflow = 2.0**-25 if self.dtype == torch.float16 else 2.0**-100
         squares = values.square()
-        return squares * (torch.finfo(self.dtype).eps ** 2 / 12) + squares.clamp_(max=(underflow * gain) ** 2)
+        return squares * (torch.finfo(self.dtype).eps ** 2 / 12) + squares.clamp_(max=(self.underflow * gain) ** 2)
+
+    def lost(self, values: Tensor, gain: float) -> Tensor:
+        """Those that may round to zero."""
+        return values * (values.abs() < self.underflow * gain)
 
     def storing(self, values: Tensor, variance: Tensor) -> Tensor:
         """Of the last rounding. However small a result is, its earlier errors can carry it to fp16's first step."""
@@ -228,6 +233,8 @@ class Reference:
         weights_variance = precision.rounding(weights, 1 / (1 - case.dropout)).addcmul_(weights.square(), relative)
         out = weights @ v
         out_variance = weights_variance @ v.square() + out.square() * shared
+        if case.latent:
+            out_variance += (precision.lost(weights, 1 / (1 - case.dropout)) @ v).square()
         self._add("out", chunk, out, out_variance)
         if "v" in case.grads:
             self._add("dv", chunk, weights.mT @ grad, weights_variance.mT @ grad.square())
@@ -263,6 +270,8 @@ class Reference:
         if "q" in case.grads:
             dq = ds @ k
             of_the_row = delta_variance * (probabilities @ k).square() + shared * dq.square()
+            if case.latent:
+                of_the_row += (precision.lost(ds, gain) @ k).square()
             self._add("dq", chunk, scale * dq, scale**2 * (ds_variance @ k.square() + of_the_row))
         if "k" in case.grads:
             variance = ds_variance.addcmul(probabilities.square(), delta_variance).mT @ q.square()
