@@ -128,6 +128,17 @@ def test_generate_batch_writes_what_generate_does(device, monkeypatch, model_typ
         assert any("x4x16x16" in call.description and "mask" not in call.description for call in recording.calls)
 
 
+@pytest.mark.gpu
+def test_a_busy_stream_does_not_clear_the_first_batch_after_it_has_arrived():
+    ours, _ = pair("llama", "cuda")
+    batching = hf.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=48)
+    manager = ours.init_continuous_batching(hf.GenerationConfig(eos_token_id=-1), batching)
+    manager.warmup()
+    torch.cuda._sleep(1 << 30)
+    manager.batch_processor.reset()
+    assert torch.cuda.current_stream().query()
+
+
 def test_continuous_batching_takes_cuda_graphs_only_for_a_model_on_a_gpu(device, monkeypatch):
     ours, _ = pair("llama", device)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # What transformers 5.17 asks, and then 5.27.

@@ -138,6 +138,14 @@ def _with_a_finished_mask(original: Callable[..., Any], batch: Any, *args: Any, 
     return inputs
 
 
+def _finish_clearing(original: Callable[..., None], batch: Any, *args: Any, **kwargs: Any) -> None:
+    """Without masks, inputs arrive on a stream of their own, which does not wait for the one that clears their buffers.
+    On a busy GPU the clearing can come last, and spoil the first batch."""
+    original(batch, *args, **kwargs)
+    if is_ours(batch.config) and batch.device.type == "cuda":
+        torch.cuda.current_stream(batch.device).synchronize()
+
+
 def install() -> None:
     for owner, name, wrapper in (
         (continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_our_name),
@@ -147,6 +155,8 @@ def install() -> None:
         (initialization, "is_flash_attention_requested", _needs_no_mask),
         (cache_module, "is_flash_attention_requested", _needs_no_mask),
         (input_outputs.ContinuousBatchingIOs, "get_model_kwargs", _with_a_finished_mask),
+        (input_outputs.ContinuousBatchingIOs, "__init__", _finish_clearing),
+        (input_outputs.ContinuousBatchingIOs, "reset", _finish_clearing),
     ):
         if hasattr(owner, name):
             wrap(owner, name, wrapper)
