@@ -77,7 +77,7 @@ def test_limits_fit_weights_that_underflow_once_dropout_has_taken_the_sink(laten
     weights, kept = (scores - scores.amax(-1, keepdim=True)).exp(), torch.rand(scores.shape) > 0.5
     out = (weights * kept).half().double() @ inputs.v.double() * 2 / weights.sum(-1, keepdim=True)
     trial.judge(case, "out", out.half(), Reference(case, inputs, kept).compute()["out"], outcome)
-    assert 0.1 < outcome.shares["out", "whole"] and max(outcome.shares.values()) < 0.45
+    assert outcome.shares["out", "whole"] > 0.1 and max(outcome.shares.values()) < 0.45
 
 
 def capped_like_tensor_cores(case, inputs):
