@@ -14,8 +14,12 @@ struct RowTotal {
 };
 
 struct RowResult {
-  float factor;  // Takes the row's weighted sum of V to its output.
-  float logsumexp;
+  float factor;    // Takes the row's weighted sum of V to its output.
+  RowTotal total;  // With the sink.
+
+  SDPA_HOST_DEVICE float logsumexp(float if_empty) const {
+    return total.is_empty() ? if_empty : total.max + logf(total.sum);
+  }
 };
 
 // Adds the sink, if there is one, to the total of all a row's keys. Returns what that does to their weights.
@@ -31,11 +35,9 @@ SDPA_HOST_DEVICE float add_sink(RowTotal& total, const Problem& problem, int bat
   return lesser;
 }
 
-SDPA_HOST_DEVICE RowResult finish_row(RowTotal total, const Problem& problem, int batch, int head,
-                                      float empty_logsumexp) {
+SDPA_HOST_DEVICE RowResult finish_row(RowTotal total, const Problem& problem, int batch, int head) {
   const float shrunk = add_sink(total, problem, batch, head);
-  if (total.is_empty()) return {0.f, empty_logsumexp};
-  return {reciprocal(total.sum) * shrunk * problem.dropout.keep_scale, total.max + logf(total.sum)};
+  return {total.is_empty() ? 0.f : reciprocal(total.sum) * shrunk * problem.dropout.keep_scale, total};
 }
 
 // A row's share of its sink's gradient. `delta` is dO . O, less the gradient of the logsumexp, and `lse_low`

@@ -32,11 +32,12 @@ struct ScoreMod {
   // The largest size that a score without its bias and its slope can have, if its product is at most this large.
   SDPA_HOST_DEVICE float bound(float product) const { return fabsf(scale) * product; }
 
-  // Whether a kernel may skip all this, and leave the scale to the softmax's exponential, where it costs nothing.
-  SDPA_HOST_DEVICE bool is_plain() const {
+  SDPA_HOST_DEVICE bool only_scales() const {
     const auto& [multiplier, cap, slopes] = *this;  // So a new member does not compile. Give it its part above.
-    return multiplier >= 1e-20f && !cap && !slopes;
+    return !cap && !slopes;
   }
+  // Whether a kernel may skip all this, and leave the scale to the softmax's exponential, where it costs nothing.
+  SDPA_HOST_DEVICE bool is_plain() const { return only_scales() && scale >= 1e-20f; }
 
   // For products of operands that were scaled beforehand.
   SDPA_HOST_DEVICE ScoreMod with_scale(float remaining) const {

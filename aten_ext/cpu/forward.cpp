@@ -68,12 +68,12 @@ class ForwardWorker {
   void store(const Rows& queries, int slot) {
     for (int row = 0; row < queries.count; ++row) {
       const RowTotal& total = softmax_[slot + row].total;
-      const RowResult result = finish_row(total, problem_, queries.batch, queries.head, params_.empty_logsumexp);
+      const RowResult result = finish_row(total, problem_, queries.batch, queries.head);
       float* out = out_[slot + row];
       if (total.is_empty()) std::fill_n(out, problem_.value_dim, 0.f);  // Hidden values may be NaN.
       simd_.narrow(problem_.dtype, out, row_address(params_.out, problem_.dtype, queries, row), 1, problem_.value_dim,
                    result.factor);
-      if (params_.logsumexp) stats_of(params_.logsumexp, queries)[row] = result.logsumexp;
+      if (params_.logsumexp) stats_of(params_.logsumexp, queries)[row] = result.logsumexp(params_.empty_logsumexp);
     }
   }
 

@@ -64,4 +64,10 @@ void launch_early(Launch shape, const Args& args, const Context& context) {
   launch<kKernel>(shape, args, context.stream);
 }
 
+// Calls function.template operator()<wanted>(), and instantiates it for true only if a variant has that form.
+template <bool kExists, class Function>
+void with_form(bool wanted, Function function) {
+  wanted ? function.template operator()<kExists>() : function.template operator()<false>();
+}
+
 }  // namespace sdpa_memeff::cuda

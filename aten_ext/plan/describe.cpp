@@ -58,6 +58,7 @@ std::string json(const HopperForward& plan) {
   const ForwardVariant& variant = kForwardVariants[plan.variant];
   return object({{"kernel", Kernel::hopper_forward, kKernels},
                  {"variant", plan.variant},
+                 {"common", plan.common},
                  {"query_tile", variant.query_tile()},
                  {"key_tile", variant.key_tile},
                  {"head_dim", variant.head_dim},
@@ -79,6 +80,7 @@ std::string json(const HopperBackward& plan) {
   const BackwardVariant& variant = kBackwardVariants[plan.variant];
   return object({{"kernel", Kernel::hopper_backward, kKernels},
                  {"variant", plan.variant},
+                 {"common", plan.common},
                  {"lean", plan.lean},
                  {"query_tile", variant.query_tile},
                  {"key_tile", variant.key_tile},
@@ -102,6 +104,7 @@ std::string json(const Decode& plan) {
   const StripVariant& variant = kDecodeVariants[plan.index];
   return object({{"kernel", Kernel::decode, kKernels},
                  {"variant", plan.index},
+                 {"common", plan.common},
                  {"query_tile", kStrip},
                  {"key_tile", kStrip},
                  {"head_dim", variant.width},
@@ -115,6 +118,7 @@ std::string json(const Decode& plan) {
 std::string json(const ShortBackward& plan) {
   return object({{"kernel", Kernel::short_backward, kKernels},
                  {"variant", plan.index},
+                 {"common", plan.common},
                  {"arithmetic", plan.arithmetic, kArithmetics},
                  {"warps", plan.warps()},
                  {"parts", plan.parts},

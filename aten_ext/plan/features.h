@@ -22,18 +22,29 @@ enum : Features {
   ranges = 1 << 10,
   paged = 1 << 11,
   sinks = 1 << 12,
+  score_function = 1 << 13,  // A ScoreMod that does more than scale.
+  wide_bias = 1 << 14,       // In fp32, beside 16-bit inputs.
 };
 }
 
 inline constexpr Features kHiding =
     feature::mask | feature::band | feature::varlen | feature::open_end | feature::ranges;
+inline constexpr Features kUnmasked = feature::half | feature::band | feature::dropout;
 inline constexpr Features kBare = feature::half | kHiding | feature::sinks;
 inline constexpr Features kPlain = kBare | feature::dropout;
-inline constexpr Features kBiased = kPlain | feature::general_score | feature::bias;
+inline constexpr Features kBiased =
+    kPlain | feature::general_score | feature::score_function | feature::bias | feature::wide_bias;
 inline constexpr Features kPaged = kBiased | feature::paged;
-inline constexpr Features kFp32 = (kBiased & ~feature::half) | feature::fp32;
+inline constexpr Features kFp32 = (kBiased & ~feature::half & ~feature::wide_bias) | feature::fp32;
 inline constexpr Features kAnyHalf = kPaged | feature::loose_bias;
 inline constexpr Features kAnyFp32 = kFp32 | feature::paged | feature::loose_bias;
+
+// Even unused, a feature takes registers and branches, which short items feel. So a row that such calls run on is also
+// compiled in a common form, without these.
+inline constexpr Features kRare =
+    feature::ranges | feature::paged | feature::sinks | feature::score_function | feature::wide_bias;
+
+constexpr Features in_form(Features features, bool common) { return common ? features & ~kRare : features; }
 
 constexpr int element_bytes(Features features) { return features & feature::fp32 ? 4 : 2; }
 
@@ -47,7 +58,25 @@ inline Features features_of(const Problem& problem) {
          when(bias && !bias.has_aligned_rows(), feature::loose_bias) | when(bool{mask}, feature::mask) |
          when(band.bounded(), feature::band) | when(bool{varlen}, feature::varlen) |
          when(problem.has_open_end(), feature::open_end) | when(bool{dropout}, feature::dropout) |
-         when(bool{ranges}, feature::ranges) | when(bool{pages}, feature::paged) | when(bool{sinks}, feature::sinks);
+         when(bool{ranges}, feature::ranges) | when(bool{pages}, feature::paged) | when(bool{sinks}, feature::sinks) |
+         when(!score.only_scales(), feature::score_function) | when(bias && bias.dtype != dtype, feature::wide_bias);
+}
+
+inline bool is_common(const Problem& problem) { return !(features_of(problem) & kRare); }
+
+// A call that needs no more than kFeatures, with what it lacks as constants, so that the compiler drops the code.
+template <Features kFeatures, DType kType>
+SDPA_HOST_DEVICE Problem narrowed(Problem problem) {
+  if (!(kFeatures & feature::score_function)) problem.score = {.scale = problem.score.scale};
+  if (!(kFeatures & feature::varlen)) problem.varlen = {};
+  if (!(kFeatures & feature::mask)) problem.mask = {};
+  if (!(kFeatures & feature::bias)) problem.bias = {};
+  if (!(kFeatures & feature::wide_bias)) problem.bias.dtype = kType;
+  if (!(kFeatures & feature::dropout)) problem.dropout = {};
+  if (!(kFeatures & feature::ranges)) problem.ranges = {};
+  if (!(kFeatures & feature::paged)) problem.pages.table = nullptr;
+  if (!(kFeatures & feature::sinks)) problem.sinks = {};
+  return problem;
 }
 
 }  // namespace sdpa_memeff::plan

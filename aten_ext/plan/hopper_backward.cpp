@@ -131,9 +131,9 @@ std::optional<HopperBackward> plan_hopper_backward(const BackwardParams& params,
   const BackwardVariant& variant = kBackwardVariants[*row];
   const Tuning& tuning = *target.tuning;
 
-  const bool has_wider_bias = problem.bias && problem.bias.dtype != problem.dtype;
   HopperBackward plan{.variant = *row,
-                      .lean = variant.has_lean_form() && !problem.dropout && !has_wider_bias,
+                      .common = variant.has_common_form() && is_common(problem),
+                      .lean = variant.has_lean_form() && !(features_of(problem) & kNotLean),
                       .arithmetic = hopper_arithmetic(problem, /*trains=*/true, target),
                       .bias_grad = choose_bias_grad(params, target.deterministic),
                       .most_key_tiles = ceil_div(problem.most_keys(), variant.key_tile)};

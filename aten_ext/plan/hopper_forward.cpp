@@ -99,6 +99,7 @@ HopperForward plan_simply(const Problem& problem, int row, bool trains, const Ta
                               ? list_tiles(problem, Listing::Of::query_tiles, query_tile)
                               : Listing{};
   return {.variant = row,
+          .common = kForwardVariants[row].has_common_form() && is_common(problem),
           .arithmetic = hopper_arithmetic(problem, trains, target),
           .heads_per_item = 1,
           .rows_per_head = query_tile,

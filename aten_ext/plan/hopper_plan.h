@@ -9,6 +9,7 @@ namespace sdpa_memeff::plan {
 
 struct HopperForward {
   int variant;  // In kForwardVariants.
+  bool common;  // Its form; see kRare.
   Arithmetic arithmetic;
   Epilogue epilogue;
   int heads_per_item;     // Above 1, short queries of heads that share K and V fill one tile together.
@@ -43,10 +44,12 @@ SDPA_HOST_DEVICE constexpr bool is_ordered(DqMode mode) {
   return mode == DqMode::reduce_ordered || mode == DqMode::fused_ordered;
 }
 
+inline constexpr Features kNotLean = feature::dropout | feature::wide_bias;
+
 struct HopperBackward {
   int variant;  // In kBackwardVariants.
-  // The call has no dropout and no fp32 bias, and gets a form of the variant without them. Even unused, they take
-  // registers, and branches that the tensor cores wait for.
+  bool common;  // Its form; see kRare.
+  // The call has none of kNotLean, and gets a form of the variant whose schedule needs the registers that they take.
   bool lean;
   Arithmetic arithmetic;
   DqMode dq;

@@ -23,9 +23,9 @@ struct ForwardVariant {
   // Only for a V that is the first channels of K, and so is not loaded. The warpgroups all take the same 64 queries,
   // and each a share of the output's channels.
   bool latent = false;
-  bool holds_queries = false;  // In registers, which spares a fifth of the reads from shared memory.
 
   constexpr int query_tile() const { return latent ? 64 : 64 * warpgroups; }
+  constexpr bool has_common_form() const { return !chunked && !latent && (features != kPlain || head_dim <= 64); }
   // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
   // of what the scores would read from shared memory.
   constexpr bool splits_queries() const { return features == kFp32 && head_dim <= 64 && !chunked; }
@@ -43,7 +43,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.features = kPlain, .head_dim = 80, .value_stages = 3},
     {.features = kPlain, .head_dim = 96, .value_stages = 3},
     {.features = kPlain, .head_dim = 128, .warpgroups = 1, .key_tile = 64, .query_stages = 1, .stages = 3, .blocks = 2},
-    {.features = kPlain, .head_dim = 128, .value_stages = 3, .holds_queries = true},
+    {.features = kPlain, .head_dim = 128, .value_stages = 3},
     {.features = kPlain, .head_dim = 160, .key_tile = 112, .query_stages = 1},
     {.features = kPlain, .head_dim = 192, .value_dim = 128, .query_stages = 1},
     {.features = kPlain, .head_dim = 192, .key_tile = 112, .query_stages = 1},
@@ -95,6 +95,7 @@ struct BackwardVariant {
   constexpr bool has_lean_form() const {
     return key_tile == 128 && (features == kBiased || (features == kPlain && head_dim <= 64));
   }
+  constexpr bool has_common_form() const { return has_lean_form(); }
   // For DqMode::fused. The passes that this spares cost too little with narrow heads.
   constexpr bool can_fuse_dq() const { return bulk_dq && head_dim > 32; }
   // No fewer than the warpgroups hold of dQ, padding included.

@@ -70,6 +70,7 @@ struct BiasGradientKernel {
 
 struct Decode {
   int index;
+  bool common;  // The row's form; see kRare. It takes no list either.
   Arithmetic arithmetic;
   int warps;
   Grid grid;
@@ -78,6 +79,7 @@ struct Decode {
 
 struct ShortBackward {
   int index;
+  bool common;
   Arithmetic arithmetic;
   int query_strips;
   int key_strips;

@@ -135,6 +135,7 @@ struct StripVariant {
   int warps;       // The most in a block.
   int blocks = 1;  // Of that size for one SM, as far as registers go.
 
+  constexpr bool has_common_form() const { return (features & feature::half) && (features & kRare); }
   constexpr int strip_bytes() const { return kStrip * width * element_bytes(features); }
   // A decoding block holds its strip of Q, and for each warp a strip of K, one of V, and the totals of its rows.
   constexpr int decode_bytes(int its_warps) const {
@@ -155,6 +156,7 @@ inline constexpr StripVariant kDecodeVariants[] = {
     {.features = kAnyFp32, .width = 64, .warps = 12},
     {.features = kAnyFp32, .width = 128, .warps = 12},
     {.features = kAnyFp32, .width = 256, .warps = 6},
+    {.features = kUnmasked, .width = 64, .warps = 16},  // For many short sequences, which are mostly set-up.
 };
 
 inline constexpr StripVariant kShortBackwardVariants[] = {

@@ -4,12 +4,13 @@
 namespace sdpa_memeff::plan {
 namespace {
 
+// Of equally narrow rows, the one with the fewest features.
 template <size_t kCount>
 std::optional<int> narrowest(Kernel kernel, const StripVariant (&table)[kCount], const Problem& problem,
                              const Target& target) {
   return choose_variant(kernel, table, problem, target, [&](int row) -> std::optional<double> {
     if (larger(problem.head_dim, problem.value_dim) > table[row].width) return {};
-    return table[row].width;
+    return table[row].width + std::popcount(table[row].features) / 32.;
   });
 }
 
@@ -88,7 +89,7 @@ std::optional<Decode> plan_decode(const Problem& problem, const Target& target) 
   grid.splits = choose_decode_splits(problem, grid.blocks(), steps, warps, target);
 
   const double longest_block = ceil_div(steps, grid.splits * warps) * time_of_step(problem, tuning);
-  if (grid.tiles == 1 && has_uneven_keys(problem) && longest_block >= tuning.ragged_us) {
+  if ((variant.features & kRare) && grid.tiles == 1 && has_uneven_keys(problem) && longest_block >= tuning.ragged_us) {
     warps = choose_warps(variant, /*blocks=*/INT32_MAX, steps, target);
     const double resident = target.device.multiprocessors * (variant.warps / warps);
     grid.listing = list_splits(problem, tuning.ragged_waves * resident / grid.heads,
@@ -97,7 +98,8 @@ std::optional<Decode> plan_decode(const Problem& problem, const Target& target) 
     grid.batch = grid.listing.capacity;
     grid.splits = 1;
   }
-  return Decode{*index, portable_arithmetic(problem, target), warps, grid, pack_strip(problem)};
+  const bool common = variant.has_common_form() && is_common(problem) && !grid.listing;
+  return Decode{*index, common, portable_arithmetic(problem, target), warps, grid, pack_strip(problem)};
 }
 
 std::optional<ShortBackward> plan_short_backward(const BackwardParams& params, const Target& target) {
@@ -113,6 +115,7 @@ std::optional<ShortBackward> plan_short_backward(const BackwardParams& params, c
   }
 
   ShortBackward plan{.index = *index,
+                     .common = kShortBackwardVariants[*index].has_common_form() && is_common(problem),
                      .arithmetic = portable_arithmetic(problem, target),
                      .query_strips = ceil_div(problem.queries, kStrip),
                      .key_strips = ceil_div(problem.keys, kStrip),

@@ -76,7 +76,7 @@ struct Tuning {
   double block_sum_idle_share = 0.25;  // Of the rounds, that blocks may spend idle.
   double uneven_idle_rounds = 0.35;  // What they do spend when items are uneven.
   double fused_visitors = 20;  // The most key tiles to visit one query tile, for DqMode::fused.
-  double fused_visitors_wide = 64;
+  double fused_visitors_wide = 32;
   double fused_visitors_exposed = 5;  // Where nothing hides the price of a visit.
   double visitors_per_long_visit = 4;  // That one visit of a wide head keeps apart.
   double ordered_visits_apart = 3;  // Between the starts of an ordered sum's neighbouring items.
@@ -93,7 +93,7 @@ struct Tuning {
   double contended_visits = 32;  // Likewise from so many of a block, in case another stream holds a multiprocessor.
 
   // ---- Decoding over uneven keys, with splits for each sequence.
-  double ragged_us = 25;  // From so long a block on, they repay the pass that lists them.
+  double ragged_us = 40;  // From so long a block on, if all its keys were visible, they repay the pass that lists them.
   double ragged_waves = 1.4;  // Of blocks, that the keys are dealt among.
   double ragged_steps = 4;  // The fewest for each warp of the decoding kernel in a split.
 

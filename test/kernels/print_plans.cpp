@@ -44,10 +44,19 @@ Varlen packing_of(const Case& c) {
 
 std::string plans_of(const Case& c) {
   static char present, elsewhere;
-  Problem problem{c.dtype, c.batch, c.heads, c.key_heads, c.queries, c.keys, c.head_dim, c.value_dim, {c.scale}};
+  static const float number = 0;
+  static const Range range{};
+  static const int32_t entry = 0;
+  Problem problem{c.dtype, c.batch,    c.heads,     c.key_heads,         c.queries,
+                  c.keys,  c.head_dim, c.value_dim, {c.scale, c.softcap}};
   problem.query = problem.key = problem.value = {.data = &present, .head_stride = c.heads > 1 ? c.head_dim : 0};
   if (!c.latent) problem.value.data = &elsewhere;
   problem.band = c.band;
+  problem.batch_invariant = c.batch_invariant;
+  if (!c.alibi.empty()) problem.score.alibi = {&number};
+  if (c.sinks) problem.sinks = {&number};
+  if (!c.ranges.empty()) problem.ranges = {&range, c.shares_ranges ? 0 : c.queries};
+  if (c.page) problem.pages = {.table = &entry, .width = ceil_div(c.keys, c.page), .size = c.page};
   if (c.packed()) problem.varlen = packing_of(c);
   problem.dropout = Dropout::with_probability(c.dropout);
   if (!c.mask.empty()) problem.mask = aligned_view(c, DType::boolean, c.mask_layout);

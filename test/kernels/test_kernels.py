@@ -17,6 +17,11 @@ def family_of(line):
     return "hopper" if "| hopper_" in line else "portable"
 
 
+def in_both_forms(checker, *arguments):
+    """Sinks are rare, so they keep a call off a variant's common form."""
+    return [line for rare in ([], ["sinks=0"]) for line in passing_lines(checker, "--launched", *arguments, *rare)]
+
+
 def unreached_kernels(checker, lines):
     """Those that the output of --launched does not list."""
     launched = {line.split()[1] for line in lines if line.startswith("launched")}
@@ -100,7 +105,7 @@ def test_only_large_calls_use_tf32(family, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_hopper_variant_refills_its_buffers(target):
     checker = program("kernel_check", target)
-    lines = passing_lines(checker, "--launched", CASES / "refills.cases", FAMILIES["hopper"])
+    lines = in_both_forms(checker, CASES / "refills.cases", FAMILIES["hopper"])
     if target == "emulator":
         # A variant's bf16 kernel, of DType 1, moves its data as the fp16 one does.
         unreached = unreached_kernels(checker, lines)
@@ -133,8 +138,9 @@ def test_random_mixtures_of_features(settings, target, tmp_path):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_runs(target):
     checker = program("kernel_check", target)
-    lines = passing_lines(checker, "--launched", CASES / "variants.cases", "family=auto,portable", "tiles=1")
-    lines += passing_lines(checker, "--launched", CASES / "strip_variants.cases")
+    lines = in_both_forms(checker, CASES / "variants.cases", "family=auto", "tiles=1")
+    lines += passing_lines(checker, "--launched", CASES / "variants.cases", "family=portable", "tiles=1")
+    lines += in_both_forms(checker, CASES / "strip_variants.cases")
     lines += passing_lines(checker, "--launched", CASES / "utilities.cases")
     if target == "emulator":
         unreached = unreached_kernels(checker, lines)

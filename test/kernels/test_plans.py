@@ -315,6 +315,30 @@ def test_the_lean_backward_form_gets_no_call_with_what_it_lacks(plan, extra, lea
     assert plan(SimpleNamespace(h=8, q=2048, d=64), **extra).hopper_backward.lean == lean
 
 
+@pytest.mark.parametrize("length", [16, 2048], ids=["strips", "tiles"])
+@pytest.mark.parametrize(
+    ("extra", "common"),
+    [
+        ({}, True),
+        ({"bias": "normal", "mask": "random", "dropout": 0.1, "causal": 1}, True),
+        ({"bias": "normal", "bias_dtype": "f32"}, False),
+        ({"softcap": 30}, False),
+        ({"alibi": "h"}, False),
+        ({"sinks": 0}, False),
+        ({"ranges": "documents"}, False),
+    ],
+)
+def test_a_common_form_gets_no_call_with_what_it_lacks(plan, length, extra, common):
+    planned = plan(SimpleNamespace(h=8, q=length, k=length, d=32), **extra)
+    backward = planned.short_backward if length == 16 else planned.hopper_backward
+    assert (planned.forward.common, backward.common) == (common, common)
+
+
+@pytest.mark.parametrize("queries", [1, 2048])
+def test_a_common_form_gets_no_pages(plan, queries):
+    assert not plan(SimpleNamespace(h=8, q=queries, key_counts=4096, d=32, page=16)).forward.common
+
+
 @pytest.mark.parametrize(
     ("cases", "reaches"),
     [

@@ -147,3 +147,20 @@ def test_a_float32_row_that_loses_its_dominant_key_keeps_its_own_precision(make)
     errors = (sdpa(q, k, v, bias, 0.5) - exact).norm(dim=-1) / exact.norm(dim=-1)
     assert exact.norm(dim=-1).min() < 1e-9
     assert errors.max() < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [32, 300])
+@pytest.mark.parametrize("dropout_p", [0.3, 5e-6], ids=["usual", "too-small-to-drop"])
+def test_an_offset_that_is_not_ours_gives_nan_gradients(make, length, dropout_p):
+    """In a CUDA graph the host cannot see whose forward pass left it."""
+    tensors = make.qkv(1, 2, length, length, 64, torch.float16)
+    out, logsumexp, seed, offset = torch.ops.sdpa_memeff.attention(*tensors, dropout_p=dropout_p)
+
+    def grad_value(offset):
+        saved = out, logsumexp, seed, offset
+        needed = [False, False, True, False]
+        return torch.ops.sdpa_memeff.attention_backward(out, None, *saved, needed, *tensors, dropout_p=dropout_p)[2]
+
+    assert grad_value(offset).isfinite().all()
+    assert grad_value(offset & (2**62 - 1)).isnan().all()

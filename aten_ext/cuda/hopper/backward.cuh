@@ -65,7 +65,7 @@ class BackwardConsumer {
         block_.key_ring.release_unfenced(counts_.keys++);
       }
 
-      const Problem& problem = this->problem();
+      const Problem& problem = args_.params.problem;  // Even a dropout too small to drop anything can be foreign.
       store(item, grad_keys, problem.score.scale, problem.head_dim, args_.params.grad_key, args_.partial.key);
       store(item, grad_values, problem.dropout.checked_keep_scale(), problem.value_dim, args_.params.grad_value,
             args_.partial.value);
@@ -73,7 +73,7 @@ class BackwardConsumer {
   }
 
  private:
-  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+  SDPA_DEVICE Problem problem() const { return problem_of<Block>(args_); }
 
   // Where this warpgroup's part of dK or dV starts.
   SDPA_DEVICE int first_channel(int channels) const { return kWide ? warp_ / 4 * channels : 0; }
@@ -431,20 +431,15 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, 1)
       move_data, [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
 }
 
-template <class Block>
-void launch_block(const BackwardArgs& args, const cuda::Context& context) {
-  static_assert(sizeof(Block) <= 227 * 1024, "the variant exceeds shared memory");
-  cuda::launch_early<backward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)}, args,
-                                             context);
-}
-
 template <int kVariant>
 void launch_backward(const BackwardArgs& args, const cuda::Context& context) {
-  with_input_type<plan::kBackwardVariants[kVariant].features>(args.params.problem.dtype, [&]<DType kType>() {
-    if constexpr (plan::kBackwardVariants[kVariant].has_lean_form()) {
-      if (args.plan.lean) return launch_block<BackwardBlock<kVariant, kType, true>>(args, context);
-    }
-    launch_block<BackwardBlock<kVariant, kType, false>>(args, context);
+  with_type_and_form<plan::kBackwardVariants, kVariant>(args, [&]<DType kType, bool kCommon>() {
+    cuda::with_form<plan::kBackwardVariants[kVariant].has_lean_form()>(args.plan.lean, [&]<bool kLean>() {
+      using Block = BackwardBlock<kVariant, kType, kCommon, kLean>;
+      static_assert(sizeof(Block) <= 227 * 1024, "the variant exceeds shared memory");
+      cuda::launch_early<backward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, sizeof(Block)},
+                                                 args, context);
+    });
   });
 }
 

@@ -9,10 +9,12 @@ namespace sdpa_memeff::hopper {
 // Half of a tile's channels, cut where wgmma can start.
 constexpr int half_of_channels(int channels) { return channels <= 32 ? 16 : round_up(channels, kBoxColumns) / 2; }
 
-template <int kVariant, DType kDType, bool kIsLean>
+template <int kVariant, DType kDType, bool kCommon, bool kIsLean>
 struct BackwardBlock {
   static constexpr plan::BackwardVariant kConfig = plan::kBackwardVariants[kVariant];
   static constexpr DType kType = kDType;
+  static constexpr plan::Features kFeatures =
+      plan::in_form(kConfig.features, kCommon) & ~(kIsLean ? plan::kNotLean : 0);
   static constexpr bool kPlain = kConfig.features == plan::kPlain;  // The softmax applies the scale.
   static constexpr bool kLean = kIsLean;                            // See HopperBackward::lean.
   static constexpr int kHeadDim = kConfig.head_dim;
@@ -86,7 +88,7 @@ struct BackwardBlock {
 
   // The buffers have no room for an fp32 bias, which goes straight between global memory and registers.
   SDPA_DEVICE static bool stages_bias(const BackwardArgs& args) {
-    return kStagesBias && (kLean || args.params.problem.bias.dtype == kType);
+    return kStagesBias && problem_of<BackwardBlock>(args).bias.dtype == kType;
   }
   SDPA_DEVICE static bool fuses_dq(const BackwardArgs& args) { return kCanFuseDq && plan::is_fused(args.plan.dq); }
 
@@ -123,7 +125,7 @@ struct BackwardBlock {
   }
 
   SDPA_DEVICE static Range key_tiles(const BackwardArgs& args, const BackwardItem& item, int query_tile) {
-    return args.inputs.summaries.key_tiles(item.sequence, item.batch, query_tile, {kQueryTile, kKeyTile});
+    return summaries_of<BackwardBlock>(args).key_tiles(item.sequence, item.batch, query_tile, {kQueryTile, kKeyTile});
   }
 
   SDPA_DEVICE static int slice_of(const BackwardItem& item) { return kChunked ? item.slice : 0; }

@@ -79,7 +79,7 @@ class GradQueryWriter {
 
   // In an ordered sum, positions follow from the summaries.
   SDPA_DEVICE int inspect(const BackwardItem& item, int head, int tile) const {
-    const auto visits = [&](int key_tile) { return content_flags(args_, item, head, tile, key_tile); };
+    const auto visits = [&](int key_tile) { return content_flags<Block>(args_, item.batch, head, tile, key_tile); };
     if (!visits(item.key_tile)) return 0;
     if (!plan::is_ordered(args_.plan.dq)) return Visit::kVisible;
     const Range key_tiles = Block::key_tiles(args_, item, tile);

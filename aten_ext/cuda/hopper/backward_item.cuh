@@ -15,12 +15,13 @@ struct BackwardItem : Item {
 };
 
 // The `n`-th item of a place in the schedule. Each place has one, but under DqMode::block_sum one for each key tile.
-template <int kQueryTile, int kKeyTile, bool kSliced>
+template <class Block>
 SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::Place place, int n) {
+  constexpr int kQueryTile = Block::kQueryTile, kKeyTile = Block::kKeyTile;
   const plan::HopperBackward& plan = args.plan;
   const Problem& problem = args.params.problem;
-  const int slice = kSliced ? plan.slices.remainder(place.slot) : 0;
-  const int slot = kSliced ? plan.slices.quotient(place.slot) : place.slot;
+  const int slice = Block::kChunked ? plan.slices.remainder(place.slot) : 0;
+  const int slot = Block::kChunked ? plan.slices.quotient(place.slot) : place.slot;
   const int share = plan.query_splits.quotient(slot), owner = plan.head_splits.quotient(share);
   const int query_split = plan.query_splits.remainder(slot), head_split = plan.head_splits.remainder(share);
   const int key_head = plan.order.head_of(owner);
@@ -31,8 +32,8 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::
   const int batch = work.batch, key_tile = work.tile + n;
   const Sequence sequence = problem.sequence(batch);
   const Range keys{key_tile * kKeyTile, smaller((key_tile + 1) * kKeyTile, sequence.keys)};
-  const Range tiles = args.inputs.summaries.ranges.query_tiles(tiles_of(sequence.queries_seeing_any(keys), kQueryTile),
-                                                               batch, key_tile);
+  const Range tiles = summaries_of<Block>(args).ranges.query_tiles(
+      tiles_of(sequence.queries_seeing_any(keys), kQueryTile), batch, key_tile);
   Range inside = sequence.queries_seeing_all(keys);
   if (keys.end - keys.begin < kKeyTile) {
     inside = {0, 0};
@@ -61,11 +62,6 @@ SDPA_DEVICE BackwardItem find_backward_item(const BackwardArgs& args, Schedule::
   return {item, key_tile, ends_place, first_head, slice, rotation, query_tiles};
 }
 
-SDPA_DEVICE int content_flags(const BackwardArgs& args, const BackwardItem& item, int head, int query_tile,
-                              int key_tile) {
-  return content_flags(args.inputs, args.params.problem, item.batch, head, query_tile, key_tile);
-}
-
 // An item's candidates are its heads within its query tiles, so that the key tiles of a slot read the same rows at
 // about the same time, however many query tiles each has. Calls use(head, query tile) for the n-th, after the rotation.
 template <class Use>
@@ -78,9 +74,12 @@ SDPA_DEVICE auto with_candidate(const BackwardArgs& args, const BackwardItem& it
   return use(item.first_head + heads.remainder(n), item.query_tiles.tile(heads.quotient(n)));
 }
 
+template <class Block>
 SDPA_DEVICE int count_visits(const BackwardArgs& args, const BackwardItem& item) {
-  const auto inspect = [&](int head, int tile) { return content_flags(args, item, head, tile, item.key_tile); };
-  return count_visits(args.inputs, item.query_tiles.count * args.plan.heads_per_item,
+  const auto inspect = [&](int head, int tile) {
+    return content_flags<Block>(args, item.batch, head, tile, item.key_tile);
+  };
+  return count_visits(summaries_of<Block>(args), item.query_tiles.count * args.plan.heads_per_item,
                       [&](int n) { return with_candidate(args, item, n, inspect); });
 }
 

@@ -19,8 +19,8 @@ class BackwardProducer {
   SDPA_DEVICE void run() {
     for (Schedule::Place place; queue_.take(place);) {
       for (int n = 0;; ++n) {
-        BackwardItem found = find_backward_item<Block::kQueryTile, Block::kKeyTile, Block::kChunked>(args_, place, n);
-        found.visits = count_visits(args_, found);
+        BackwardItem found = find_backward_item<Block>(args_, place, n);
+        found.visits = count_visits<Block>(args_, found);
         block_.items.send(counts_.items, found);
         __syncwarp();
         // Reading it back as needed spares registers, of which this warp has few.
@@ -33,13 +33,13 @@ class BackwardProducer {
   }
 
  private:
-  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+  SDPA_DEVICE Problem problem() const { return problem_of<Block>(args_); }
 
   SDPA_DEVICE void produce(const BackwardItem& item) {
     int left = item.visits;
     if (left == 0) return request_after(item);
     const auto inspect = [&](int head, int tile) {
-      const int flags = content_flags(args_, item, head, tile, item.key_tile);
+      const int flags = content_flags<Block>(args_, item.batch, head, tile, item.key_tile);
       return flags ? flags | item.query_tiles.edge_flag(tile, Block::kQueryTile) |
                          (has_large_lse_ ? Visit::kLargeLse : 0) | block_sum_flags(item, head, tile)
                    : 0;
@@ -71,7 +71,7 @@ class BackwardProducer {
     int flags = 0;
 #pragma unroll 1
     for (int other = key_tiles.begin; other < key_tiles.end; ++other) {
-      if (other == item.key_tile || !content_flags(args_, item, head, tile, other)) continue;
+      if (other == item.key_tile || !content_flags<Block>(args_, item.batch, head, tile, other)) continue;
       flags |= other < item.key_tile ? Visit::kResumed : Visit::kContinued;
     }
     return flags;

@@ -50,7 +50,10 @@ class ScoreGrad {
   using Bits = tile::ScoreBits<kQueries>;
   using CapDerivative = tile::CapDerivative<kType, kQueries>;
   // As much early as the registers allow.
-  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8 : Block::kStagesBias ? 1 : 4;
+  static constexpr int kEarlyBesideBias = Block::kFeatures & plan::feature::score_function ? 1 : 2;
+  static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8
+                                      : Block::kStagesBias                    ? kEarlyBesideBias
+                                                                              : 4;
   using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
   using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
 
@@ -67,7 +70,7 @@ class ScoreGrad {
   }
 
   SDPA_DEVICE Bits find_kept(const BackwardItem& item, const Visit& visit) const {
-    if (!has_dropout()) return {};
+    if (!problem().dropout) return {};
     const StripPlace place = place_of(item, visit);
     return tile::kept_transposed<kQueries>(problem().dropout, place.batch * problem().heads + place.head,
                                            place.first_query, place.first_key);
@@ -88,20 +91,18 @@ class ScoreGrad {
     const bool hides = has_any(flags, Visit::kHides), biased = has_any(flags, Visit::kBiased);
     Bits visible;
     if (hides) visible = find_visible(item, visit);
-    const ScoreMod& mod = problem().score;
+    const ScoreMod mod = problem().score;
     CapDerivative derivative;
 
+    finish<1>(scores);
     if constexpr (Block::kPlain) {
-      finish<1>(scores);
       const float scale = mod.scale, to_log2 = scale * kLog2e;
       if (has_any(flags, Visit::kHides | Visit::kLargeLse)) {  // One branch for most tiles to skip.
         if (hides) visible.select(scores, -INFINITY);
         if (has_any(flags, Visit::kLargeLse)) subtract_withheld_lse(item, visit, stage, scale, scores);
       }
-      logsumexp.for_each(
-          [&](int i, float log2_sum) { scores[i] = tile::probability(fmaf(scores[i], to_log2, -log2_sum)); });
+      logsumexp.for_each([&](int i, float log2_sum) { scores[i] = ptx::exp2(fmaf(scores[i], to_log2, -log2_sum)); });
     } else {
-      finish<1>(scores);
       const auto read_bias = [&](auto use) {
         if constexpr (Block::kLoadsBias) {
           tile::reader_of(bias)(use);
@@ -129,12 +130,12 @@ class ScoreGrad {
 
   // To dS, or to its factor P.
   SDPA_DEVICE void apply(const CapDerivative& derivative, Scores& strip) const {
-    if constexpr (!Block::kPlain) derivative.apply(strip, problem().score);
+    derivative.apply(strip, problem().score);
   }
 
   // The scale of the kept weights is applied once, to dV.
   SDPA_DEVICE void drop(const Scores& weights, const Bits& kept, Operand& operand) const {
-    if (has_dropout()) {
+    if (problem().dropout) {
       Scores survivors = weights;
       kept.select(survivors, 0.f);
       operand.assign(survivors);
@@ -146,7 +147,7 @@ class ScoreGrad {
   // Turns dP into dS.
   SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, const QueryStats& deltas,
                                   Scores& grads) const {
-    if (has_dropout()) {
+    if (problem().dropout) {
       grads.scale(problem().dropout.keep_scale);
       kept.select(grads, 0.f);
     }
@@ -173,10 +174,10 @@ class ScoreGrad {
   }
 
  private:
-  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
-  SDPA_DEVICE bool has_dropout() const { return !Block::kLean && problem().dropout; }
+  SDPA_DEVICE Problem problem() const { return problem_of<Block>(args_); }
 
   // The score is rounded as the row's maximum was, so that a key which dominates its row gets a weight of exactly 1.
+  // Only such rows need the cap of tile::probability().
   SDPA_DEVICE void subtract_withheld_lse(const BackwardItem& item, const Visit& visit, int stage, float scale,
                                          Scores& scores) const {
     const int column = first_query() + tile::fresh_lane_index() % 4 * 2;
@@ -187,7 +188,8 @@ class ScoreGrad {
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) {
       const int at = tile::column_of(i);
-      if (given[at] == passes::kWithheldLse) scores[i] = (__fmul_rn(scores[i], scale) - saved[at]) * inverse;
+      if (given[at] == passes::kWithheldLse)
+        scores[i] = ptx::min_or_nan(__fmul_rn(scores[i], scale) - saved[at], 0.f) * inverse;
     }
   }
 
@@ -210,7 +212,7 @@ class ScoreGrad {
                            place.first_query);
       }
     }
-    if (has_any(visit.flags, Visit::kRanged)) {
+    if (problem().ranges && has_any(visit.flags, Visit::kRanged)) {
       const StripPlace place = place_of(item, visit);
       visible.keep_ranges_of_columns(problem().ranges, place.batch, place.first_query, problem().queries,
                                      place.first_key);
@@ -227,7 +229,7 @@ class ScoreGrad {
 
   template <class Use>
   SDPA_DEVICE void read_global_bias(const BackwardItem& item, const Visit& visit, Use use) const {
-    for_each_score<Block, kQueries>(problem().bias, item.sequence, place_of(item, visit),
+    for_each_score<Block, kQueries>(args_.params.problem.bias, item.sequence, place_of(item, visit),
                                     [&]<DType kBiasType>(int i, const tile::Element<kBiasType>* at, bool exists) {
                                       use(i, exists ? tile::load_element<kBiasType>(at) : 0.f);
                                     });

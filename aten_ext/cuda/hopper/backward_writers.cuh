@@ -21,7 +21,9 @@ template <class Block>
 SDPA_DEVICE void write_bias_tiles(const BackwardArgs& args, Block& block) {
   uint32_t visits = 0;
   follow_items(block, [&](const BackwardItem& item) {
-    const auto inspect = [&](int head, int tile) { return content_flags(args, item, head, tile, item.key_tile); };
+    const auto inspect = [&](int head, int tile) {
+      return content_flags<Block>(args, item.batch, head, tile, item.key_tile);
+    };
     for_each_visit(args, item, inspect, [&](int head, int tile, int) {
       const uint32_t count = Block::count_of_ds(visits++);
       if constexpr (Block::kWide) {

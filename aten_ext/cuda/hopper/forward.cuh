@@ -27,11 +27,15 @@ class ForwardConsumer {
   static constexpr bool kHoldsAlibi =
       !Block::kPlain && Block::kWarpgroups == 2 && Block::kValueDim <= 128 && kType != DType::f32;
 
+  // The product with V ends as soon as the next tile's maximum is known. All the rest of the softmax can then run
+  // without a branch, in the issue slots that the exponentials leave. Three warpgroups leave each other none.
+  static constexpr bool kValuesEndEarly = Block::kValueDim <= 128 && Block::kWarpgroups < 3;
+
   using Scores = tile::Accumulator<kKeyTile>;
   using Weights = tile::Operand<kType, kKeyTile, Block::kPieces>;
   using Output = tile::Accumulator<Block::kValueDim>;
   using Term = tile::Accumulator<kTermChannels>;
-  using Softmax = tile::OnlineSoftmax<kType>;
+  using Softmax = tile::OnlineSoftmax<kType, /*kComparesBits=*/kKeyTile == 128>;
   using Visible = tile::ScoreBits<kKeyTile>;
 
   // What an input and a weight have been multiplied by when they reach the tensor cores.
@@ -78,7 +82,7 @@ class ForwardConsumer {
   }
 
  private:
-  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+  SDPA_DEVICE Problem problem() const { return problem_of<Block>(args_); }
 
   SDPA_DEVICE bool stages_output() const {
     return Block::kCanStageOutput && args_.plan.epilogue == plan::Epilogue::staged;
@@ -105,14 +109,25 @@ class ForwardConsumer {
       visit = start_scores(queries, scores);
       add_values(weights, output);
       ping_pong_.pass();
-      weigh<1>(item, visit, softmax, scores);
-      pin(scores);
-      finish_values(output);
-      softmax.rescale(output);  // Between the two products, it would keep the tensor cores waiting.
-      weights.assign(scores);
+      if constexpr (kValuesEndEarly) {
+        finish_scores<1>(item, visit, scores);
+        softmax.raise_max(scores, softmax_scale());
+        if (softmax.is_huge()) softmax.subtract_max(scores);
+        finish_values(output);
+        softmax.weigh(scores, softmax_scale());
+        softmax.rescale_anyway(output);
+        weights.assign(scores);
+        drop(item, visit, weights);
+      } else {
+        weigh<1>(item, visit, softmax, scores);
+        pin(scores);
+        finish_values(output);
+        softmax.rescale(output);  // Between the two products, it would keep the tensor cores waiting.
+        weights.assign(scores);
+      }
     }
 
-    if (!Block::kHoldsQueries && !stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
+    if (!stages_output()) block_.query_ring.release_unfenced(counts_.queries++);
     ping_pong_.take();
     add_values(weights, output);
     ping_pong_.pass();
@@ -225,15 +240,6 @@ class ForwardConsumer {
       pieces.assign(whole);
       block_.query_ring.release(counts_.queries++);
       return pieces;
-    } else if constexpr (Block::kHoldsQueries) {
-      tile::Operand<kType, Block::kHeadDim> held;
-      const int lane = tile::fresh_lane_index();
-#pragma unroll
-      for (int block = 0; block < Block::kHeadDim / 16; ++block) {
-        ptx::load_matrices(held.blocks[0][block], staged.address(16 * warp_ + lane % 16, 16 * block + lane / 16 * 8));
-      }
-      if (!stages_output()) block_.query_ring.release(counts_.queries++);
-      return held;
     } else {
       return rows_of(staged, warp_ / 4 * 64);
     }
@@ -309,7 +315,8 @@ class ForwardConsumer {
     if constexpr (Block::kInFp16x2) scores.scale(kWeightScale);
   }
 
-  SDPA_DEVICE void drop(const ForwardItem& item, const Visit& visit, Scores& weights) const {
+  template <class Strip>
+  SDPA_DEVICE void drop(const ForwardItem& item, const Visit& visit, Strip& weights) const {
     if (!problem().dropout) return;
     tile::drop(weights, problem().dropout, item.batch * problem().heads + item.head,
                item.query_tile * Block::kQueryTile + 16 * warp_, visit.tile * kKeyTile);
@@ -345,7 +352,7 @@ class ForwardConsumer {
   template <class Use>
   SDPA_DEVICE void read_staged_bias(Use use) {
     const auto staged_row = [&](int row) { return problem().bias.query_stride ? place().query_in_tile(row) : 0; };
-    if (kType == DType::f32 || problem().bias.dtype == DType::f32) {
+    if (problem().bias.dtype == DType::f32) {
       constexpr int kInBuffer = Scores::kCount * size_of(kType) / 4;  // Beside 16-bit inputs, it takes two.
       const int rows[2] = {staged_row(place().row(0)), staged_row(place().row(1))};
 #pragma unroll
@@ -384,7 +391,8 @@ class ForwardConsumer {
 
 template <class Block>
 SDPA_DEVICE void run_forward_block(const ForwardArgs& args) {
-  Block& block = *reinterpret_cast<Block*>(ptx::dynamic_shared_memory());
+  Block& block = *reinterpret_cast<Block*>(ptx::unclustered_shared_memory());
+  if (ptx::shared_address(&block) != ptx::shared_address(ptx::dynamic_shared_memory())) __trap();
   start_block(block, args);
   constexpr bool kHoldsWideValues = Block::kValueDim == 256 && !Block::kChunked && !Block::kLatent;
   constexpr int kProducerRegisters = Block::kWarpgroups == 3 ? 32
@@ -411,8 +419,8 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, Block::kBlocks)
 
 template <int kVariant>
 void launch_forward(const ForwardArgs& args, const cuda::Context& context) {
-  with_input_type<plan::kForwardVariants[kVariant].features>(args.params.problem.dtype, [&]<DType kType>() {
-    using Block = ForwardBlock<kVariant, kType>;
+  with_type_and_form<plan::kForwardVariants, kVariant>(args, [&]<DType kType, bool kCommon>() {
+    using Block = ForwardBlock<kVariant, kType, kCommon>;
     constexpr int kBytes = larger(sizeof(Block), sizeof(typename Block::Fp16x2));
     static_assert((kBytes + 1024) * Block::kBlocks <= 228 * 1024, "the variant exceeds shared memory");
     cuda::launch_early<forward_kernel<Block>>({args.plan.schedule.blocks, Block::Threads::kThreads, kBytes}, args,

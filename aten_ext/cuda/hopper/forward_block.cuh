@@ -6,10 +6,11 @@
 
 namespace sdpa_memeff::hopper {
 
-template <int kVariant, DType kDType, int kPieceCount = tile::pieces_of(kDType)>
+template <int kVariant, DType kDType, bool kCommon, int kPieceCount = tile::pieces_of(kDType)>
 struct ForwardBlock {
   static constexpr plan::ForwardVariant kConfig = plan::kForwardVariants[kVariant];
   static constexpr DType kType = kDType;
+  static constexpr plan::Features kFeatures = plan::in_form(kConfig.features, kCommon);
   static constexpr bool kPlain = kConfig.features == plan::kPlain;  // The softmax applies the scale.
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr bool kLatent = kConfig.latent;
@@ -20,16 +21,13 @@ struct ForwardBlock {
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr bool kChunked = kConfig.chunked;
   static constexpr bool kSplitsQueries = kConfig.splits_queries();
-  static constexpr bool kHoldsQueries = kConfig.holds_queries;
   static constexpr bool kCanStageOutput = kConfig.can_stage_output();
   static constexpr int kMaskWords = tile::TileShape{kQueryTile, kKeyTile}.words();
   static constexpr int kPieces = kPieceCount;
   static constexpr bool kInFp16x2 = kPieces == tile::kFp16x2;
   // A tile's scores start before the previous tile's weights meet their values.
   static constexpr bool kValuesLag = kPieces != tile::kBf16x3 && !kChunked && !kLatent;
-  static_assert(!kHoldsQueries || (kValuesLag && kType != DType::f32), "only one schedule holds Q");
   static constexpr bool kStagesBias = !kPlain;
-  static constexpr bool kReadsPages = kConfig.features & plan::feature::paged;
 
   // bf16x3 pieces make do with the memory that the variant gives to fp16x2 ones.
   static constexpr int that_fit(int stages) { return kPieces == tile::kBf16x3 ? larger(stages * 2 / 3, 1) : stages; }
@@ -37,7 +35,7 @@ struct ForwardBlock {
   static constexpr int kKeyStages = that_fit(kConfig.stages);
   static constexpr int kValueStages = that_fit(kConfig.value_stages);
 
-  using Fp16x2 = ForwardBlock<kVariant, kType, kType == DType::f32 ? tile::kFp16x2 : 1>;
+  using Fp16x2 = ForwardBlock<kVariant, kType, kCommon, kType == DType::f32 ? tile::kFp16x2 : 1>;
   using Threads = Roles<kWarpgroups>;
   // To TMA, an fp32 number that is still whole is two 16-bit columns.
   using QueryTile = SharedTile<kQueryTile, kSplitsQueries ? 2 * kHeadDim : kHeadDim, kSplitsQueries ? 1 : kPieces>;

@@ -75,10 +75,10 @@ class ForwardEpilogue {
     RowTotal total;
   };
 
-  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
+  SDPA_DEVICE Problem problem() const { return problem_of<Block>(args_); }
 
   SDPA_DEVICE RowResult finish(const ForwardItem& item, const Row& row) const {
-    return finish_row(row.total, problem(), item.batch, row.head, args_.params.empty_logsumexp);
+    return finish_row(row.total, problem(), item.batch, row.head);
   }
 
   SDPA_DEVICE void store_output(const ForwardItem& item, const Row (&rows)[2], const Output& output) const {
@@ -119,7 +119,8 @@ class ForwardEpilogue {
     const Row row = is_lower ? rows[1] : rows[0];
     if (!row.exists) return;
     float* to = logsumexp.row(item.batch, row.head, item.sequence.query_start);
-    to[row.query] = is_lower ? results[1].logsumexp : results[0].logsumexp;
+    const RowResult result = is_lower ? results[1] : results[0];
+    to[row.query] = result.logsumexp(args_.params.empty_logsumexp);
     if (row.query > 0 || problem().varlen) return;
 #pragma unroll 1
     for (int at = problem().queries + tile::lane_index() % 4 / 2; at < logsumexp.length; at += 2) to[at] = INFINITY;

@@ -32,13 +32,14 @@ SDPA_DEVICE ForwardItem find_forward_item(const ForwardArgs& args, Schedule::Pla
   return {item, head, work.tile, plan.value_slices.remainder(place.slot), plan.key_splits * work.splits};
 }
 
-SDPA_DEVICE Candidates key_tiles(const ForwardArgs& args, const ForwardItem& item, int query_tile, int key_tile) {
-  const Range tiles =
-      args.inputs.summaries.key_tiles(item.sequence, item.batch, item.query_tile, {query_tile, key_tile});
+template <class Block>
+SDPA_DEVICE Candidates key_tiles(const ForwardArgs& args, const ForwardItem& item) {
+  const Range tiles = summaries_of<Block>(args).key_tiles(item.sequence, item.batch, item.query_tile,
+                                                          {Block::kQueryTile, Block::kKeyTile});
   return {.first = tiles.begin + item.split,
           .step = item.splits,
           .count = count_every(tiles, item.split, item.splits),
-          .inside = item.sequence.keys_seen_by_all(item.queries(query_tile))};
+          .inside = item.sequence.keys_seen_by_all(item.queries(Block::kQueryTile))};
 }
 
 }  // namespace sdpa_memeff::hopper

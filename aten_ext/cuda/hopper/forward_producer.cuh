@@ -21,8 +21,7 @@ class ForwardProducer {
   }
 
  private:
-  SDPA_DEVICE const Problem& problem() const { return args_.params.problem; }
-  SDPA_DEVICE bool reads_pages() const { return Block::kReadsPages && problem().pages; }
+  SDPA_DEVICE Problem problem() const { return problem_of<Block>(args_); }
   SDPA_DEVICE bool refines_lse() const { return !Block::kPlain && args_.plan.epilogue == plan::Epilogue::lse_low; }
 
   SDPA_DEVICE bool has_large_logsumexp(const ForwardItem& item) const {
@@ -31,18 +30,18 @@ class ForwardProducer {
     bool large = false;
 #pragma unroll 1
     for (int query = queries.begin + tile::lane_index(); query < queries.end; query += 32) {
-      large |= fabsf(logsumexp[query]) > kLargeLogsumexp;
+      large |= is_large(logsumexp[query]);
     }
     return __any_sync(tile::kAllLanes, large);
   }
 
   SDPA_DEVICE void produce(ForwardItem item) {
     if (refines_lse() && !has_large_logsumexp(item)) return queue_.request();
-    const Candidates tiles = key_tiles(args_, item, Block::kQueryTile, Block::kKeyTile);
+    const Candidates tiles = key_tiles<Block>(args_, item);
     const auto inspect = [&](int n) {
-      return content_flags(args_.inputs, problem(), item.batch, item.head, item.query_tile, tiles.tile(n));
+      return content_flags<Block>(args_, item.batch, item.head, item.query_tile, tiles.tile(n));
     };
-    item.visits = count_visits(args_.inputs, tiles.count, inspect);
+    item.visits = count_visits(summaries_of<Block>(args_), tiles.count, inspect);
     block_.items.send(counts_.items++, item);
     if (item.visits == 0) return queue_.request();
 
@@ -94,7 +93,7 @@ class ForwardProducer {
   }
 
   SDPA_DEVICE void load_keys(const ForwardItem& item, const Visit& visit, const TensorMap& map, int channel = 0) {
-    if (reads_pages()) {
+    if (problem().pages) {
       const PagedTile<typename Block::KeyTile, Block::kKeyTile> paged(args_, item, visit.tile);
       const int stage = block_.key_ring.wait_empty(counts_.keys++);
       if (ptx::elect_one()) block_.visits[stage] = visit;
@@ -110,7 +109,7 @@ class ForwardProducer {
   SDPA_DEVICE void load_values(const ForwardItem& item, int tile) {
     const TensorMap& map = args_.inputs.value;
     const int channel = item.slice * Block::kValueDim;
-    if (reads_pages()) {
+    if (problem().pages) {
       const PagedTile<typename Block::ValueTile, Block::kKeyTile> paged(args_, item, tile);
       const int stage = block_.value_ring.wait_empty(counts_.values++);
       return paged.load(block_.values[stage], block_.value_ring.full[stage], map, problem().value, channel,

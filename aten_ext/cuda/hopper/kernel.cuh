@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/hopper/args.h"
+#include "cuda/launch.cuh"
 #include "cuda/ptx/global.cuh"
 #include "cuda/ptx/tma.cuh"
 
@@ -28,11 +29,14 @@ SDPA_DEVICE void start_block(Block& block, const Args& args) {
   ptx::wait_for_previous_kernel();
 }
 
-// Calls function.template operator()<dtype>(), instantiating only the dtypes that such a variant serves.
-template <plan::Features kFeatures, class Function>
-void with_input_type(DType dtype, Function function) {
-  with_dtype(dtype, [&]<DType kType>() {
-    if constexpr (size_of(kType) == plan::element_bytes(kFeatures)) function.template operator()<kType>();
+// Calls function.template operator()<dtype, common>(), instantiating only the dtypes and forms that the variant has.
+template <const auto& kTable, int kVariant, class Args, class Function>
+void with_type_and_form(const Args& args, Function function) {
+  with_dtype(args.params.problem.dtype, [&]<DType kType>() {
+    if constexpr (size_of(kType) == plan::element_bytes(kTable[kVariant].features)) {
+      cuda::with_form<kTable[kVariant].has_common_form()>(
+          args.plan.common, [&]<bool kCommon>() { function.template operator()<kType, kCommon>(); });
+    }
   });
 }
 

@@ -45,10 +45,25 @@ struct Item {
   }
 };
 
+// The call and its summaries, less what the block's form was compiled without.
+template <class Block, class Args>
+SDPA_DEVICE Problem problem_of(const Args& args) {
+  return plan::narrowed<Block::kFeatures, Block::kType>(args.params.problem);
+}
+
+template <class Block, class Args>
+SDPA_DEVICE tile::Summaries summaries_of(const Args& args) {
+  tile::Summaries summaries = args.inputs.summaries;
+  if (!(Block::kFeatures & plan::feature::bias)) summaries.bias = {};
+  if (!(Block::kFeatures & plan::feature::ranges)) summaries.ranges = {};
+  return summaries;
+}
+
 // What the mask, the bias and the ranges have to say about a tile.
-SDPA_DEVICE int content_flags(const Inputs& inputs, const Problem& problem, int batch, int head, int query_tile,
-                              int key_tile) {
-  const auto states = inputs.summaries.states(batch, head, query_tile, key_tile);
+template <class Block, class Args>
+SDPA_DEVICE int content_flags(const Args& args, int batch, int head, int query_tile, int key_tile) {
+  const Problem problem = problem_of<Block>(args);
+  const auto states = summaries_of<Block>(args).states(batch, head, query_tile, key_tile);
   if (states.skipped()) return 0;
   return Visit::kVisible | (problem.mask && states.mask == tile::TileState::partial ? Visit::kMasked : 0) |
          (problem.bias && states.bias == tile::TileState::partial ? Visit::kBiased : 0) |
@@ -85,8 +100,8 @@ struct Candidates {
 
 // The lanes look at 32 of `count` candidates at a time. inspect(n) is 0 for one to skip.
 template <class Inspect>
-SDPA_DEVICE int count_visits(const Inputs& inputs, int count, Inspect inspect) {
-  if (!inputs.summaries) return count;
+SDPA_DEVICE int count_visits(const tile::Summaries& summaries, int count, Inspect inspect) {
+  if (!summaries) return count;
   int visits = 0;
 #pragma unroll 1
   for (int base = 0; base < count; base += 32) {

@@ -47,8 +47,8 @@ SDPA_DEVICE void merge_row(const PartialOutputs& partial, const Problem& problem
 #pragma unroll 1
   for (int split = lane; split < splits; split += 32) total.sum = fmaf(totals[split].sum, share(split), total.sum);
   total.sum = across_warp(total.sum, [](float a, float b) { return a + b; });
-  const RowResult result = finish_row(total, problem, row.batch, row.head, empty_logsumexp);
-  if (logsumexp && lane == 0) *logsumexp = result.logsumexp;
+  const RowResult result = finish_row(total, problem, row.batch, row.head);
+  if (logsumexp && lane == 0) *logsumexp = result.logsumexp(empty_logsumexp);
 
   constexpr int kCount = tile::Chunk<kType>::kCount;
 #pragma unroll 1

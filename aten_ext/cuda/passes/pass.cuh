@@ -48,7 +48,9 @@ SDPA_DEVICE float quad_share_of_dot(const tile::Element<kType>* a, const tile::E
   if constexpr (kMostChannels > 0) {
 #pragma unroll
     for (int past = 0; past < kMostChannels; past += 4 * Chunk::kCount) {
-      if (first + past < channels) add(first + past);
+      const float before = sum;  // A branch would keep the loads from starting together.
+      add(smaller(first + past, channels - Chunk::kCount));
+      if (first + past >= channels) sum = before;
     }
   } else {
 #pragma unroll 4

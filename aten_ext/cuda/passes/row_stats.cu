@@ -5,6 +5,7 @@ namespace sdpa_memeff::passes {
 namespace {
 
 constexpr int kRowsPerBlock = kThreads / 4;  // A quad takes a row.
+constexpr int kResidentBlocks = 10;  // No more, which leaves a thread the registers to start its loads together.
 
 struct RowStatsArgs {
   BackwardParams params;
@@ -27,7 +28,8 @@ SDPA_DEVICE void flag_share(const BackwardParams& params, float threshold, bool&
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads) row_stats_kernel(const __grid_constant__ RowStatsArgs args) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    row_stats_kernel(const __grid_constant__ RowStatsArgs args) {
   begin_pass();
   const BackwardParams& params = args.params;
   const Problem& problem = params.problem;

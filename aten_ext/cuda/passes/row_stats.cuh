@@ -17,7 +17,7 @@ SDPA_DEVICE void refine_row(const RowStats& stats, const Problem& problem, const
                             int query_start, int query) {
   const auto own = [&](const StatView& view) -> float& { return view.row(batch, head, query_start)[query]; };
   const float logsumexp = own(stats.logsumexp);
-  if (!(fabsf(logsumexp) > stats.large_logsumexp)) return;
+  if (!is_large(logsumexp, stats.large_logsumexp)) return;
   const float low = low_part(logsumexp, total, problem, batch, head);
   own(stats.lse_low) = low;
   if (stats.grad_sinks)

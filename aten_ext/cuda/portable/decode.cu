@@ -208,13 +208,13 @@ class DecodeWarp {
       return;
     }
     const int query = block_.query(row);
-    const RowResult result = finish_row(total, problem_, block_.batch, block_.head(row), args_.empty_logsumexp);
+    const RowResult result = finish_row(total, problem_, block_.batch, block_.head(row));
     sums.scale(result.factor);
     sums.store(
         args_.out.row<tile::Element<C::kType>>(block_.batch, block_.head(row), block_.sequence.query_start + query) +
         channel);
     if (channel == 0 && args_.logsumexp) {
-      stat_of(args_.logsumexp, block_, row) = result.logsumexp;
+      stat_of(args_.logsumexp, block_, row) = result.logsumexp(args_.empty_logsumexp);
     }
   }
 
@@ -244,6 +244,20 @@ SDPA_DEVICE void merge_if_last(const ForwardArgs& args, const QueryBlock<C>& blo
   }
 }
 
+// A kernel without the rare features has no list either. The others cannot spare the registers for this copy.
+template <class C>
+SDPA_DEVICE decltype(auto) as_seen_by(const ForwardArgs& args) {
+  if constexpr (C::kFeatures & plan::kRare) {
+    return args;
+  } else {
+    ForwardArgs common = args;
+    common.scoring.problem = plan::narrowed<C::kFeatures, C::kType>(args.scoring.problem);
+    common.scoring.work = {};
+    if (!(C::kFeatures & plan::feature::bias)) common.scoring.aligned_bias = false;
+    return common;
+  }
+}
+
 struct DecodeArgs {
   ForwardArgs forward;
   int group;
@@ -253,7 +267,7 @@ struct DecodeArgs {
 template <class C>
 __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks) decode_kernel(const __grid_constant__ DecodeArgs args) {
   passes::begin_pass();
-  const ForwardArgs& forward = args.forward;
+  const ForwardArgs& forward = as_seen_by<C>(args.forward);
   int rest = blockIdx.x;
   const int split = args.splits.take(rest), tile = args.tiles.take(rest);
   const int in_group = args.strips_of_group.take(rest) * forward.gqa.heads, key_head = args.key_heads.take(rest);
@@ -281,7 +295,7 @@ void launch(const plan::Decode& plan, const ForwardArgs& forward, const cuda::Co
                         .tiles = Divisor(plan.grid.tiles),
                         .strips_of_group = Divisor(plan.grid.heads / problem.key_heads),
                         .key_heads = Divisor(problem.key_heads)};
-  with_strip_config<plan::kDecodeVariants>(plan.index, problem.dtype, [&]<class C>() {
+  with_strip_config<plan::kDecodeVariants>(plan.index, plan.common, problem.dtype, [&]<class C>() {
     cuda::launch_early<decode_kernel<C>>({plan.grid.blocks(), 32 * plan.warps, C::kVariant.decode_bytes(plan.warps)},
                                          args, context);
   });

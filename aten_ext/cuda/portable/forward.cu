@@ -19,7 +19,7 @@ SDPA_DEVICE QueryBlock<C> forward_block(const ForwardArgs& args, const Place& pl
 // Whether the backward pass is owed the low part of this row's logsumexp.
 template <class C>
 SDPA_DEVICE bool needs_lse_low(const ForwardArgs& args, const QueryBlock<C>& block, int row) {
-  return block.has(row) && fabsf(stat_of(args.stats.logsumexp, block, row)) > args.stats.large_logsumexp;
+  return block.has(row) && is_large(stat_of(args.stats.logsumexp, block, row), args.stats.large_logsumexp);
 }
 
 template <class C>

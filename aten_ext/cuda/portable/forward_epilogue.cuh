@@ -53,7 +53,7 @@ SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& bloc
   const Problem& problem = args.scoring.problem;
   const auto finish = [&](int half) {
     const int row = block.own_row(half, strip);
-    return finish_row(totals[half], problem, block.batch, block.head(block.has(row) ? row : 0), args.empty_logsumexp);
+    return finish_row(totals[half], problem, block.batch, block.head(block.has(row) ? row : 0));
   };
   const RowResult results[2] = {finish(0), finish(1)};
   out.scale_rows({results[0].factor, results[1].factor});
@@ -62,7 +62,7 @@ SDPA_DEVICE void store_output(const ForwardArgs& args, const QueryBlock<C>& bloc
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = block.own_row(half, strip);
-    if (block.has(row)) stat_of(args.logsumexp, block, row) = results[half].logsumexp;
+    if (block.has(row)) stat_of(args.logsumexp, block, row) = results[half].logsumexp(args.empty_logsumexp);
   }
 }
 

@@ -107,7 +107,7 @@ struct SharedTile {
   SDPA_DEVICE void copy_from(const CachedRows<kType>& source, int first_channel = 0) const {
     if constexpr (kType == DType::f32) {  // Whose kernels have no registers to spare for the other way.
       if (!source.pages) return copy_from<kThreads>(source.dense(), first_channel);
-    } else if (const Rows<kType> dense = source.if_dense(kRows); dense.first) {
+    } else if (const Rows<kType> dense = source.if_dense(kRows); !source.pages || dense.first) {
       return copy_from<kThreads>(dense, first_channel);
     }
     constexpr int kAbreast = kSpan / 16, kSize = size_of(kType);

@@ -20,8 +20,8 @@ class ShortWarp {
   using Sums = tile::Accumulator<C::kWidth>;
 
  public:
-  SDPA_DEVICE ShortWarp(const ShortBackwardArgs& args, int batch, int head)
-      : args_(args), params_(args.params), problem_(args.params.problem), block_(problem_, batch, head, warp()) {
+  SDPA_DEVICE ShortWarp(const ShortBackwardArgs& args, const Problem& problem, int batch, int head)
+      : args_(args), params_(args.params), problem_(problem), block_(problem_, batch, head, warp()) {
     if (!is_grouped()) block_.key_head = head;  // Which spares two divisions.
   }
 
@@ -34,7 +34,7 @@ class ShortWarp {
     if (has_queries()) {
       Direct direct(problem_, block_.strip());
       if (problem_.bias) refine_lse(stats, direct);
-      if (params_.grad_sinks) store_grad_sinks(stats);
+      if (problem_.sinks && params_.grad_sinks) store_grad_sinks(stats);
       sum_over_keys(stats, direct);
     }
     __syncthreads();
@@ -279,12 +279,12 @@ template <class C>
 __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks)
     short_backward_kernel(const __grid_constant__ ShortBackwardArgs args) {
   passes::begin_pass();
-  const Problem& problem = args.params.problem;
+  const Problem problem = plan::narrowed<C::kFeatures, C::kType>(args.params.problem);
   passes::Digits digits{blockIdx.x};
   const int head = digits.take(problem.heads), part = static_cast<int>(digits.rest);
 #pragma unroll 1
   for (int batch = part;; batch += args.plan.parts) {
-    const ShortWarp<C> warp(args, batch, head);
+    const ShortWarp<C> warp(args, problem, batch, head);
     if (args.plan.sums_grad_bias && batch == part) warp.clear_bias_sums();
     warp.run();
     if (batch >= problem.batch - args.plan.parts) {
@@ -300,7 +300,7 @@ __global__ void __launch_bounds__(C::kMostThreads, C::kBlocks)
 void launch(const ShortBackwardArgs& args, const cuda::Context& context) {
   const plan::ShortBackward& plan = args.plan;
   const Problem& problem = args.params.problem;
-  with_strip_config<plan::kShortBackwardVariants>(plan.index, problem.dtype, [&]<class C>() {
+  with_strip_config<plan::kShortBackwardVariants>(plan.index, plan.common, problem.dtype, [&]<class C>() {
     cuda::launch_early<short_backward_kernel<C>>(
         {int64_t{plan.parts} * problem.heads, 32 * plan.warps(), plan.shared_bytes}, args, context);
   });

@@ -8,10 +8,11 @@
 
 namespace sdpa_memeff::portable {
 
-template <const auto& kTable, int kIndex, DType kThisType>
+template <const auto& kTable, int kIndex, DType kThisType, bool kCommon>
 struct StripConfig {
   static constexpr plan::StripVariant kVariant = kTable[kIndex];
   static constexpr DType kType = kThisType;
+  static constexpr plan::Features kFeatures = plan::in_form(kVariant.features, kCommon);
   static constexpr int kWidth = kVariant.width;
   static constexpr int kMostThreads = 32 * kVariant.warps;
   static constexpr int kBlocks = kVariant.blocks;
@@ -33,9 +34,10 @@ struct StripConfig {
 
 // Calls function.template operator()<StripConfig>() for a row of a table.
 template <const auto& kTable, class Function>
-void with_strip_config(int index, DType dtype, Function function) {
+void with_strip_config(int index, bool common, DType dtype, Function function) {
   with_variant<kTable>(index, dtype, [&]<int kIndex, DType kType>() {
-    function.template operator()<StripConfig<kTable, kIndex, kType>>();
+    cuda::with_form<kTable[kIndex].has_common_form()>(
+        common, [&]<bool kCommon>() { function.template operator()<StripConfig<kTable, kIndex, kType, kCommon>>(); });
   });
 }
 

@@ -17,6 +17,12 @@ SDPA_DEVICE unsigned char* dynamic_shared_memory() {
   return memory;
 }
 
+// The same as a constant, for an sm90 kernel with no cluster and no static shared memory, which must check that the two
+// agree. An address otherwise holds the block's rank in its cluster, and so takes a register or a slow read.
+SDPA_DEVICE unsigned char* unclustered_shared_memory() {
+  return static_cast<unsigned char*>(__cvta_shared_to_generic(1024));  // CUDA reserves what comes before.
+}
+
 SDPA_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

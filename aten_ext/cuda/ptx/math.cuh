@@ -27,6 +27,9 @@ SDPA_DEVICE float min_or_nan(float a, float b) {
   return y;
 }
 
+// One instruction on sm90.
+SDPA_DEVICE int max_of_three(int a, int b, int c) { return __vimax3_s32(a, b, c); }
+
 // Rounds to nearest even.
 template <DType kType>
 SDPA_DEVICE uint32_t pack(float low, float high) {

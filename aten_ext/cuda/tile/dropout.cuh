@@ -38,6 +38,13 @@ SDPA_DEVICE void drop(Accumulator<kKeys>& weights, const Dropout& dropout, uint3
   for_each_dropped<kKeys>(dropout, batch_head, first_query, first_key, [&](int i) { weights[i] = 0.f; });
 }
 
+template <DType kType, int kKeys>
+SDPA_DEVICE void drop(Operand<kType, kKeys, 1>& weights, const Dropout& dropout, uint32_t batch_head, int first_query,
+                      int first_key) {
+  for_each_dropped<kKeys>(dropout, batch_head, first_query, first_key,
+                          [&](int i) { weights.blocks[0][i / 8][i / 2 % 4] &= i % 2 ? 0x0000ffff : 0xffff0000; });
+}
+
 // The kept elements of a strip whose rows are keys.
 //
 // Here a thread needs half of each of two calls, and lane ^ 4 needs the other halves. So the lane with the even key

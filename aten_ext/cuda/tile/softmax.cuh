@@ -16,7 +16,7 @@ SDPA_DEVICE float share_of(const RowTotal& part, const RowTotal& whole) {
 //
 // The origin is always the largest score so far. One that lagged behind would save the search, but the weight that
 // dominates a row would no longer be exactly 1, and rounding it to 16 bits would be the output's largest error.
-template <DType kType>
+template <DType kType, bool kComparesBits = false>
 class OnlineSoftmax {
  public:
   // Turns scores into weights, exp(scale * (score - row_max)).
@@ -77,7 +77,12 @@ class OnlineSoftmax {
   // Brings what was summed before to the new maximum, which after the first few tiles seldom moves.
   template <int kChannels>
   SDPA_DEVICE void rescale(Accumulator<kChannels>& output) const {
-    if (__any_sync(kAllLanes, correction_[0] != 1.f || correction_[1] != 1.f)) output.scale_rows(correction_);
+    if (__any_sync(kAllLanes, correction_[0] != 1.f || correction_[1] != 1.f)) rescale_anyway(output);
+  }
+
+  template <int kChannels>
+  SDPA_DEVICE void rescale_anyway(Accumulator<kChannels>& output) const {
+    output.scale_rows(correction_);
   }
 
   SDPA_DEVICE RowTotal total(int half, float scale) const { return {row_max_[half] * scale, quad_sum(row_sum_[half])}; }
@@ -86,16 +91,43 @@ class OnlineSoftmax {
   SDPA_DEVICE float origin(int half) const { return row_max_[half] == -INFINITY ? 0.f : row_max_[half]; }
   SDPA_DEVICE bool subtracts(int half) const { return kType == DType::f32 || fabsf(shift_[half]) > 256.f; }
 
+  SDPA_DEVICE static int bits_of(float value) { return static_cast<int>(__float_as_uint(value)); }
+
   template <int kKeys>
   SDPA_DEVICE void find_max(const Accumulator<kKeys>& scores, float (&highest)[2]) const {
+    if (kComparesBits && __all_sync(kAllLanes, (bits_of(row_max_[0]) | bits_of(row_max_[1])) >= 0)) {
+      find_lane_max_by_bits(scores, highest);
+    } else {
+      find_lane_max(scores, highest);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) highest[half] = quad_max(highest[half]);
+  }
+
+  template <int kKeys>
+  SDPA_DEVICE void find_lane_max(const Accumulator<kKeys>& scores, float (&highest)[2]) const {
     float chains[8];  // Four a row, to hide the latency of each.
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) chains[i % 8] = i < 8 ? scores[i] : fmaxf(chains[i % 8], scores[i]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float* own = chains + 2 * half;
-      highest[half] = fmaxf(row_max_[half], quad_max(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5]))));
+      highest[half] = fmaxf(row_max_[half], fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5])));
     }
+  }
+
+  // Hopper takes the largest of three integers in one instruction, but only of two floats. A float without a sign
+  // compares with any other as their bits do, so this finds the same once the maximum so far has none.
+  template <int kKeys>
+  SDPA_DEVICE void find_lane_max_by_bits(const Accumulator<kKeys>& scores, float (&highest)[2]) const {
+    int chains[4];
+#pragma unroll
+    for (int i = 0; i < scores.kCount; i += 2) {
+      const int so_far = i < 8 ? bits_of(row_max_[half_of(i)]) : chains[i / 2 % 4];
+      chains[i / 2 % 4] = ptx::max_of_three(so_far, bits_of(scores[i]), bits_of(scores[i + 1]));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) highest[half] = __uint_as_float(larger(chains[half], chains[half + 2]));
   }
 
   float row_max_[2] = {-INFINITY, -INFINITY};

@@ -48,6 +48,16 @@ TEST(min_or_nan_keeps_nan) {
   expect_equal<float>("minima", values.read(), {1, -INFINITY, NAN, NAN, 2, -INFINITY, 0, NAN});
 }
 
+__global__ void take_max(int* const values) {
+  values[threadIdx.x] = ptx::max_of_three(values[threadIdx.x], values[3 + threadIdx.x], values[6 + threadIdx.x]);
+}
+
+TEST(max_of_three_is_signed) {
+  const DeviceVector<int> values({7, -9, INT32_MIN, -1, -2, 0, 3, -5, 1});
+  run_block<take_max>(3, 0, values.data());
+  expect_equal<int>("maxima", values.read(), {7, -2, 1, -1, -2, 0, 3, -5, 1});
+}
+
 struct PackArgs {
   float* values;
   uint32_t* pairs;

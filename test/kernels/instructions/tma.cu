@@ -194,5 +194,17 @@ TEST(bulk_reductions_keep_their_turns) {
   expect_equal<float>("sums", {found.begin(), found.begin() + 4}, {1, 1, 1, 1});
 }
 
+__global__ void write_at_the_constant_address(int* const out) {
+  reinterpret_cast<int*>(ptx::unclustered_shared_memory())[threadIdx.x] = threadIdx.x;
+  __syncthreads();
+  out[threadIdx.x] = shared<int>()[31 - threadIdx.x];
+}
+
+TEST(unclustered_shared_memory_is_the_dynamic) {
+  const DeviceVector<int> out(32);
+  run_block<write_at_the_constant_address>(32, 128, out.data());
+  expect_each("numbers", out, [](int i) { return 31 - i; });
+}
+
 }  // namespace
 }  // namespace sdpa_memeff::check

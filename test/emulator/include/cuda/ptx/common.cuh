@@ -10,6 +10,7 @@
 namespace sdpa_memeff::ptx {
 
 unsigned char* dynamic_shared_memory();
+inline unsigned char* unclustered_shared_memory() { return dynamic_shared_memory(); }
 uint32_t shared_address(const void* pointer);
 
 inline void pin(float&) {}

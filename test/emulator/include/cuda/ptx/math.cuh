@@ -9,6 +9,7 @@ namespace sdpa_memeff::ptx {
 float exp2(float x);
 float tanh(float x);
 float min_or_nan(float a, float b);
+inline int max_of_three(int a, int b, int c) { return larger(larger(a, b), c); }
 
 uint32_t pack(DType type, float low, float high);
 float2 unpack(DType type, uint32_t pair);
