@@ -45,7 +45,7 @@ std::shared_ptr<void> allocate(int64_t bytes) {
 void multiply(const Matrix<float>& left, const Matrix<float>& right, const Matrix<float>& result,
               const Product& product) {
   // ATen adds a product's terms one by one, so its error grows with the depth. Partial sums keep it level.
-  constexpr int kDepthStep = 256;
+  constexpr int kDepthStep = 128;
   for (int done = 0; done < product.depth; done += kDepthStep) {
     const int depth = smaller(product.depth - done, kDepthStep);
     const bool accumulate = product.accumulate || done > 0;
