@@ -227,6 +227,7 @@ class ScoreGrad {
                                  place.first_query);
   }
 
+  // From the arguments themselves: with problem()'s copy of the view, the widest form spills in its main loop.
   template <class Use>
   SDPA_DEVICE void read_global_bias(const BackwardItem& item, const Visit& visit, Use use) const {
     for_each_score<Block, kQueries>(args_.params.problem.bias, item.sequence, place_of(item, visit),
