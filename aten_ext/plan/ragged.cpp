@@ -8,10 +8,10 @@ namespace sdpa_memeff::plan {
 Problem typical(Problem problem) {
   const Varlen& varlen = problem.varlen;
   if (!varlen) return problem;
-  // The mean length over the tokens is at least each of these two.
+  // The mean length over the tokens is at least each of these two. A caller who knows no longest gives all the rows.
   const auto usual = [&](int longest, int rows) {
-    return static_cast<int>(
-        clamp<double>(larger(1. * rows / problem.batch, 1. * longest * longest / rows), 1, longest));
+    const double by_longest = longest < rows ? 1. * longest * longest / rows : 0;
+    return static_cast<int>(clamp<double>(larger(1. * rows / problem.batch, by_longest), 1, longest));
   };
   if (varlen.key_starts) problem.keys = usual(problem.keys, varlen.key_rows);
   problem.queries = usual(problem.queries, varlen.query_rows);

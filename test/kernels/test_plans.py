@@ -294,6 +294,13 @@ def test_decoding_fills_the_gpu_and_reads_shared_keys_once(plan):
     assert decode.heads_per_block == hopper.heads_per_item == portable.heads_per_block == 4
 
 
+@pytest.mark.parametrize(("length", "sequences"), [(60, 200), (3000, 4)], ids=["windows", "images"])
+def test_sequences_of_unknown_lengths_get_the_tiles_of_their_mean(plan, length, sequences):
+    call = SimpleNamespace(h=16, d=80, packed="+".join([str(length)] * sequences), lse=0)
+    rows = length * sequences
+    assert plan(call, max_q=rows, max_k=rows).forward.variant == plan(call).forward.variant
+
+
 def calls_in(name):
     for line in (CASES / name).read_text().splitlines():
         if line and not line.startswith("#"):
