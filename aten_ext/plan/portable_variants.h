@@ -136,6 +136,8 @@ struct StripVariant {
   int blocks = 1;  // Of that size for one SM, as far as registers go.
 
   constexpr bool has_common_form() const { return (features & feature::half) && (features & kRare); }
+  // Of splits, for decoding. Like a rare feature, it takes registers even when unused.
+  constexpr bool takes_list(bool common) const { return !common && (features & kRare); }
   constexpr int strip_bytes() const { return kStrip * width * element_bytes(features); }
   // A decoding block holds its strip of Q, and for each warp a strip of K, one of V, and the totals of its rows.
   constexpr int decode_bytes(int its_warps) const {

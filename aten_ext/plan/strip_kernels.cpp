@@ -89,7 +89,8 @@ std::optional<Decode> plan_decode(const Problem& problem, const Target& target) 
   grid.splits = choose_decode_splits(problem, grid.blocks(), steps, warps, target);
 
   const double longest_block = ceil_div(steps, grid.splits * warps) * time_of_step(problem, tuning);
-  if ((variant.features & kRare) && grid.tiles == 1 && has_uneven_keys(problem) && longest_block >= tuning.ragged_us) {
+  if (variant.takes_list(/*common=*/false) && grid.tiles == 1 && has_uneven_keys(problem) &&
+      longest_block >= tuning.ragged_us) {
     warps = choose_warps(variant, /*blocks=*/INT32_MAX, steps, target);
     const double resident = target.device.multiprocessors * (variant.warps / warps);
     grid.listing = list_splits(problem, tuning.ragged_waves * resident / grid.heads,

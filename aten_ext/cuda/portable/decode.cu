@@ -244,10 +244,10 @@ SDPA_DEVICE void merge_if_last(const ForwardArgs& args, const QueryBlock<C>& blo
   }
 }
 
-// A kernel without the rare features has no list either. The others cannot spare the registers for this copy.
+// Less what the kernel was compiled without. One that takes a list has it all, and no registers for this copy.
 template <class C>
 SDPA_DEVICE decltype(auto) as_seen_by(const ForwardArgs& args) {
-  if constexpr (C::kFeatures & plan::kRare) {
+  if constexpr (C::kTakesList) {
     return args;
   } else {
     ForwardArgs common = args;

@@ -13,6 +13,7 @@ struct StripConfig {
   static constexpr plan::StripVariant kVariant = kTable[kIndex];
   static constexpr DType kType = kThisType;
   static constexpr plan::Features kFeatures = plan::in_form(kVariant.features, kCommon);
+  static constexpr bool kTakesList = kVariant.takes_list(kCommon);
   static constexpr int kWidth = kVariant.width;
   static constexpr int kMostThreads = 32 * kVariant.warps;
   static constexpr int kBlocks = kVariant.blocks;
