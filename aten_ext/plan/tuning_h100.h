@@ -79,7 +79,7 @@ struct Tuning {
   double fused_visitors_wide = 32;
   double fused_visitors_exposed = 5;  // Where nothing hides the price of a visit.
   double visitors_per_long_visit = 4;  // That one visit of a wide head keeps apart.
-  double ordered_visits_apart = 3;  // Between the starts of an ordered sum's neighbouring items.
+  double ordered_visits_apart = 5;  // Between the starts of an ordered sum's neighbouring items.
 
   // ---- Splits and schedules on Hopper.
   double item_rows = 256;  // A further item in a block takes as long as so many keys, or queries.
