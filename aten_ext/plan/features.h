@@ -32,8 +32,8 @@ inline constexpr Features kHiding =
 inline constexpr Features kUnmasked = feature::half | feature::band | feature::dropout;
 inline constexpr Features kBare = feature::half | kHiding | feature::sinks;
 inline constexpr Features kPlain = kBare | feature::dropout;
-inline constexpr Features kBiased =
-    kPlain | feature::general_score | feature::score_function | feature::bias | feature::wide_bias;
+inline constexpr Features kAnyBias = feature::bias | feature::wide_bias;
+inline constexpr Features kBiased = kPlain | kAnyBias | feature::general_score | feature::score_function;
 inline constexpr Features kPaged = kBiased | feature::paged;
 inline constexpr Features kFp32 = (kBiased & ~feature::half & ~feature::wide_bias) | feature::fp32;
 inline constexpr Features kAnyHalf = kPaged | feature::loose_bias;

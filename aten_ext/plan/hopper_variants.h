@@ -20,8 +20,8 @@ struct ForwardVariant {
   // Q and K pass through in chunks of head_dim channels, so any head dim fits; V follows through K's buffers.
   bool chunked = false;
   int blocks = 1;  // On one multiprocessor.
-  // Only for a V that is the first channels of K, and so is not loaded. The warpgroups all take the same 64 queries,
-  // and each a share of the output's channels.
+  // Only for a V that is the first channels of K, and so is not loaded. Two warpgroups take the same 64 queries: the
+  // first makes the weights, and each makes half of the output's channels.
   bool latent = false;
 
   constexpr int query_tile() const { return latent ? 64 : 64 * warpgroups; }
@@ -65,7 +65,7 @@ inline constexpr ForwardVariant kForwardVariants[] = {
     {.features = kFp32, .head_dim = 96, .key_tile = 64, .query_stages = 1, .bias_stages = 1},
     {.features = kFp32, .head_dim = 128, .key_tile = 64, .query_stages = 1, .bias_stages = 1},
     {.features = kFp32, .head_dim = 64, .value_dim = 256, .key_tile = 64, .query_stages = 4, .stages = 4, .bias_stages = 1, .chunked = true},
-    {.features = kPaged, .head_dim = 576, .value_dim = 512, .key_tile = 64, .query_stages = 1, .bias_stages = 1, .latent = true},
+    {.features = kPaged & ~kAnyBias, .head_dim = 576, .value_dim = 512, .key_tile = 64, .query_stages = 1, .latent = true},
 };
 // clang-format on
 

@@ -57,7 +57,7 @@ struct Tuning {
       {1.85, 3.5},  // 27: fp32, d=96, 128 x 64
       {2.33, 4.0},  // 28: fp32, d=128, 128 x 64
       {4.43, 1.5},  // 29: fp32, chunked, 128 x 64
-      {2.6, 4.0},  // 30: latent, d=576/512, 64 x 64
+      {1.95, 4.0},  // 30: latent, d=576/512, 64 x 64
   };
   double dropout_us = 0.9;  // For 128 x 128 scores.
   double merge_us = 6;  // For the pass after split-K.

@@ -38,6 +38,17 @@ class ForwardConsumer {
   using Softmax = tile::OnlineSoftmax<kType, /*kComparesBits=*/kKeyTile == 128>;
   using Visible = tile::ScoreBits<kKeyTile>;
 
+  struct Totals {
+    RowTotal rows[2];
+  };
+
+  // What the first warpgroup of a latent variant hands to the second for each tile.
+  struct Weighed {
+    Weights weights;
+    tile::Correction correction;
+    float padding[2] = {};  // To a whole chunk.
+  };
+
   // What an input and a weight have been multiplied by when they reach the tensor cores.
   static constexpr float kInputScale = Block::kInFp16x2 ? tile::kFp16InputScale : 1.f;
   static constexpr float kWeightScale = Block::kInFp16x2 ? tile::kFp16WeightScale : 1.f;
@@ -64,6 +75,8 @@ class ForwardConsumer {
         output.clear();
       } else if constexpr (Block::kChunked) {
         attend_chunked(item, visits, softmax, output);
+      } else if (share_ > 0) {
+        follow_weights(visits, output);
       } else if constexpr (!Block::kValuesLag) {
         attend_in_sequence(item, visits, softmax, output);
       } else if constexpr (Block::kInFp16x2) {
@@ -72,10 +85,10 @@ class ForwardConsumer {
         attend_overlapped(item, visits, softmax, output);
       }
       if constexpr (Block::kInFp16x2) output.scale(1.f / (kWeightScale * kInputScale));
-      const RowTotal totals[2] = {softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())};
+      const Totals totals = find_totals(softmax);
       auto* staging =
           stages_output() && visits > 0 ? &block_.queries[block_.query_ring.stage(counts_.queries++)] : nullptr;
-      ForwardEpilogue<Block>(args_, place()).store(item, totals, output, staging);
+      ForwardEpilogue<Block>(args_, place()).store(item, totals.rows, output, staging);
       __syncwarp();
     }
     if (stages_output() && ptx::elect_one()) ptx::bulk_wait<0>();  // Shared memory must outlive the copies from it.
@@ -88,7 +101,7 @@ class ForwardConsumer {
     return Block::kCanStageOutput && args_.plan.epilogue == plan::Epilogue::staged;
   }
 
-  // ---- The four schedules
+  // ---- The schedules
 
   SDPA_DEVICE void attend_overlapped(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     Scores scores;
@@ -165,8 +178,7 @@ class ForwardConsumer {
     add_terms(weights, term, output);
   }
 
-  // bf16x3 pieces and latent heads leave few stages, and their products are long enough to cover the other
-  // warpgroup's softmax.
+  // bf16x3 pieces and latent heads leave too few stages for the values to lag.
   SDPA_DEVICE void attend_in_sequence(const ForwardItem& item, int visits, Softmax& softmax, Output& output) {
     output.clear();
     auto queries = receive_queries();
@@ -177,11 +189,30 @@ class ForwardConsumer {
       ping_pong_.pass();
       weigh<0>(item, visit, softmax, scores);
       if (!Block::kSplitsQueries && left == 1) block_.query_ring.release_unfenced(counts_.queries++);
-      softmax.rescale(output);
+      if constexpr (!Block::kLatent) softmax.rescale(output);
       Weights weights;
       weights.assign(scores);
+      if constexpr (Block::kLatent) {
+        block_.handover->send(counts_.handovers++, Weighed{weights, softmax.correction()});
+        softmax.rescale(output);
+      }
       add_values(weights, output);
       finish_values(output);
+    }
+  }
+
+  // The second warpgroup of a latent variant.
+  SDPA_DEVICE void follow_weights(int visits, Output& output) {
+    if constexpr (Block::kLatent) {
+      output.clear();
+#pragma unroll 1
+      for (int left = visits; left > 0; --left) {
+        block_.key_ring.wait_full(counts_.keys);
+        Weighed tile = block_.handover->template receive<Weighed>(counts_.handovers++);
+        tile.correction.apply(output);
+        add_values(tile.weights, output);
+        finish_values(output);
+      }
     }
   }
 
@@ -224,6 +255,15 @@ class ForwardConsumer {
   }
 
   // ---- The steps
+
+  SDPA_DEVICE Totals find_totals(const Softmax& softmax) {
+    if constexpr (Block::kLatent) {
+      if (share_ > 0) return block_.handover->template receive<Totals>(counts_.handovers++);
+    }
+    const Totals totals{{softmax.total(0, softmax_scale()), softmax.total(1, softmax_scale())}};
+    if constexpr (Block::kLatent) block_.handover->send(counts_.handovers++, totals);
+    return totals;
+  }
 
   // This warpgroup's rows of Q, as an operand.
   SDPA_DEVICE auto receive_queries() {
@@ -297,10 +337,10 @@ class ForwardConsumer {
     finish<kLater>(scores);
     if constexpr (!Block::kLatent) block_.key_ring.release_unfenced(counts_.keys++);
 
-    if constexpr (Block::kStagesBias) {
+    if constexpr (!Block::kPlain) {
       const ScoreMod mod = problem().score.with_scale(problem().score.scale * (1.f / (kInputScale * kInputScale)));
       tile::to_scores<kType>(
-          scores, mod, biased, [&](auto use) { read_staged_bias(use); },
+          scores, mod, Block::kStagesBias && biased, [&](auto use) { read_staged_bias(use); },
           [&] { return (kHoldsAlibi ? alibi_ : find_alibi(item)).further(visit.tile * kKeyTile); });
     }
     if (hides) visible.select(scores, -INFINITY);
@@ -352,7 +392,9 @@ class ForwardConsumer {
   template <class Use>
   SDPA_DEVICE void read_staged_bias(Use use) {
     const auto staged_row = [&](int row) { return problem().bias.query_stride ? place().query_in_tile(row) : 0; };
-    if (problem().bias.dtype == DType::f32) {
+    if constexpr (!Block::kStagesBias) {
+      return;
+    } else if (problem().bias.dtype == DType::f32) {
       constexpr int kInBuffer = Scores::kCount * size_of(kType) / 4;  // Beside 16-bit inputs, it takes two.
       const int rows[2] = {staged_row(place().row(0)), staged_row(place().row(1))};
 #pragma unroll
@@ -383,7 +425,7 @@ class ForwardConsumer {
   Block& block_;
   const int warp_;  // See RowPlace for these two.
   const int share_;
-  const PingPong<Block::kWarpgroups> ping_pong_;
+  const PingPong<Block::kQueryTile / 64> ping_pong_;
   const Products<kType, Block::kPieces> products_;
   ForwardCounts counts_;
   tile::Alibi alibi_{};  // Of the item's first key.

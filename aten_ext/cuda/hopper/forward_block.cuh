@@ -27,7 +27,7 @@ struct ForwardBlock {
   static constexpr bool kInFp16x2 = kPieces == tile::kFp16x2;
   // A tile's scores start before the previous tile's weights meet their values.
   static constexpr bool kValuesLag = kPieces != tile::kBf16x3 && !kChunked && !kLatent;
-  static constexpr bool kStagesBias = !kPlain;
+  static constexpr bool kStagesBias = kConfig.features & plan::feature::bias;
 
   // bf16x3 pieces make do with the memory that the variant gives to fp16x2 ones.
   static constexpr int that_fit(int stages) { return kPieces == tile::kBf16x3 ? larger(stages * 2 / 3, 1) : stages; }
@@ -48,7 +48,8 @@ struct ForwardBlock {
   ValueTile values[kChunked || kLatent ? 0 : kValueStages];
   BiasTile biases[kStagesBias ? kConfig.bias_stages : 0];
 
-  Visit visits[kKeyStages];  // Travel with the keys.
+  Handover<kKeyTile / 16 + 1> handover[kLatent];  // A tile's weights, and the correction of their rows.
+  Visit visits[kKeyStages];                       // Travel with the keys.
   Mailbox<ForwardItem, 3> items;
   Ring<kQueryStages> query_ring;
   Ring<kKeyStages> key_ring;
@@ -65,10 +66,11 @@ struct ForwardBlock {
 
   SDPA_DEVICE void init(const ForwardArgs&) {
     items.init(1, Threads::kConsumerWarps);
-    query_ring.init(1, Threads::kConsumerWarps);
+    query_ring.init(1, kQueryTile / 16);
     key_ring.init(1, Threads::kConsumerWarps);
     value_ring.init(1, Threads::kConsumerWarps);
     bias_ring.init(1, Threads::kConsumerWarps);
+    if constexpr (kLatent) handover->init();
   }
 };
 
@@ -79,6 +81,7 @@ struct ForwardCounts {
   uint32_t keys = 0;
   uint32_t values = 0;
   uint32_t biases = 0;
+  uint32_t handovers = 0;
 };
 
 }  // namespace sdpa_memeff::hopper

@@ -6,7 +6,8 @@
 
 namespace sdpa_memeff::hopper {
 
-inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = 32 * kWarpgroupWarps;
 
 // The same value in every lane, in a way that the compiler can see, so that it uses the uniform registers.
 SDPA_DEVICE int uniform(int value) { return __shfl_sync(tile::kAllLanes, value, 0); }
@@ -82,6 +83,41 @@ struct Mailbox : Ring<kStages> {
   SDPA_DEVICE void release(uint32_t count) { this->release_unfenced(count); }
 };
 
+// Takes registers from each thread of one warpgroup to the same thread of another. Both count the messages.
+template <int kChunks>  // Of 16 bytes, at most.
+struct Handover : Ring<1> {
+  uint4 chunks[kChunks][kWarpgroupThreads];
+
+  SDPA_DEVICE void init() { Ring::init(kWarpgroupWarps, kWarpgroupWarps); }
+
+  template <class Message>
+  SDPA_DEVICE void send(uint32_t count, const Message& message) {
+    const auto packed = __builtin_bit_cast(Packed<Message>, message);
+    wait_empty(count);
+#pragma unroll
+    for (int i = 0; i < packed.kCount; ++i) chunks[i][threadIdx.x % kWarpgroupThreads] = packed.chunks[i];
+    warp_arrive(full[0]);
+  }
+
+  template <class Message>
+  SDPA_DEVICE Message receive(uint32_t count) {
+    Packed<Message> packed;
+    wait_full(count);
+#pragma unroll
+    for (int i = 0; i < packed.kCount; ++i) packed.chunks[i] = chunks[i][threadIdx.x % kWarpgroupThreads];
+    release_unfenced(count);
+    return __builtin_bit_cast(Message, packed);
+  }
+
+ private:
+  template <class Message>
+  struct Packed {
+    static constexpr int kCount = sizeof(Message) / sizeof(uint4);
+    static_assert(kCount <= kChunks, "the message is too long");
+    uint4 chunks[kCount];
+  };
+};
+
 // Ping-pong: warpgroups start their products in strict rotation. Left alone they fall into step, and the tensor cores
 // idle while all of them do softmax at once.
 template <int kWarpgroups>
@@ -118,7 +154,7 @@ SDPA_DEVICE void start_in_turn(int warpgroup, Start start) {
 // those have to be a whole warpgroup; beside a single consumer there are enough without, and there is only one.
 template <int kConsumers>
 struct Roles {
-  static constexpr int kConsumerWarps = 4 * kConsumers;
+  static constexpr int kConsumerWarps = kWarpgroupWarps * kConsumers;
   static constexpr int kThreads = kConsumers * kWarpgroupThreads + (kConsumers > 1 ? kWarpgroupThreads : 32);
 
   template <int kProducerRegisters, class Produce, class Consume>

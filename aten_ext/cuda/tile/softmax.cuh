@@ -11,6 +11,16 @@ SDPA_DEVICE float share_of(const RowTotal& part, const RowTotal& whole) {
   return ptx::exp2((part.max - (whole.max == -INFINITY ? 0.f : whole.max)) * kLog2e);
 }
 
+// What brings a thread's two rows of earlier sums to a new maximum, which after the first few tiles seldom moves.
+struct Correction {
+  float factors[2];
+
+  template <int kChannels>
+  SDPA_DEVICE void apply(Accumulator<kChannels>& sums) const {
+    if (__any_sync(kAllLanes, factors[0] != 1.f || factors[1] != 1.f)) sums.scale_rows(factors);
+  }
+};
+
 // The running state of a thread's two rows. `scale`, which is positive, takes a score to natural-log units. The whole
 // warp must make each call.
 //
@@ -74,10 +84,11 @@ class OnlineSoftmax {
     }
   }
 
-  // Brings what was summed before to the new maximum, which after the first few tiles seldom moves.
+  SDPA_DEVICE Correction correction() const { return {{correction_[0], correction_[1]}}; }
+
   template <int kChannels>
   SDPA_DEVICE void rescale(Accumulator<kChannels>& output) const {
-    if (__any_sync(kAllLanes, correction_[0] != 1.f || correction_[1] != 1.f)) rescale_anyway(output);
+    correction().apply(output);
   }
 
   template <int kChannels>
