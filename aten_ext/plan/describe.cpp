@@ -82,6 +82,7 @@ std::string json(const HopperBackward& plan) {
                  {"variant", plan.variant},
                  {"common", plan.common},
                  {"lean", plan.lean},
+                 {"by_gradient", variant.by_gradient()},
                  {"query_tile", variant.query_tile},
                  {"key_tile", variant.key_tile},
                  {"head_dim", variant.head_dim},

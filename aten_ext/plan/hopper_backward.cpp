@@ -8,7 +8,8 @@ namespace {
 
 // In units of one score times one channel.
 double backward_cost(const Problem& problem, const BackwardVariant& variant, const Tuning& tuning) {
-  const double softmax = variant.features == kBiased ? tuning.biased_softmax_channels : tuning.softmax_channels;
+  const bool general = (variant.features | kAnyBias) == kBiased;
+  const double softmax = general ? tuning.biased_softmax_channels : tuning.softmax_channels;
   return (variant.key_tile == 64 ? tuning.wide_form_cost : 1) * round_up(problem.queries, variant.query_tile) *
          round_up(problem.keys, variant.key_tile) * (3 * variant.head_dim + 2 * variant.value_dim + softmax);
 }

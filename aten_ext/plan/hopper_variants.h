@@ -25,7 +25,7 @@ struct ForwardVariant {
   bool latent = false;
 
   constexpr int query_tile() const { return latent ? 64 : 64 * warpgroups; }
-  constexpr bool has_common_form() const { return !chunked && !latent && (features != kPlain || head_dim <= 64); }
+  constexpr bool has_common_form() const { return !chunked && !latent && features != kPlain; }
   // An fp32 Q is split by the warps that use it, and stays in their registers. That spares the pass over it, and half
   // of what the scores would read from shared memory.
   constexpr bool splits_queries() const { return features == kFp32 && head_dim <= 64 && !chunked; }
@@ -69,10 +69,12 @@ inline constexpr ForwardVariant kForwardVariants[] = {
 };
 // clang-format on
 
-// Two warpgroups share a block. With 128 keys a tile, each takes 64 of them; past 128 channels, it has registers for
-// only half of the queries' scores at a time. The widest heads leave room for only 64 keys a block, and short sequences
-// have no more; in that wide form each warpgroup takes half of the queries for the scores, and half of the channels
-// after that.
+// With 128 keys a tile, each of two warpgroups takes 64 of them; past 128 channels, it has registers for only half of
+// the queries' scores at a time. The widest heads leave room for only 64 keys a block, and short sequences have no
+// more. Such a row is by_gradient() if it takes no bias. Otherwise it has the wide form, in which each warpgroup takes
+// half of the queries for the scores, and half of the channels after that.
+//
+// Of rows that cost the same, the planner takes the first.
 struct BackwardVariant {
   Features features;
   int head_dim;
@@ -89,13 +91,15 @@ struct BackwardVariant {
   int chunk_stages = 0;
 
   constexpr bool chunked() const { return chunk_stages > 0; }
+  // Three warpgroups each make one gradient; see backward_by_gradient.cuh.
+  constexpr bool by_gradient() const { return key_tile == 64 && !(features & feature::bias); }
   // The bias and its gradient pass through shared memory. The other variants read and write them from registers.
   constexpr bool stages_bias() const { return features == kBiased && !chunked(); }
   // For HopperBackward::lean. Wider plain heads gain nothing from it, since shared memory sets their pace.
   constexpr bool has_lean_form() const {
     return key_tile == 128 && (features == kBiased || (features == kPlain && head_dim <= 64));
   }
-  constexpr bool has_common_form() const { return has_lean_form(); }
+  constexpr bool has_common_form() const { return has_lean_form() && features != kPlain; }
   // For DqMode::fused. The passes that this spares cost too little with narrow heads.
   constexpr bool can_fuse_dq() const { return bulk_dq && head_dim > 32; }
   // No fewer than the warpgroups hold of dQ, padding included.
@@ -111,11 +115,12 @@ inline constexpr BackwardVariant kBackwardVariants[] = {
     {.features = kPlain, .head_dim = 96},
     {.features = kPlain, .head_dim = 128},
     {.features = kPlain, .head_dim = 192, .value_dim = 128, .score_stages = 1},
-    {.features = kPlain, .head_dim = 256, .key_tile = 64, .score_stages = 4, .bulk_dq = false},
+    {.features = kPlain, .head_dim = 256, .key_tile = 64, .bulk_dq = false},
     {.features = kBiased, .head_dim = 32, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
     {.features = kBiased, .head_dim = 32, .key_tile = 64, .key_stages = 3, .query_stages = 3, .grad_stages = 3, .score_stages = 4},
     {.features = kBiased, .head_dim = 64, .key_stages = 2, .query_stages = 3, .grad_stages = 3},
     {.features = kBiased, .head_dim = 128},
+    {.features = kBiased & ~kAnyBias, .head_dim = 256, .key_tile = 64, .bulk_dq = false},
     {.features = kBiased, .head_dim = 256, .key_tile = 64, .bulk_dq = false},
     {.features = kBiased, .head_dim = 256, .key_tile = 64, .bulk_dq = false, .chunk_stages = 12},
     {.features = kFp32, .head_dim = 32, .grad_stages = 1, .score_stages = 1},

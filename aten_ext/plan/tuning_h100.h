@@ -67,7 +67,7 @@ struct Tuning {
   // ---- Hopper's backward variants.
   double softmax_channels = 96;  // A score's softmax takes as long as so many channels of its products.
   double biased_softmax_channels = 144;
-  double wide_form_cost = 1.43;  // It passes more through shared memory.
+  double wide_form_cost = 1.43;  // Of 64 keys a tile, which load and add more for each score.
 
   // ---- dQ.
   double block_sum_keys = 512;  // The most for DqMode::block_sum.

@@ -91,6 +91,11 @@ def test_plain_tiles_and_shared_rows(gpu, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_a_warpgroup_for_each_gradient(target):
+    passing_lines(program("kernel_check", target), CASES / "by_gradient.cases", FAMILIES["hopper"])
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_packed_sequences_with_wide_or_unequal_heads(target):
     passing_lines(program("kernel_check", target), CASES / "empty_boxes.cases", FAMILIES["hopper"], "exact=1")
 

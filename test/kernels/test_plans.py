@@ -327,8 +327,8 @@ def test_the_lean_backward_form_gets_no_call_with_what_it_lacks(plan, extra, lea
     ("extra", "common"),
     [
         ({}, True),
-        ({"bias": "normal", "mask": "random", "dropout": 0.1, "causal": 1}, True),
-        ({"bias": "normal", "bias_dtype": "f32"}, False),
+        ({"mask": "random", "dropout": 0.1, "causal": 1}, True),
+        ({"bias_dtype": "f32"}, False),
         ({"softcap": 30}, False),
         ({"alibi": "h"}, False),
         ({"sinks": 0}, False),
@@ -336,7 +336,7 @@ def test_the_lean_backward_form_gets_no_call_with_what_it_lacks(plan, extra, lea
     ],
 )
 def test_a_common_form_gets_no_call_with_what_it_lacks(plan, length, extra, common):
-    planned = plan(SimpleNamespace(h=8, q=length, k=length, d=32), **extra)
+    planned = plan(SimpleNamespace(h=8, q=length, k=length, d=32, bias="normal"), **extra)
     backward = planned.short_backward if length == 16 else planned.hopper_backward
     assert (planned.forward.common, backward.common) == (common, common)
 
@@ -352,6 +352,7 @@ def test_a_common_form_gets_no_pages(plan, queries):
         ("fused_dq", lambda plans: plans.hopper_backward.dq == "fused"),
         ("windows", lambda plans: plans.hopper_backward.aligns_windows),
         ("block_sums", lambda plans: plans.hopper_backward.dq == "block_sum"),
+        ("by_gradient", lambda plans: plans.hopper_backward.by_gradient),
         ("tall_tiles", lambda plans: plans.hopper_forward.query_tile >= 128),
         ("bias_summaries", lambda plans: plans.hopper_forward.bias_summary),
     ],

@@ -10,8 +10,8 @@
 // the block's own if it takes all the keys in turn (backward_epilogue.cuh, backward_dq_writer.cuh).
 #pragma once
 
+#include "cuda/hopper/backward_by_gradient.cuh"
 #include "cuda/hopper/backward_producer.cuh"
-#include "cuda/hopper/backward_scores.cuh"
 #include "cuda/hopper/kernel.cuh"
 #include "cuda/launch.cuh"
 
@@ -65,10 +65,8 @@ class BackwardConsumer {
         block_.key_ring.release_unfenced(counts_.keys++);
       }
 
-      const Problem& problem = args_.params.problem;  // Even a dropout too small to drop anything can be foreign.
-      store(item, grad_keys, problem.score.scale, problem.head_dim, args_.params.grad_key, args_.partial.key);
-      store(item, grad_values, problem.dropout.checked_keep_scale(), problem.value_dim, args_.params.grad_value,
-            args_.partial.value);
+      store_grad_keys<Block>(args_, item, step_.first_key(), first_channel(Block::kDkChannels), grad_keys);
+      store_grad_values<Block>(args_, item, step_.first_key(), first_channel(Block::kDvChannels), grad_values);
     }
   }
 
@@ -147,7 +145,7 @@ class BackwardConsumer {
     grad_operand.assign(grads);
     if constexpr (kWide) finish_grad_values(count, grad_values);  // Frees the tile that dS may need.
     step_.share(ds_count, grad_operand);
-    // After the fence in share(), which would wait for these writes.
+    // Of an fp32 bias. After the fence in share(), which would wait for these writes.
     if constexpr (Block::kStagesBias) write_grad_bias<Block>(args_, item.sequence, step_.place_of(item, visit), grads);
     if constexpr (!kWide) finish_grad_values(count, grad_values);
 
@@ -208,7 +206,6 @@ class BackwardConsumer {
     products_.template add<Block::kQueryTile>(grad_values, operand, columns_of(grad_out));
     ptx::fence_async_shared();
     if (Block::has_bias_writer(args_)) warp_arrive(block_.score_ring.full[score_stage]);
-    if constexpr (Block::kStagesBias) write_grad_bias<Block>(args_, item.sequence, step_.place_of(item, visit), grads);
 
     tile::Accumulator<Block::kDqChannels> grad_queries;
     start_in_turn(warp_ / 4, [&] {
@@ -381,29 +378,6 @@ class BackwardConsumer {
     if constexpr (kWide) block_.score_ring.release_unfenced(Block::count_of_ds(count) - 1);
   }
 
-  // Writes dK or dV, or this split's part of it.
-  template <int kChannels>
-  SDPA_DEVICE void store(const BackwardItem& item, tile::Accumulator<kChannels>& grads, float scale, int channels,
-                         const RowView& whole, float* partial) const {
-    if (!whole) return;
-    const int key = item.key_tile * Block::kKeyTile + step_.first_key() + tile::lane_row(),
-              column = Block::slice_start(item) + first_channel(kChannels);
-    grads.scale(scale);
-    if (partial) {
-      const auto row = [&](int key) {
-        const int64_t part = args_.partial.part(problem(), item.batch, item.key_head, key, item.split);
-        return key < item.sequence.keys ? partial + part * channels + column : nullptr;
-      };
-      tile::store_rows<DType::f32>(grads, {row(key), row(key + 8)}, channels - column);
-    } else {
-      const auto row = [&](int key) {
-        auto* start = whole.row<tile::Element<kType>>(item.batch, item.key_head, item.sequence.key_start + key);
-        return key < item.sequence.keys ? start + column : nullptr;
-      };
-      tile::store_rows<kType>(grads, {row(key), row(key + 8)}, channels - column);
-    }
-  }
-
   const BackwardArgs& args_;
   Block& block_;
   const int warp_;
@@ -427,8 +401,12 @@ __global__ void __launch_bounds__(Block::Threads::kThreads, 1)
       write_bias_tiles(args, block);
     }
   };
-  Block::Threads::template run<Block::kProducerRegisters>(
-      move_data, [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
+  if constexpr (Block::kByGradient) {
+    run_by_gradient(args, block, move_data);
+  } else {
+    Block::Threads::template run<Block::kProducerRegisters>(
+        move_data, [&](int warp) { BackwardConsumer<Block>(args, block, warp).run(); });
+  }
 }
 
 template <int kVariant>

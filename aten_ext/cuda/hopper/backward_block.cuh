@@ -25,20 +25,23 @@ struct BackwardBlock {
   static constexpr int kPieces = tile::pieces_of(kType);
   static constexpr bool kChunked = kConfig.chunked();
   static constexpr bool kStagesBias = kConfig.stages_bias();
-  static constexpr bool kLoadsBias = !kPlain && !kStagesBias;  // Straight into registers.
+  static constexpr bool kLoadsBias = (kFeatures & plan::feature::bias) && !kStagesBias;  // Straight into registers.
   static constexpr bool kBulkDq = kConfig.bulk_dq;
   static constexpr bool kCanFuseDq = kConfig.can_fuse_dq();
 
   // One warpgroup's part of each product. See BackwardVariant.
-  static constexpr bool kWide = kKeyTile == 64;
-  static constexpr bool kInHalves = !kWide && kHeadDim > 128;
+  static constexpr bool kByGradient = kConfig.by_gradient();
+  static constexpr bool kWide = kKeyTile == 64 && !kByGradient;
+  static constexpr bool kInHalves = kKeyTile == 128 && kHeadDim > 128;
   static constexpr int kScoreQueries = kWide || kInHalves ? kQueryTile / 2 : kQueryTile;
   static constexpr int kChannelHalf = half_of_channels(kHeadDim);
   static constexpr int kDkChannels = kWide ? kChannelHalf : kHeadDim;
   static constexpr int kDvChannels = kWide ? half_of_channels(kValueDim) : kValueDim;
   static constexpr bool kDqByRows = kQueryTile == 128;
-  static constexpr int kDqChannels = kDqByRows ? kHeadDim : kChannelHalf;
+  static constexpr int kDqParts = kByGradient ? 4 : 2;
+  static constexpr int kDqChannels = kDqByRows ? kHeadDim : 2 * kChannelHalf / kDqParts;
   static_assert(!kWide || kQueryTile == 64, "the wide form splits 64 queries");
+  static_assert(!kByGradient || (kQueryTile == 64 && !kBulkDq && kValueDim == kHeadDim), "there is one such form");
   static_assert(!kInHalves || (kPlain && kQueryTile == 64), "halves have no room for a bias");
   static_assert(!kLean || (!kWide && !kInHalves && kConfig.score_stages > 1), "the lean form has one schedule");
   static_assert(!kChunked || (kWide && !kBulkDq && kValueDim == kHeadDim), "a chunked variant has one form");
@@ -47,7 +50,7 @@ struct BackwardBlock {
   static constexpr bool kCrowded = kQueryTile == 128 || kHeadDim >= (kPieces > 1 ? 48 : 128);
   static constexpr int kProducerRegisters = kCrowded && !kChunked ? 24 : 40;
 
-  using Threads = Roles<2>;
+  using Threads = Roles<kByGradient ? 3 : 2>;
   using QueryTile = SharedTile<kQueryTile, 2 * kChannelHalf, kPieces>;
   using KeyTile = SharedTile<kKeyTile, 2 * kChannelHalf, kPieces>;
   using ValueTile = SharedTile<kKeyTile, kValueDim, kPieces>;
@@ -71,8 +74,11 @@ struct BackwardBlock {
   BiasTile biases[kStagesBias ? kConfig.query_stages : 0];
   float4 dq_strips[kBulkDq ? Threads::kConsumerWarps : 0][kDqChannels / 8][32];
 
+  Handover<kQueryTile / 8> handover[kByGradient];  // P.
+
   Stats stats[kConfig.query_stages];  // These two and the biases travel with the queries.
   Visit visits[kConfig.query_stages];
+  Visit scored_visits[kByGradient ? kConfig.score_stages : 0];  // Travel with dS.
   Mailbox<BackwardItem, 3> items;
   Ring<kConfig.key_stages> key_ring;
   Ring<kConfig.query_stages> query_ring;
@@ -97,7 +103,8 @@ struct BackwardBlock {
     return kBulkDq ? plan::is_shared(args.plan.dq) : plan::is_ordered(args.plan.dq);
   }
   SDPA_DEVICE static bool has_bias_writer(const BackwardArgs& args) {
-    return stages_bias(args) && args.plan.bias_grad == plan::BiasGradMode::stored;
+    const plan::BiasGradMode mode = args.plan.bias_grad;
+    return stages_bias(args) && (mode == plan::BiasGradMode::stored || mode == plan::BiasGradMode::reduced);
   }
 
   SDPA_DEVICE void clear_unloaded(const BackwardArgs& args) {
@@ -110,17 +117,22 @@ struct BackwardBlock {
   }
 
   SDPA_DEVICE void init(const BackwardArgs& args) {
+    constexpr int kScoreWarps = 2 * kWarpgroupWarps;  // That make S or dP.
     items.init(1, Threads::kConsumerWarps + 2 * has_dq_writers(args) + has_bias_writer(args));
     key_ring.init(1, Threads::kConsumerWarps);
-    query_ring.init(1, Threads::kConsumerWarps);
-    grad_ring.init(1, Threads::kConsumerWarps);
-    if constexpr (kChunked) chunk_ring.init(1, Threads::kConsumerWarps);
-    score_ring.init(Threads::kConsumerWarps * (kInHalves ? 2 : 1),
-                    kLean ? 1 : Threads::kConsumerWarps + has_bias_writer(args));
+    query_ring.init(1, kScoreWarps);
+    grad_ring.init(1, kScoreWarps);
+    if constexpr (kChunked) chunk_ring.init(1, kScoreWarps);
+    if constexpr (kByGradient) {
+      handover->init();
+      score_ring.init(kWarpgroupWarps, kWarpgroupWarps);
+    } else {
+      score_ring.init(kScoreWarps * (kInHalves ? 2 : 1), kLean ? 1 : kScoreWarps + has_bias_writer(args));
+    }
     for (int writer = 0; writer < 2; ++writer) {
       ptx::mbarrier_init(dq_vacated[writer], 1);
       ptx::mbarrier_init(dq_allowed[writer], 1);
-      ptx::mbarrier_init(dq_written[writer], Threads::kConsumerWarps);
+      ptx::mbarrier_init(dq_written[writer], kDqParts * kWarpgroupWarps);
     }
   }
 
@@ -131,13 +143,22 @@ struct BackwardBlock {
   SDPA_DEVICE static int slice_of(const BackwardItem& item) { return kChunked ? item.slice : 0; }
   SDPA_DEVICE static int slice_start(const BackwardItem& item) { return slice_of(item) * kHeadDim; }
 
-  // Where a warpgroup's part of a dQ tile starts.
-  SDPA_DEVICE static int dq_row(int warpgroup) { return kDqByRows ? warpgroup * 64 : 0; }
-  SDPA_DEVICE static int dq_channel(int warpgroup) { return kDqByRows ? 0 : warpgroup * kDqChannels; }
+  // Where a part of a dQ tile starts. With two parts, each warpgroup makes one.
+  SDPA_DEVICE static int dq_row(int part) { return kDqByRows ? part * 64 : 0; }
+  SDPA_DEVICE static int dq_channel(int part) { return kDqByRows ? 0 : part * kDqChannels; }
 
   // The wide form sends P through the ring of score tiles too, before each dS.
   SDPA_DEVICE static uint32_t count_of_ds(uint32_t visit) { return kWide ? 2 * visit + 1 : visit; }
 };
+
+// This lane's part in moving a 16x16 block of scores between registers, where its rows are keys, and a [query, key]
+// tile.
+template <class Tile>
+SDPA_DEVICE uint32_t transposing_address(const Tile& tile, int first_key, int first_query, int piece = 0,
+                                         bool one_row = false) {
+  const int lane = tile::lane_index(), query = first_query + lane / 16 * 8 + lane % 8;
+  return tile.address(one_row ? 0 : query, first_key + (lane & 8), piece);
+}
 
 // How many buffers of each ring a role has passed.
 struct BackwardCounts {

@@ -1,4 +1,4 @@
-// How dQ and the bias gradient, which several items may contribute to, leave a consumer's registers.
+// How the gradients leave a consumer's registers.
 #pragma once
 
 #include "cuda/hopper/backward_dq_writer.cuh"
@@ -6,6 +6,46 @@
 #include "cuda/tile/store.cuh"
 
 namespace sdpa_memeff::hopper {
+
+// Writes a warp's strip of dK or dV, or this split's part of it. It starts at this key and channel of the item's.
+template <class Block, int kChannels>
+SDPA_DEVICE void store_key_rows(const BackwardArgs& args, const BackwardItem& item, int first_key, int first_channel,
+                                tile::Accumulator<kChannels>& grads, float scale, int channels, const RowView& whole,
+                                float* partial) {
+  if (!whole) return;
+  const int key = item.key_tile * Block::kKeyTile + first_key + tile::lane_row(),
+            column = Block::slice_start(item) + first_channel;
+  grads.scale(scale);
+  if (partial) {
+    const auto row = [&](int key) {
+      const int64_t part = args.partial.part(problem_of<Block>(args), item.batch, item.key_head, key, item.split);
+      return key < item.sequence.keys ? partial + part * channels + column : nullptr;
+    };
+    tile::store_rows<DType::f32>(grads, {row(key), row(key + 8)}, channels - column);
+  } else {
+    const auto row = [&](int key) {
+      auto* start = whole.row<tile::Element<Block::kType>>(item.batch, item.key_head, item.sequence.key_start + key);
+      return key < item.sequence.keys ? start + column : nullptr;
+    };
+    tile::store_rows<Block::kType>(grads, {row(key), row(key + 8)}, channels - column);
+  }
+}
+
+template <class Block, int kChannels>
+SDPA_DEVICE void store_grad_keys(const BackwardArgs& args, const BackwardItem& item, int first_key, int first_channel,
+                                 tile::Accumulator<kChannels>& grads) {
+  const Problem& problem = args.params.problem;
+  store_key_rows<Block>(args, item, first_key, first_channel, grads, problem.score.scale, problem.head_dim,
+                        args.params.grad_key, args.partial.key);
+}
+
+template <class Block, int kChannels>
+SDPA_DEVICE void store_grad_values(const BackwardArgs& args, const BackwardItem& item, int first_key, int first_channel,
+                                   tile::Accumulator<kChannels>& grads) {
+  const Problem& problem = args.params.problem;  // Not narrowed: a dropout too small to drop anything can be foreign.
+  store_key_rows<Block>(args, item, first_key, first_channel, grads, problem.dropout.checked_keep_scale(),
+                        problem.value_dim, args.params.grad_value, args.partial.value);
+}
 
 // Adds a warp's accumulator to the first `groups` groups of a strip. See passes::GradAccum.
 template <int kColumns>
@@ -149,17 +189,18 @@ SDPA_DEVICE void for_each_score(const ScoreView& view, const Sequence& sequence,
   }
 }
 
-// The bias gradient is dS. This covers the cases that leave from registers; write_bias_tiles has the other.
+// The bias gradient is dS. That of a staged bias is left to write_bias_tiles().
 template <class Block, int kQueries>
 SDPA_DEVICE void write_grad_bias(const BackwardArgs& args, const Sequence& sequence, const StripPlace& place,
                                  const tile::Accumulator<kQueries>& grads) {
+  if (Block::stages_bias(args)) return;
   if (args.plan.bias_grad == plan::BiasGradMode::reduced) {
     const passes::GradAccum& sum = args.grad_bias_sum;
     const int matrix = passes::BiasMatrices(args.params).index(place.batch, place.head);
     const int first_group = place.first_query / 8;
     reduce_strip(sum.at(matrix, place.first_key / 16, first_group),
                  place.first_key < sequence.keys ? sum.groups - first_group : 0, grads);
-  } else if (args.plan.bias_grad == plan::BiasGradMode::stored && !Block::stages_bias(args)) {
+  } else if (args.plan.bias_grad == plan::BiasGradMode::stored) {
     for_each_score<Block, kQueries>(args.params.grad_bias, sequence, place,
                                     [&]<DType kBiasType>(int i, tile::Element<kBiasType>* at, bool exists) {
                                       if (exists) tile::store_element<kBiasType>(at, grads[i]);

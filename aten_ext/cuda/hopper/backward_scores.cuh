@@ -50,9 +50,9 @@ class ScoreGrad {
   using Bits = tile::ScoreBits<kQueries>;
   using CapDerivative = tile::CapDerivative<kType, kQueries>;
   // As much early as the registers allow.
-  static constexpr int kEarlyBesideBias = Block::kFeatures & plan::feature::score_function ? 1 : 2;
+  static constexpr int kEarlyIfGeneral = Block::kFeatures & plan::feature::score_function ? 1 : 2;
   static constexpr int kEarlyGroups = Block::kHeadDim < 128 && kQueries == 64 ? 8
-                                      : Block::kStagesBias                    ? kEarlyBesideBias
+                                      : !Block::kPlain && !Block::kLoadsBias  ? kEarlyIfGeneral
                                                                               : 4;
   using Logsumexps = StatsOfColumns<kQueries, kType == DType::f32 ? 1 : kEarlyGroups>;
   using QueryStats = StatsOfColumns<kQueries, kType == DType::f32 || kQueries == 128 ? 1 : 2>;
@@ -94,7 +94,7 @@ class ScoreGrad {
     const ScoreMod mod = problem().score;
     CapDerivative derivative;
 
-    finish<1>(scores);
+    finish<Block::kByGradient ? 0 : 1>(scores);  // Where a warpgroup makes both, dP may still be running.
     if constexpr (Block::kPlain) {
       const float scale = mod.scale, to_log2 = scale * kLog2e;
       if (has_any(flags, Visit::kHides | Visit::kLargeLse)) {  // One branch for most tiles to skip.
@@ -106,13 +106,11 @@ class ScoreGrad {
       const auto read_bias = [&](auto use) {
         if constexpr (Block::kLoadsBias) {
           tile::reader_of(bias)(use);
-        } else if (Block::stages_bias(args_)) {
-          read_staged_bias(stage, use);
-        } else {
-          read_global_bias(item, visit, use);
+        } else if constexpr (Block::kStagesBias) {
+          Block::stages_bias(args_) ? read_staged_bias(stage, use) : read_global_bias(item, visit, use);
         }
       };
-      derivative = tile::to_scores<kType>(scores, mod, Block::kLoadsBias || biased, read_bias,
+      derivative = tile::to_scores<kType>(scores, mod, Block::kLoadsBias || (Block::kStagesBias && biased), read_bias,
                                           [&] { return find_alibi(item, visit); });
       if (hides) visible.select(scores, -INFINITY);
       // Subtracting first keeps finfo.min from overflowing.
@@ -147,11 +145,17 @@ class ScoreGrad {
   // Turns dP into dS.
   SDPA_DEVICE void to_score_grads(const Scores& weights, const Bits& kept, const QueryStats& deltas,
                                   Scores& grads) const {
+    subtract_delta(kept, deltas, grads);
+    grads.scale_each(weights);
+  }
+
+  // The same but for the factor P.
+  SDPA_DEVICE void subtract_delta(const Bits& kept, const QueryStats& deltas, Scores& grads) const {
     if (problem().dropout) {
       grads.scale(problem().dropout.keep_scale);
       kept.select(grads, 0.f);
     }
-    deltas.for_each([&](int i, float delta) { grads[i] = weights[i] * (grads[i] - delta); });
+    deltas.for_each([&](int i, float delta) { grads[i] -= delta; });
   }
 
   // Puts this warp's strip into a score tile.
@@ -236,11 +240,10 @@ class ScoreGrad {
                                     });
   }
 
-  // This lane's part in moving one 16x16 block of the strip to or from a [query, key] tile, transposing it.
+  // Of one 16x16 block of the strip.
   template <class Tile>
   SDPA_DEVICE uint32_t block_address(const Tile& tile, int block, int piece, bool one_row = false) const {
-    const int lane = tile::lane_index(), query = first_query() + 16 * block + lane / 16 * 8 + lane % 8;
-    return tile.address(one_row ? 0 : query, first_key() + (lane & 8), piece);
+    return transposing_address(tile, first_key(), first_query() + 16 * block, piece, one_row);
   }
 
   template <class Use>

@@ -56,6 +56,11 @@ struct Accumulator {
     for (int i = 0; i < kCount; ++i) values[i] *= factor;
   }
 
+  SDPA_DEVICE void scale_each(const Accumulator& factors) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] *= factors[i];
+  }
+
   SDPA_DEVICE void scale_rows(const float (&factors)[2]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] *= factors[half_of(i)];
