@@ -29,10 +29,10 @@ class Override : public c10::OperatorKernel {
 
 void efficient_forward(const EfficientOp& op) {
   const Call call = op.call();
-  // PyTorch gives a row that sees no key a logsumexp of 0.
-  const auto [out, logsumexp, random] = run_forward(call, {.keep_logsumexp = op["compute_log_sumexp"].toBool(),
-                                                           .empty_logsumexp = 0,
-                                                           .out_strides = HandoffScope::out_strides(call.query)});
+  const ForwardOptions options{.keep_logsumexp = op["compute_log_sumexp"].toBool(),
+                               .empty_logsumexp = 0,  // As PyTorch has it.
+                               .out_strides = HandoffScope::out_strides(call.query)};
+  const auto [out, logsumexp, random] = run_forward(*OnDevice(call.query.device()), call, options);
   op.give_forward_results(call, {out, logsumexp, random.seed, random.offset});
 }
 
@@ -60,10 +60,11 @@ Gradients efficient_backward(const EfficientOp& op) {
   if (!op.tensor("grad_out_").defined()) return {};
   const Call call = op.call();
   const BackwardInputs inputs = op.backward_inputs();
+  const OnDevice backend(call.query.device());
   // The meta promises dQ, dK and dV whatever is needed, and context parallelism adds up all three.
   const bool top_level = !op.is_low_level();
   const bool contiguous = top_level && wants_contiguous_gradients(inputs.out), by_rows = top_level && !contiguous;
-  Gradients results = empty_gradients(call, {by_rows, by_rows, by_rows, inputs.needed[3]});
+  Gradients results = empty_gradients(*backend, call, {by_rows, by_rows, by_rows, inputs.needed[3]});
   if (contiguous) {
     const auto like = [](const at::Tensor& t) { return at::empty_like(t, at::MemoryFormat::Contiguous); };
     results = {like(call.query), like(call.key), like(call.value), results[3]};
@@ -73,7 +74,7 @@ Gradients efficient_backward(const EfficientOp& op) {
   for (size_t place = 0; place < inputs.needed.size(); ++place) {
     if (!inputs.needed[place] && computed[place].defined()) std::exchange(computed[place], {}).zero_();
   }
-  run_backward(call, inputs, computed);
+  run_backward(*backend, call, inputs, computed);
   return results;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "core/params.h"
 #include "ops/call.h"
@@ -18,14 +19,20 @@ struct RandomState {
 };
 RandomState host_random_state(uint64_t seed, uint64_t offset);
 
-// One for each device. Calls may come from any thread, whichever device is current.
-class Backend {
+// What can be asked about a device without touching it, as for a fake tensor.
+class DeviceFacts {
  public:
-  virtual ~Backend() = default;
+  virtual ~DeviceFacts() = default;
 
   // 90 for sm90, and 0 for the CPU.
   virtual int compute_capability() const = 0;
+  // Whether PyTorch's flash, cuDNN or own efficient backend, which is switched on, accepts the call.
+  virtual bool stock_accepts(plan::StockBackend backend, const UserCall& call) const = 0;
+};
 
+// One for each device, which any thread may use while that device is current. OnDevice sees to that.
+class Backend : public DeviceFacts {
+ public:
   // Uninitialised, and without a trip through the dispatcher.
   virtual at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const = 0;
   // Advances torch's generator, but only for a call with dropout.
@@ -41,16 +48,13 @@ class Backend {
   virtual void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const = 0;
   // See plan::describe.
   virtual std::string describe(const Problem& problem, bool trains, bool needs_grad_bias, bool deterministic) const = 0;
-
-  // Whether PyTorch's flash, cuDNN or own efficient backend, which is switched on, accepts the call.
-  virtual bool stock_accepts(plan::StockBackend backend, const UserCall& call) const = 0;
 };
 
 const Backend& cpu_backend();
 const Backend* cuda_backend(c10::DeviceIndex index);  // Only defined in a CUDA build.
 
 // Null when this build has no kernels for the device.
-inline const Backend* find_backend(c10::Device device) {
+inline const DeviceFacts* find_device(c10::Device device) {
   if (device.is_cpu()) return &cpu_backend();
   if constexpr (kWithCuda) {
     if (device.is_cuda()) return cuda_backend(device.index());
@@ -62,19 +66,33 @@ inline constexpr const char* kHowToGetCuda =
     "To get them, reinstall sdpa_memeff beside a CUDA build of torch, with nvcc on PATH and this GPU present or named "
     "in TORCH_CUDA_ARCH_LIST.";
 
-inline const Backend& backend_for(c10::Device device) {
-  const Backend* backend = find_backend(device);
-  TORCH_CHECK(backend, "sdpa_memeff: this build has no kernels for ", device, ". ",
+inline const DeviceFacts& facts_about(c10::Device device) {
+  const DeviceFacts* facts = find_device(device);
+  TORCH_CHECK(facts, "sdpa_memeff: this build has no kernels for ", device, ". ",
               device.is_cuda() ? kHowToGetCuda : "");
-  return *backend;
+  return *facts;
 }
+
+// A device's backend, with that device made current. An op makes just one, since the guard shows in a short call's
+// time.
+class OnDevice {
+ public:
+  explicit OnDevice(c10::Device device) : backend_(static_cast<const Backend&>(facts_about(device))), guard_(device) {}
+
+  const Backend& operator*() const { return backend_; }
+  const Backend* operator->() const { return &backend_; }
+
+ private:
+  const Backend& backend_;
+  c10::DeviceGuard guard_;
+};
 
 inline bool is_supported_dtype(at::ScalarType dtype) {
   return dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kFloat;
 }
 
 inline bool has_kernels_for(const at::Tensor& query) {
-  return is_supported_dtype(query.scalar_type()) && find_backend(query.device());
+  return is_supported_dtype(query.scalar_type()) && find_device(query.device());
 }
 
 }  // namespace sdpa_memeff::ops

@@ -3,8 +3,7 @@
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/native/transformers/cuda/sdp_utils.h>
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
 #include <c10/util/hash.h>
 #include <cuda.h>
 
@@ -51,15 +50,6 @@ plan::Target target_for(Device device, DType dtype, bool deterministic = false) 
           .tuning = &switches.tuning};
 }
 
-// Usually it is current already, and then a guard would spend 0.3 microseconds on changing nothing. The runtime is
-// asked as well, because torch puts off telling it about a device that has no context yet.
-c10::cuda::OptionalCUDAGuard make_current(c10::DeviceIndex index) {
-  int in_runtime = -1;
-  C10_CUDA_CHECK(cudaGetDevice(&in_runtime));
-  const bool is_current = in_runtime == index && c10::cuda::current_device() == index;
-  return c10::cuda::OptionalCUDAGuard(is_current ? std::nullopt : std::optional(index));
-}
-
 // The driver's function is found at run time, so that the library loads on a machine without a driver.
 bool has_current_context() {
   static const auto get_current = [] {
@@ -71,23 +61,6 @@ bool has_current_context() {
   CUcontext context = nullptr;
   return get_current(&context) == CUDA_SUCCESS && context != nullptr;
 }
-
-// Makes a device current, and gives its current stream.
-class DeviceScope {
- public:
-  explicit DeviceScope(c10::DeviceIndex index)
-      : guard_(make_current(index)), stream_(c10::cuda::getCurrentCUDAStream(index)) {
-    // A new thread, such as autograd's, has a current device but no current context until something binds one, and
-    // the driver needs one to encode a tensor map. One that is current stays, because it may be a green context.
-    if (!has_current_context()) C10_CUDA_CHECK(cudaSetDevice(index));
-  }
-
-  void* stream() const { return stream_.stream(); }
-
- private:
-  c10::cuda::OptionalCUDAGuard guard_;
-  c10::cuda::CUDAStream stream_;
-};
 
 // Goes back to the caching allocator when the call returns, which hands it out again only for later work on this
 // stream. Small requests share a slab, because each trip to that allocator shows in the host time of a small call.
@@ -122,33 +95,25 @@ class CudaBackend final : public Backend {
   int compute_capability() const override { return device_.compute_capability; }
 
   at::Tensor empty(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) const override {
-    const c10::cuda::OptionalCUDAGuard guard = make_current(index_);
     return at::detail::empty_strided_generic(sizes, strides, c10::cuda::CUDACachingAllocator::get(),
                                              c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
   }
 
   RandomState draw(bool has_dropout) const override {
-    const DeviceScope scope(index_);
-    const at::PhiloxCudaState state = has_dropout ? advance_generator() : at::PhiloxCudaState(uint64_t{0}, uint64_t{0});
-    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None) {
-      return host_random_state(state.seed_.val, state.offset_.val);
-    }
-    // Everything that a captured graph returns must be on the device, even if nobody will read it.
-    RandomState saved{empty({}, {}, at::kLong), empty({}, {}, at::kLong)};
-    if (has_dropout) {
-      cuda::save_generator_state(state.seed_.ptr, state.offset_.ptr, state.offset_intragraph_,
-                                 saved.seed.mutable_data_ptr<int64_t>(), saved.offset.mutable_data_ptr<int64_t>(),
-                                 scope.stream());
-    }
+    if (!has_dropout) return is_capturing() ? empty_random_state() : host_random_state(0, 0);
+    const at::PhiloxCudaState state = advance_generator(kOffsetStep);
+    if (!state.captured_) return host_random_state(state.seed_.val, state.offset_.val);
+    RandomState saved = empty_random_state();
+    cuda::save_generator_state(state.seed_.ptr, state.offset_.ptr, state.offset_intragraph_,
+                               saved.seed.mutable_data_ptr<int64_t>(), saved.offset.mutable_data_ptr<int64_t>(),
+                               stream());
     return saved;
   }
 
   std::optional<uint64_t> generator_fingerprint() const override {
-    const DeviceScope scope(index_);
-    if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) return std::nullopt;
-    at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(index_);
-    const std::lock_guard lock(generator.mutex());
-    return c10::twang_mix64(c10::twang_mix64(generator.current_seed()) + generator.get_offset());
+    const at::PhiloxCudaState state = advance_generator(0);
+    if (state.captured_) return std::nullopt;
+    return c10::twang_mix64(c10::twang_mix64(state.seed_.val) + state.offset_.val);
   }
 
   void forward(const ForwardParams& params) const override {
@@ -160,21 +125,18 @@ class CudaBackend final : public Backend {
 
   void fill_uniforms(float* uniforms, int64_t batch_heads, Range queries, int keys,
                      const Dropout& dropout) const override {
-    const DeviceScope scope(index_);
-    cuda::fill_dropout_uniforms(uniforms, batch_heads, queries, keys, dropout, scope.stream());
+    cuda::fill_dropout_uniforms(uniforms, batch_heads, queries, keys, dropout, stream());
   }
 
   void copy_scores(const at::Tensor& from, const at::Tensor& to) const override {
-    const DeviceScope scope(index_);
     const auto size = [&](int dim) { return static_cast<int>(to.size(dim)); };
-    cuda::copy_scores(score_view(from), score_view(to), size(0), size(1), size(2), size(3), scope.stream());
+    cuda::copy_scores(score_view(from), score_view(to), size(0), size(1), size(2), size(3), stream());
   }
 
   void pack_mask(const ScoreView& from, uint32_t* to, int batch, int heads, int queries, int keys) const override {
-    const DeviceScope scope(index_);
     Scratch scratch;
     cuda::pack_mask(from, to, batch, heads, queries, keys,
-                    {.device = device_, .stream = scope.stream(), .allocator = &scratch});
+                    {.device = device_, .stream = stream(), .allocator = &scratch});
   }
 
   std::string describe(const Problem& problem, bool trains, bool needs_grad_bias, bool deterministic) const override {
@@ -190,17 +152,33 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  at::PhiloxCudaState advance_generator() const {
+  cudaStream_t stream() const {
+    // A new thread, such as autograd's, has a current device but no current context until something binds one, and
+    // the driver needs one to encode a tensor map. One that is current stays, because it may be a green context.
+    if (!has_current_context()) C10_CUDA_CHECK(cudaSetDevice(index_));
+    return c10::cuda::getCurrentCUDAStream(index_).stream();
+  }
+
+  bool is_capturing() const {
+    cudaStreamCaptureStatus status;
+    C10_CUDA_CHECK(cudaStreamIsCapturing(stream(), &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  // Everything that a captured graph returns must be on the device, even if nobody will read it.
+  RandomState empty_random_state() const { return {empty({}, {}, at::kLong), empty({}, {}, at::kLong)}; }
+
+  // Returns the state from before.
+  at::PhiloxCudaState advance_generator(uint64_t step) const {
     at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(index_);
     const std::lock_guard lock(generator.mutex());
-    return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(kOffsetStep);
+    return generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(step);
   }
 
   template <class Plan, class Params>
   void run(const Plan& plan, const Params& params) const {
-    const DeviceScope scope(index_);
     Scratch scratch;
-    cuda::run(plan, params, {.device = device_, .stream = scope.stream(), .allocator = &scratch});
+    cuda::run(plan, params, {.device = device_, .stream = stream(), .allocator = &scratch});
   }
 
   c10::DeviceIndex index_;

@@ -18,10 +18,10 @@ void fill_uniforms(const at::Tensor& uniforms, const RandomState& random, int64_
               "sdpa_memeff: sequence lengths are limited to ", kMaxLength);
   if (uniforms.numel() == 0) return;
   // The draws do not depend on the probability.
-  backend_for(uniforms.device())
-      .fill_uniforms(uniforms.mutable_data_ptr<float>(), uniforms.size(0) * uniforms.size(1),
-                     {static_cast<int>(first_query), static_cast<int>(last_query)}, static_cast<int>(uniforms.size(3)),
-                     dropout_of(0.5, random, uniforms.device()));
+  const OnDevice backend(uniforms.device());
+  backend->fill_uniforms(uniforms.mutable_data_ptr<float>(), uniforms.size(0) * uniforms.size(1),
+                         {static_cast<int>(first_query), static_cast<int>(last_query)},
+                         static_cast<int>(uniforms.size(3)), dropout_of(0.5, random, uniforms.device()));
 }
 
 at::Tensor& fill_dropout_mask(at::Tensor& self, [[maybe_unused]] double dropout_p, int64_t seed, int64_t offset) {

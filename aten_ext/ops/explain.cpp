@@ -19,6 +19,7 @@ Explanation explain_ours(const Call& unfolded, c10::SymIntArrayRef leading, bool
   const Folding folding(unfolded, leading);
   if (!folding.can_fold()) return explain_ours(folding.unbind().front(), leading.slice(1), trains, reason);
   Call call = folding.fold();
+  const OnDevice backend(call.query.device());
   std::vector<std::string> copies;
   for (const auto& [name, member] : {std::pair{"query", &Call::query},
                                      {"key", &Call::key},
@@ -31,7 +32,7 @@ Explanation explain_ours(const Call& unfolded, c10::SymIntArrayRef leading, bool
   }
   const bool needs_grad_bias = call.bias.defined() && needs_gradient(call.bias);
   if (call.bias.defined() && needs_padding(call.bias)) {
-    call.bias = empty_aligned_like(unexpanded(call.bias));
+    call.bias = empty_aligned_like(*backend, unexpanded(call.bias));
     copies.push_back(c10::str("attn_mask is padded to aligned rows, at shape ", call.bias.sizes()));
   }
 
@@ -45,11 +46,10 @@ Explanation explain_ours(const Call& unfolded, c10::SymIntArrayRef leading, bool
       copies.push_back(c10::str(name, " is copied to dense, aligned rows"));
     }
   }
-  const Backend& backend = backend_for(call.query.device());
-  Staging staging(backend, call.packed());
+  Staging staging(*backend, call.packed());
   const Problem problem = staging.problem(call, sizes, Dropout::with_probability(call.dropout_p));
   return {true, reason, copies,
-          backend.describe(with_shared_heads_merged(problem, trains), trains, needs_grad_bias, call.deterministic)};
+          backend->describe(with_shared_heads_merged(problem, trains), trains, needs_grad_bias, call.deterministic)};
 }
 
 Explanation explain_sdpa(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -87,11 +87,10 @@ Attended recompute(const Backend& backend, const Call& call, const Sizes& sizes,
 
 }  // namespace
 
-Attended run_forward(const Call& call, const ForwardOptions& options) {
+Attended run_forward(const Backend& backend, const Call& call, const ForwardOptions& options) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sizes sizes = check_call(call);
-  const Backend& backend = backend_for(call.query.device());
-  if (has_only_sinks(call, sizes)) return run_forward(with_one_hidden_key(call), options);
+  if (has_only_sinks(call, sizes)) return run_forward(backend, with_one_hidden_key(call), options);
   Attended result{.out = empty_output(backend, call, options.out_strides),
                   .logsumexp = empty_logsumexp(backend, call, sizes, options.keep_logsumexp),
                   .random = backend.draw(call.dropout_p > 0)};
@@ -112,21 +111,19 @@ Attended run_forward(const Call& call, const ForwardOptions& options) {
   return result;
 }
 
-Gradients empty_gradients(const Call& call, std::array<bool, 4> needed) {
-  const Backend& backend = backend_for(call.query.device());
+Gradients empty_gradients(const Backend& backend, const Call& call, std::array<bool, 4> needed) {
   const auto rows_like = [&](const at::Tensor& input, bool wanted) {
     return wanted && input.dim() == 4 ? empty_rows(backend, input, input.size(3)) : at::Tensor();
   };
   const bool has_bias = needed[3] && call.bias.defined();
   return {rows_like(call.query, needed[0]), rows_like(call.key, needed[1]), rows_like(call.value, needed[2]),
-          has_bias ? empty_with_padded_rows(call.bias, kBiasGradientPadding) : at::Tensor(),
+          has_bias ? empty_with_padded_rows(backend, call.bias, kBiasGradientPadding) : at::Tensor(),
           call.sinks.defined() ? call.sinks.new_empty(call.sinks.sizes()) : at::Tensor()};
 }
 
-void run_backward(const Call& call, const BackwardInputs& inputs, const Gradients& gradients) {
+void run_backward(const Backend& backend, const Call& call, const BackwardInputs& inputs, const Gradients& gradients) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sizes sizes = check_call(call);
-  const Backend& backend = backend_for(call.query.device());
   const int64_t out_shape[] = {call.query.size(0), sizes.heads, call.query.size(2), call.value.size(3)};
   check_keys_are_disjoint(call);
   check_like("out", inputs.out, out_shape, call.query);
@@ -137,7 +134,8 @@ void run_backward(const Call& call, const BackwardInputs& inputs, const Gradient
     for (const at::Tensor& gradient : gradients) {
       if (gradient.defined()) gradient.zero_();
     }
-    if (has_only_sinks(call, sizes)) run_backward(with_one_hidden_key(call), inputs, {{{}, {}, {}, {}, grad_sinks}});
+    if (has_only_sinks(call, sizes))
+      run_backward(backend, with_one_hidden_key(call), inputs, {{{}, {}, {}, {}, grad_sinks}});
     return;
   }
 

@@ -24,13 +24,13 @@ struct ForwardOptions {
 inline std::atomic<int64_t> forward_launches = 0;
 inline std::atomic<int64_t> backward_launches = 0;
 
-Attended run_forward(const Call& call, const ForwardOptions& options);
+Attended run_forward(const Backend& backend, const Call& call, const ForwardOptions& options);
 
 // In the layouts that PyTorch's metas promise.
-Gradients empty_gradients(const Call& call, std::array<bool, 4> needed);
+Gradients empty_gradients(const Backend& backend, const Call& call, std::array<bool, 4> needed);
 
 // Fills the gradients that are defined.
-void run_backward(const Call& call, const BackwardInputs& inputs, const Gradients& gradients);
+void run_backward(const Backend& backend, const Call& call, const BackwardInputs& inputs, const Gradients& gradients);
 
 inline bool has_work(const Call& call, const Sizes& sizes) {
   return std::min({sizes.batch, sizes.heads, sizes.queries, sizes.keys, call.query.size(2), call.key.size(2)}) > 0;

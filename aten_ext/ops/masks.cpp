@@ -6,7 +6,6 @@
 
 #include <atomic>
 
-#include "ops/backend.h"
 #include "ops/python_hooks.h"
 
 namespace sdpa_memeff::ops {
@@ -32,8 +31,9 @@ bool is_compiling_for_cpu(const at::Tensor& mask) {
 
 at::Tensor aligned_copy(const at::Tensor& mask) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  const at::Tensor copy = empty_aligned_like(mask);
-  backend_for(mask.device()).copy_scores(with_rank(mask, 4), with_rank(copy, 4));
+  const OnDevice backend(mask.device());
+  const at::Tensor copy = empty_aligned_like(*backend, mask);
+  backend->copy_scores(with_rank(mask, 4), with_rank(copy, 4));
   return copy;
 }
 
@@ -121,16 +121,18 @@ at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const a
   return inductor_would_expand ? aligned : aligned.expand_symint(scores);
 }
 
-at::Tensor empty_with_padded_rows(const at::Tensor& like, int64_t multiple) {
+at::Tensor empty_with_padded_rows(const Backend& backend, const at::Tensor& like, int64_t multiple) {
   at::DimVector padded(like.sizes());
   if (!padded.empty()) padded.back() = round_up(padded.back(), multiple);
   const at::DimVector strides = c10::contiguous_strides(padded);
   // Narrowed in place: the last row owns its padding like the others, and the result is not a view.
-  const at::Tensor rows = backend_for(like.device()).empty(padded, strides, like.scalar_type());
+  const at::Tensor rows = backend.empty(padded, strides, like.scalar_type());
   rows.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), strides);
   return rows;
 }
 
-at::Tensor empty_aligned_like(const at::Tensor& mask) { return empty_with_padded_rows(mask, kMaskStrideAlignment); }
+at::Tensor empty_aligned_like(const Backend& backend, const at::Tensor& mask) {
+  return empty_with_padded_rows(backend, mask, kMaskStrideAlignment);
+}
 
 }  // namespace sdpa_memeff::ops

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "ops/backend.h"
+
 namespace sdpa_memeff::ops {
 
 // Narrows each dimension that the caller expanded back to 1, unless that would change a derivative.
@@ -21,7 +23,7 @@ at::Tensor pad_and_slice(const at::Tensor& mask);
 at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key, bool trains);
 
 // Uninitialised and shaped like `like`, with each row starting at a multiple of so many elements.
-at::Tensor empty_with_padded_rows(const at::Tensor& like, int64_t multiple);
-at::Tensor empty_aligned_like(const at::Tensor& mask);
+at::Tensor empty_with_padded_rows(const Backend& backend, const at::Tensor& like, int64_t multiple);
+at::Tensor empty_aligned_like(const Backend& backend, const at::Tensor& mask);
 
 }  // namespace sdpa_memeff::ops

@@ -9,8 +9,7 @@ namespace {
 
 // A fake kernel cannot know whether a graph will be captured, so the seed and the offset are always on the query's
 // device. Putting a number there takes a launch, which a call without dropout is spared: it returns them empty.
-at::Tensor returned_state(const at::Tensor& state, const Call& call) {
-  const Backend& backend = backend_for(call.query.device());
+at::Tensor returned_state(const Backend& backend, const at::Tensor& state, const Call& call) {
   if (call.dropout_p == 0) return backend.empty({0}, {1}, at::kLong);
   if (state.device() == call.query.device()) return state;
   return backend.empty({}, {}, at::kLong).fill_(*state.const_data_ptr<int64_t>());
@@ -19,9 +18,11 @@ at::Tensor returned_state(const at::Tensor& state, const Call& call) {
 void private_forward(const c10::OperatorHandle& op, c10::Stack* stack) {
   const Arguments arguments(op, *stack);
   const Call call = unbox_call(arguments);
-  const auto [out, logsumexp, random] = run_forward(call, {.keep_logsumexp = arguments["wants_logsumexp"].toBool()});
-  give_results(arguments, *stack, out, logsumexp, returned_state(random.seed, call),
-               returned_state(random.offset, call));
+  const OnDevice backend(call.query.device());
+  const auto [out, logsumexp, random] =
+      run_forward(*backend, call, {.keep_logsumexp = arguments["wants_logsumexp"].toBool()});
+  give_results(arguments, *stack, out, logsumexp, returned_state(*backend, random.seed, call),
+               returned_state(*backend, random.offset, call));
 }
 
 void private_backward(const c10::OperatorHandle& op, c10::Stack* stack) {
@@ -29,8 +30,9 @@ void private_backward(const c10::OperatorHandle& op, c10::Stack* stack) {
   const Call call = unbox_call(arguments);
   TORCH_CHECK(!call.paged(), "sdpa_memeff: attention over a paged cache (block_table) has no backward pass");
   const auto inputs = unbox<BackwardInputs>(arguments["grad_out"]);
-  const Gradients gradients = empty_gradients(call, inputs.needed);
-  run_backward(call, inputs, gradients);
+  const OnDevice backend(call.query.device());
+  const Gradients gradients = empty_gradients(*backend, call, inputs.needed);
+  run_backward(*backend, call, inputs, gradients);
   give_results(arguments, *stack);
   push_all(*stack, gradients);
 }

@@ -133,7 +133,7 @@ class History {
 
 NotedCall::NotedCall(const at::Tensor& query, const at::Tensor& key, bool draws) {
   if (!draws || is_tracing() || c10::InferenceMode::is_enabled()) return;
-  const std::optional<uint64_t> state = backend_for(query.device()).generator_fingerprint();
+  const std::optional<uint64_t> state = OnDevice(query.device())->generator_fingerprint();
   const auto elements = [](const at::Tensor& t) { return t.sym_numel().maybe_as_int().value_or(0); };
   if (state) fingerprint_ = c10::hash_combine(*state, c10::get_hash(elements(query), elements(key)));
 }

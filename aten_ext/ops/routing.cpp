@@ -19,7 +19,7 @@ namespace {
 
 plan::RouteFacts<c10::SymInt> facts_of(const UserCall& call) {
   const at::Tensor &query = call.query, &key = call.key, &value = call.value;
-  return {.compute_capability = backend_for(query.device()).compute_capability(),
+  return {.compute_capability = facts_about(query.device()).compute_capability(),
           .fp32 = query.scalar_type() == at::kFloat,
           .head_dim = query.sym_size(-1),
           .value_dim = value.sym_size(-1),
@@ -47,7 +47,7 @@ const char* obstacle(const UserCall& call, bool enabled, bool invariant) {
   if (!invariant && !is_switched_on(StockBackend::efficient)) return "the efficient backend is switched off";
   if (!is_dense(call)) return "PyTorch chooses the backend for nested and sparse tensors";
   if (!is_supported_dtype(call.query.scalar_type())) return "the dtype is not float32, float16 or bfloat16";
-  if (find_backend(call.query.device())) return nullptr;
+  if (find_device(call.query.device())) return nullptr;
   return call.query.is_cuda() ? "this build has no kernels for the GPU"
                               : "the device is neither the CPU nor a CUDA GPU";
 }

@@ -13,7 +13,7 @@ namespace {
 
 bool is_packable(const at::Tensor& mask) {
   return mask.scalar_type() == at::kBool && mask.dim() >= 1 && mask.dim() <= 4 && mask.numel() > 0 &&
-         std::ranges::max(mask.sizes()) <= kMaxLength && find_backend(mask.device());
+         std::ranges::max(mask.sizes()) <= kMaxLength && find_device(mask.device());
 }
 
 at::Tensor pack_mask(const at::Tensor& mask) {
@@ -21,17 +21,17 @@ at::Tensor pack_mask(const at::Tensor& mask) {
               "sdpa_memeff: expected a bool mask of at least 1 dimension, but it is ", mask.scalar_type(), " of shape ",
               mask.sizes());
   check_storage("mask", mask);
-  const Backend& backend = backend_for(mask.device());
+  const OnDevice backend(mask.device());
   at::DimVector shape(mask.sizes());
   shape.back() = bit_words(shape.back());
-  at::Tensor bits = backend.empty(shape, c10::contiguous_strides(shape), kBitsDtype);
+  at::Tensor bits = backend->empty(shape, c10::contiguous_strides(shape), kBitsDtype);
   if (mask.numel() == 0) return bits;
   const at::Tensor from = mask.dim() > 4 ? mask.flatten(0, -4) : mask;
   TORCH_CHECK(is_packable(from), "sdpa_memeff: a mask's sizes are limited to ", kMaxLength, ", but they are ",
               from.sizes());
   const auto size = [&](int dim) { return -dim <= from.dim() ? static_cast<int>(from.size(dim)) : 1; };
-  backend.pack_mask(score_view(from), static_cast<uint32_t*>(bits.mutable_data_ptr()), size(-4), size(-3), size(-2),
-                    size(-1));
+  backend->pack_mask(score_view(from), static_cast<uint32_t*>(bits.mutable_data_ptr()), size(-4), size(-3), size(-2),
+                     size(-1));
   return bits;
 }
 

@@ -138,7 +138,7 @@ Verdict foresee(const UserCall& call, StockBackend backend) {
 
 bool stock_accepts(const UserCall& call, StockBackend backend, std::optional<bool> if_training) {
   if (const Verdict verdict = foresee(call, backend); verdict != Verdict::unknown) return verdict == Verdict::accepts;
-  const Backend& device = backend_for(call.query.device());
+  const DeviceFacts& device = facts_about(call.query.device());
   const bool adds_batch = is_given_a_batch(call);
   const bool supposes = if_training && call.dropout_p > 0;
   if (!supposes && !adds_batch) return device.stock_accepts(backend, call);

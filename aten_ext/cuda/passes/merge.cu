@@ -86,8 +86,10 @@ void merge_outputs(const PartialOutputs& partial, const ForwardParams& params, c
 
 PartialGrads allocate_partial_grads(const BackwardParams& params, int splits, const cuda::Context& context) {
   const int64_t parts = key_rows(params.problem) * splits;
-  return {splits, params.grad_key ? context.scratch<float>(parts * params.problem.head_dim) : nullptr,
-          params.grad_value ? context.scratch<float>(parts * params.problem.value_dim) : nullptr};
+  const int64_t for_keys = params.grad_key ? parts * params.problem.head_dim : 0;
+  const int64_t for_values = params.grad_value ? parts * params.problem.value_dim : 0;
+  float* memory = context.scratch<float>(for_keys + for_values);
+  return {splits, for_keys ? memory : nullptr, for_values ? memory + for_keys : nullptr};
 }
 
 void merge_grads(const PartialGrads& partial, const BackwardParams& params, const cuda::Context& context) {
