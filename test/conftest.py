@@ -61,6 +61,14 @@ def efficient():
 
 
 @pytest.fixture
+def deterministic(request):
+    """Turns on PyTorch's deterministic mode. Its parameter, if any, is `warn_only`."""
+    torch.use_deterministic_algorithms(True, warn_only=getattr(request, "param", False))
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def make(device):
     """Makes seeded inputs on the device."""
     from support import Inputs

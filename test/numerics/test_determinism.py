@@ -8,13 +8,6 @@ from support import BF16, FP32, band, check, differentiate, each_dtype, sdpa
 pytestmark = pytest.mark.usefixtures("efficient")
 
 
-@pytest.fixture
-def deterministic(request):
-    torch.use_deterministic_algorithms(True, warn_only=getattr(request, "param", False))
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 def assert_repeats(tensors, grads, times, **options):
     grad = torch.randn_like(tensors[0])
 
