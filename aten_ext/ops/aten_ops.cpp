@@ -149,7 +149,8 @@ struct DerivativeOverride final : Override {
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, c10::Stack* stack) {
     const EfficientOp op(handle, *stack);
     const at::Tensor& first = tensor_of(op.front());  // The query, or the output's gradient.
-    if (is_enabled() && stock_formula_fails(op) && first.defined() && has_kernels_for(first)) {
+    if (stock_formula_fails(op) && first.defined() && has_kernels_for(first) &&
+        (is_enabled() || (op.is_backward() && is_our_backward(op)))) {
       return op.is_backward() ? backward_with_derivatives(handle, keys, *stack) : forward_through_private_op(op);
     }
     if (!op.is_backward() && !op.is_low_level() && is_bool(op.mask()) && op.want_gradient() && has_kernels_for(first)) {

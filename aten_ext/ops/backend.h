@@ -17,6 +17,8 @@ struct RandomState {
   at::Tensor seed;
   at::Tensor offset;
 };
+// The host cannot read that mark during capture, so there each has a storage of this size, twice that of PyTorch's.
+inline constexpr size_t kCapturedStateBytes = 16;
 RandomState host_random_state(uint64_t seed, uint64_t offset);
 
 // What can be asked about a device without touching it, as for a fake tensor.

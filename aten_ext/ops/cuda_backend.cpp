@@ -166,7 +166,14 @@ class CudaBackend final : public Backend {
   }
 
   // Everything that a captured graph returns must be on the device, even if nobody will read it.
-  RandomState empty_random_state() const { return {empty({}, {}, at::kLong), empty({}, {}, at::kLong)}; }
+  RandomState empty_random_state() const {
+    const auto scalar = [this] {
+      const at::Tensor marked = empty({kCapturedStateBytes / sizeof(int64_t)}, {1}, at::kLong);
+      marked.unsafeGetTensorImpl()->set_sizes_contiguous({});
+      return marked;
+    };
+    return {scalar(), scalar()};
+  }
 
   // Returns the state from before.
   at::PhiloxCudaState advance_generator(uint64_t step) const {

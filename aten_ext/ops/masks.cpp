@@ -48,6 +48,18 @@ struct AlignedCopy : torch::autograd::Function<AlignedCopy> {
   }
 };
 
+// Always a copy.
+at::Tensor with_aligned_rows(const at::Tensor& mask) {
+  if (!is_concrete(mask) || under_mode() || mask.dim() > 4) return pad_and_slice(mask);
+  for (const int64_t size : mask.sizes()) {
+    TORCH_CHECK(size <= kMaxLength, "sdpa_memeff: the sizes of an unaligned mask are limited to ", kMaxLength,
+                ", but its shape is ", mask.sizes());
+  }
+  // The kernels address memory, so they must not be handed a lazily negated tensor or one without storage.
+  if (has_tangent(mask) || mask.is_neg() || mask._is_zerotensor()) return pad_and_slice(mask);
+  return needs_gradient(mask) ? AlignedCopy::apply(mask) : aligned_copy(mask);
+}
+
 void warn_of_copy(const at::Tensor& mask) {
   static std::atomic<bool> warned = false;
   if (warned.exchange(true) && !c10::WarningUtils::get_warnAlways()) return;
@@ -62,7 +74,8 @@ void warn_of_copy(const at::Tensor& mask) {
 }  // namespace
 
 at::Tensor unexpanded(const at::Tensor& mask) {
-  if (mask.is_floating_point() && (needs_gradient(mask) || has_tangent(mask) || under_transform())) return mask;
+  const bool may_hide_derivative = under_transform() && !is_plain(mask);
+  if (mask.is_floating_point() && (needs_gradient(mask) || has_tangent(mask) || may_hide_derivative)) return mask;
   at::Tensor narrowed = mask;
   for (int64_t dim = 0; dim < mask.dim(); ++dim) {
     if (TORCH_STATICALLY_KNOWN_TRUE(mask.sym_stride(dim).sym_eq(0)) &&
@@ -95,16 +108,16 @@ at::Tensor pad_and_slice(const at::Tensor& mask) {
 
 at::Tensor align(const at::Tensor& mask) {
   if (!needs_padding(mask)) return mask;
+  const at::Tensor small = unexpanded(mask), copy = with_aligned_rows(small);
+  if (is_concrete(small) && !under_mode()) warn_of_copy(small);
+  return copy;
+}
+
+bool stock_would_pad(const at::Tensor& mask) { return mask.dim() > 0 && !has_aligned_strides(mask, /*eager=*/false); }
+
+at::Tensor copy_of_constant(const at::Tensor& mask) {
   const at::Tensor small = unexpanded(mask);
-  if (!is_concrete(small) || under_mode()) return pad_and_slice(small);
-  for (const int64_t size : small.sizes()) {
-    TORCH_CHECK(size <= kMaxLength, "sdpa_memeff: the sizes of an unaligned mask are limited to ", kMaxLength,
-                ", but its shape is ", small.sizes());
-  }
-  warn_of_copy(small);
-  // The kernels address memory, so they must not be handed a lazily negated tensor or one without storage.
-  if (has_tangent(small) || small.is_neg() || small._is_zerotensor()) return pad_and_slice(small);
-  return needs_gradient(small) ? AlignedCopy::apply(small) : aligned_copy(small);
+  return (small.numel() <= 1 || small.size(-1) == 1 ? small.clone() : with_aligned_rows(small)).expand_as(mask);
 }
 
 at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key, bool trains) {

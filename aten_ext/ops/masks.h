@@ -19,6 +19,12 @@ at::Tensor align(const at::Tensor& mask);
 // A copy with aligned rows, made by ATen's own ops for whoever is watching them.
 at::Tensor pad_and_slice(const at::Tensor& mask);
 
+// Whether PyTorch's efficient backend would copy the mask. It minds the strides of dimensions of size 1 too.
+bool stock_would_pad(const at::Tensor& mask);
+
+// Aligned, and of the same shape. For a plain mask that has no derivative.
+at::Tensor copy_of_constant(const at::Tensor& mask);
+
 // What the shim passes to the efficient op for a mask. All three are 4-D. `trains` says that autograd will save it.
 at::Tensor prepare_mask(const at::Tensor& mask, const at::Tensor& query, const at::Tensor& key, bool trains);
 

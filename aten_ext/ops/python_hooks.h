@@ -31,10 +31,23 @@ inline bool is_dtensor(const at::Tensor& tensor) {
   return stack.back().toBool();
 }
 
+// Takes off one wrapper of torch.func's grad or jvp, whose C++ header needs another that torch does not install.
+inline at::Tensor unwrapped(const at::Tensor& tensor) {
+  c10::Stack stack{tensor};
+  call_python("sdpa_memeff::unwrapped", stack);
+  return stack.back().toTensor();
+}
+
 // Raises a UserWarning. One from C++ would go straight to stderr, past Python's filters, in a call through torch.ops.
 inline void warn_in_python(const std::string& message) {
   c10::Stack stack{message};
   call_python("sdpa_memeff::warn", stack);
+}
+
+// Has the graph that is being traced guarded on the switch.
+inline void report_traced_dropout(bool enabled) {
+  c10::Stack stack{enabled};
+  call_python("sdpa_memeff::traced_dropout", stack);
 }
 
 // Tells the recorder about a call.

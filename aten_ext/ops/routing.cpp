@@ -8,6 +8,7 @@
 
 #include "ops/backend.h"
 #include "ops/checks.h"
+#include "ops/python_hooks.h"
 #include "ops/recomputation.h"
 #include "ops/stock.h"
 #include "ops/switch.h"
@@ -74,21 +75,31 @@ bool is_our_forward(const EfficientOp& op) {
   const NotedCall call(op.tensor("query"), op.tensor("key"), /*draws=*/op["dropout_p"].toDouble() > 0);
   const Precedent precedent = call.precedent();
   const bool ours = precedent.ours.value_or(precedent.enabled);
-  call.note(ours, /*has_node=*/at::GradMode::is_enabled());
+  call.note(precedent.enabled, ours, /*has_node=*/at::GradMode::is_enabled());
   return ours;
 }
 
 // The dropout streams differ, so a backward pass goes to whoever ran its forward pass, whatever the switch says now.
-// During graph capture the offset is on the device: then the switch decides, and the kernel checks the mark.
-bool is_our_backward(const EfficientOp& op) {
-  const at::Tensor& offset = op.tensor("philox_offset");
-  if (!offset.defined() || !offset.is_cpu() || offset.scalar_type() != at::kLong || offset.numel() != 1) {
-    return is_enabled();
+// Where the offset does not tell, our kernel still checks its mark.
+bool is_our_offset(const at::Tensor& offset, bool has_dropout) {
+  if (!offset.defined() || !is_plain(offset) || offset.scalar_type() != at::kLong || offset.numel() != 1) {
+    return was_enabled();
   }
   check_storage("the offset", offset);
+  if (!offset.is_cpu()) return offset.storage().nbytes() == kCapturedStateBytes || was_enabled();
   // Without dropout, a forward pass from before the first enable() left its offset uninitialised.
   const auto bits = static_cast<uint64_t>(*offset.const_data_ptr<int64_t>());
-  return (op["dropout_p"].toDouble() > 0 ? bits & kOffsetMark : bits) == kOffsetMark;
+  return (has_dropout ? bits & kOffsetMark : bits) == kOffsetMark;
+}
+
+// For a call with a mask object and dropout, which does not pass through the shim unless it is left to PyTorch.
+bool keeps_structure(const at::Tensor& query, const at::Tensor& key, bool by_flags) {
+  if (!has_kernels_for(query)) return by_flags;
+  const NotedCall call(query, key, /*draws=*/true, Question::structure);
+  const Precedent precedent = call.precedent();
+  const bool keeps = precedent.ours.value_or(by_flags);
+  call.note(precedent.enabled, keeps, /*has_node=*/false);
+  return keeps;
 }
 
 void pass_unless_invariant(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
@@ -152,8 +163,13 @@ Decision decide_route(const UserCall& call) {
       !draws || !under_transform() || precedent.enabled == is_enabled(),
       "sdpa_memeff: the backend was switched on or off between a checkpointed forward pass with dropout and its ",
       "recomputation under torch.func. Run the backward pass before switching");
-  noted.note(decision.route.ours, /*has_node=*/false);
+  noted.note(precedent.enabled, decision.route.ours, /*has_node=*/false);
+  if (draws && is_tracing()) report_traced_dropout(precedent.enabled);
   return decision;
+}
+
+bool is_our_backward(const EfficientOp& op) {
+  return is_our_offset(op.tensor("philox_offset"), op["dropout_p"].toDouble() > 0);
 }
 
 bool runs_on_our_kernel(const EfficientOp& op) {
@@ -183,6 +199,8 @@ TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {
       "route(int compute_capability, bool fp32, int head_dim, int value_dim, int queries, int keys, bool masked, "
       "bool dropout, bool trains, str[] order, bool flash_enabled, str[] inference, str[] training) -> (bool, str)",
       &route_of_facts);
+  library.def("is_our_offset(Tensor offset, bool has_dropout) -> bool", &is_our_offset);
+  library.def("keeps_structure(Tensor query, Tensor key, bool by_flags) -> bool", &keeps_structure);
 }
 
 }  // namespace sdpa_memeff::ops

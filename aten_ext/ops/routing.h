@@ -18,6 +18,8 @@ Decision decide_route(const UserCall& call);
 // For one that is not, with the switch in this position.
 Decision foresee_route(const UserCall& call, bool enabled);
 
+// Whether a call of a backward op follows a forward pass of ours.
+bool is_our_backward(const EfficientOp& op);
 // For a call of an efficient op on a GPU, where PyTorch has a kernel too.
 bool runs_on_our_kernel(const EfficientOp& op);
 

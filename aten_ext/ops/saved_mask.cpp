@@ -6,7 +6,9 @@
 #include "ops/backend.h"
 #include "ops/checks.h"
 #include "ops/masks.h"
+#include "ops/python_hooks.h"
 #include "ops/staging.h"
+#include "ops/stock.h"
 
 namespace sdpa_memeff::ops {
 namespace {
@@ -50,6 +52,13 @@ at::Tensor own_copy(const at::Tensor& mask, const Arguments& arguments, bool may
   return packs ? pack_visibly(mask) : mask.clone();
 }
 
+// The plain tensor behind torch.func's wrappers. Undefined if anyone maps it or wants a derivative.
+at::Tensor as_constant(const at::Tensor& mask) {
+  if (mask.requires_grad() || has_tangent(mask)) return kUndefined;
+  if (mask.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) return as_constant(unwrapped(mask));
+  return is_plain(mask) ? mask : kUndefined;
+}
+
 }  // namespace
 
 void take_over_mask(c10::IValue& argument, const Arguments& arguments, bool may_pack) {
@@ -63,6 +72,15 @@ void take_over_mask(c10::IValue& argument, const Arguments& arguments, bool may_
   at::SymDimVector shape(mask.sym_sizes());
   if (copy.scalar_type() == kBitsDtype) shape.back() = copy.size(-1);
   argument = copy.expand_symint(shape);
+}
+
+at::Tensor savable_mask(const UserCall& call) {
+  // A mapped tensor does not show that it needs a gradient.
+  const bool may_be_saved = call.may_need_gradients() || (under_transform() && at::GradMode::is_enabled());
+  const at::Tensor mask = may_be_saved && !is_tracing() ? as_constant(call.mask) : kUndefined;
+  if (!mask.defined() || needs_padding(mask)) return call.mask;
+  const bool is_exposed = mask.is_inference() || stock_would_pad(mask) || stock_would_use_math(call);
+  return is_exposed ? copy_of_constant(mask) : call.mask;
 }
 
 TORCH_LIBRARY_FRAGMENT(sdpa_memeff, library) {

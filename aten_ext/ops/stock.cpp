@@ -136,6 +136,14 @@ Verdict foresee(const UserCall& call, StockBackend backend) {
   return surely_accepts(call, backend) ? Verdict::accepts : Verdict::unknown;
 }
 
+bool stock_would_use_math(const UserCall& call) {
+  const plan::PriorityOrder order = priority_order(call);
+  const std::ranges::subrange ahead(order.begin(), std::ranges::find(order, StockBackend::math));
+  const auto is_sure = [&](StockBackend backend) { return foresee(call, backend) == Verdict::accepts; };
+  return is_switched_on(StockBackend::math) && std::ranges::none_of(ahead, is_sure) &&
+         std::ranges::none_of(ahead, [&](StockBackend backend) { return stock_accepts(call, backend); });
+}
+
 bool stock_accepts(const UserCall& call, StockBackend backend, std::optional<bool> if_training) {
   if (const Verdict verdict = foresee(call, backend); verdict != Verdict::unknown) return verdict == Verdict::accepts;
   const DeviceFacts& device = facts_about(call.query.device());

@@ -27,6 +27,9 @@ bool is_switched_on(StockBackend backend);
 enum class Verdict { refuses, unknown, accepts };
 Verdict foresee(const UserCall& call, StockBackend backend);
 
+// Whether PyTorch would choose its math backend for the call as it is.
+bool stock_would_use_math(const UserCall& call);
+
 // Whether the backend is switched on and would accept the call, if gradients were needed or if they were not. For a
 // call without dropout, `if_training` must be what the call itself says. Without it, the call is taken as it is.
 bool stock_accepts(const UserCall& call, StockBackend backend, std::optional<bool> if_training = std::nullopt);

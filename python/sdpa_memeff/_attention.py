@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sdpa_memeff import _devices, _library
+from sdpa_memeff._ops import ops, unobserved
 from sdpa_memeff._structure import Structure
 
 Mask = Tensor | Structure | None
@@ -114,7 +115,11 @@ def sdpa_with_structured_mask(
     enable_gqa: bool = False,
 ) -> Tensor:
     separate(attn_mask, is_causal)
-    if must_materialize(query):
+    keeps_structure = not must_materialize(query, dropout_p)
+    if dropout_p and not torch.compiler.is_compiling():  # A checkpoint's recomputation follows its forward pass.
+        _library.require()
+        keeps_structure = unobserved(ops.keeps_structure, query, key, keeps_structure)
+    if not keeps_structure:
         dense = attn_mask.materialize(query.size(-2), key.size(-2), query.device)
         return F.scaled_dot_product_attention(query, key, value, dense, dropout_p, scale=scale, enable_gqa=enable_gqa)
     options = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
@@ -147,11 +152,14 @@ def attend(
     )
 
 
-def must_materialize(query: Tensor) -> bool:
-    """Whether a mask object's call is left to PyTorch, so that float64 and the math backend can serve as checks."""
+def must_materialize(query: Tensor, dropout_p: float) -> bool:
+    """Whether a mask object's call is left to PyTorch, so that float64 and the math backend can serve as checks.
+
+    A graph minds the flags only for dropout, which has to be an eager call's in case that recomputes it.
+    """
     if query.dtype == torch.float64:
         return True
-    return not torch.compiler.is_compiling() and not torch.backends.cuda.mem_efficient_sdp_enabled()  # Not traceable.
+    return (bool(dropout_p) or not torch.compiler.is_compiling()) and not _devices.efficient_is_switched_on()
 
 
 def separate(mask: Mask, is_causal: bool) -> tuple[Structure, Tensor | None]:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import warnings
+from typing import Any
 
 import torch
 
@@ -26,7 +27,16 @@ def has_kernels(device: torch.device) -> bool:
     return _verdicts[device]
 
 
-CONSTANT_IN_GRAPHS = Patch("torch._dynamo.decorators", lambda module: module.assume_constant_result(has_kernels))
+def efficient_is_switched_on() -> bool:
+    return torch.backends.cuda.mem_efficient_sdp_enabled()
+
+
+def _make_constant(decorators: Any) -> None:
+    for function in (has_kernels, efficient_is_switched_on):
+        decorators.assume_constant_result(function)
+
+
+CONSTANT_IN_GRAPHS = Patch("torch._dynamo.decorators", _make_constant)
 
 
 def _why_no_kernels(device: torch.device) -> str | None:

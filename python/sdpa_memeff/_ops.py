@@ -49,8 +49,7 @@ class Call(types.SimpleNamespace):
 
     def check(self) -> None:
         """The library's checks, for a call that will not reach its kernels. No mode sees them."""
-        op = ops.check_attention.default
-        op.decompose(*(getattr(self, name) for name in defaults_of(op)))
+        unobserved(ops.check_attention, *(getattr(self, name) for name in defaults_of(ops.check_attention.default)))
 
     def refuse_all_but(self, known: Iterable[str], what: str) -> None:
         """For code that works out the scores by itself, and so could overlook a new argument."""
@@ -123,9 +122,14 @@ def explain_attend(query: Tensor, key: Tensor, value: Tensor, *, enable_gqa: boo
     return Explanation(*ops.explain_attend(query, key, value, **arguments, enable_gqa=enable_gqa))
 
 
+def unobserved(op: Any, *arguments: Any) -> Any:
+    """Calls one of the library's composite ops past the dispatcher, so that no dispatch mode or transform sees it."""
+    return op.default.decompose(*arguments)
+
+
 def is_batch_invariant() -> bool:
-    """In a backward pass, whether its forward pass was. No mode sees the question."""
-    return ops.is_batch_invariant.default.decompose()
+    """In a backward pass, whether its forward pass was."""
+    return unobserved(ops.is_batch_invariant)
 
 
 def launches() -> tuple[int, int]:

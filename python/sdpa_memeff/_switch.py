@@ -24,15 +24,16 @@ from sdpa_memeff._torch import (
     vmap,
 )
 
-_PRIVATE_OP_PATCHES = [flops.PRIVATE_OPS, _devices.CONSTANT_IN_GRAPHS]
+# A FlopCounterMode copies the formulas when it is made, which may be before enable().
+_PATCHES_AT_IMPORT = [flops.PRIVATE_OPS, flops.ATEN_OPS, _devices.CONSTANT_IN_GRAPHS]
 _PATCHES = [
-    *_PRIVATE_OP_PATCHES,
+    *_PATCHES_AT_IMPORT,
     *compiler.DROPOUT,
+    *compiler.RECOMPUTATION,
     compiler.CPP_WRAPPER,
     context_parallel.RING,
     dtensor.PROPAGATION,
     fakes.ATEN_METAS,
-    flops.ATEN_OPS,
     vmap.ATEN_RULES,
 ]
 _INVARIANCE_PATCHES = [*compiler.INVARIANCE, nested.INVARIANCE]
@@ -56,16 +57,16 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def load(and_enable: bool) -> None:
-    """Loads the library and completes its private ops. PyTorch's own ops do not change before enable().
+    """Loads the library and completes its private ops. PyTorch's own kernels do not change before enable().
 
     It only warns of a problem, because raising would break `import torch`, and the doctor with it.
     """
     try:
         _library.require()
-        for module in (_ops, fakes, dtensor, tangents, autograd, vmap, _fallback):
+        for module in (_ops, compiler, fakes, dtensor, tangents, autograd, vmap, _fallback):
             module.register(_python_kernels)
         patches.on_late_failure.append(disable)
-        patches.require(*_PRIVATE_OP_PATCHES)
+        patches.require(*_PATCHES_AT_IMPORT)
         is_invariant = environment.requested(environment.BATCH_INVARIANT)
         if and_enable or is_invariant:
             enable()

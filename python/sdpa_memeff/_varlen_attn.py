@@ -4,14 +4,16 @@ We take the ops of that module, and not aten's flash ops below them. Those also 
 and from torch 2.14 some varlen calls pass them by for cuDNN.
 """
 
+import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
-from sdpa_memeff import _library
+from sdpa_memeff import _devices, _library
 from sdpa_memeff._ops import Call, ops
 
 _KNOWN_ARGUMENTS = frozenset(
@@ -92,6 +94,10 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(map(_laid_out_like, (call.query, call.key, call.value), gradients))
 
 
+def _ours_or_stock(ours: Callable[..., Any], stock: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
+    return ours(*arguments) if _devices.has_kernels(arguments[0].device) else stock(keys, *arguments)
+
+
 class _Activation:
     """PyTorch's registry holds this until another implementation takes over."""
 
@@ -102,7 +108,8 @@ class _Activation:
         kernels = {"_varlen_attn": _forward, "_varlen_attn_backward": _backward, "_varlen_attn_out": _forward_into}
         for name, kernel in kernels.items():
             for device in ("CPU", "CUDA") if hasattr(torch.ops.torch_attn, name) else ():
-                self._kernels.impl(name, kernel, device)
+                stock = torch.library.get_kernel(f"torch_attn::{name}", device).call_boxed
+                self._kernels.impl(name, functools.partial(_ours_or_stock, kernel, stock), device, with_keyset=True)
 
     def remove(self) -> None:
         self._kernels._destroy()

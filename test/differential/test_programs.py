@@ -37,9 +37,13 @@ def test_plain_calls(device):
         wrappers.checkpoint_under_autocast,
         wrappers.saved_on_cpu,
         wrappers.flops_counted,
-        wrappers.bool_mask_refilled,
-        wrappers.bool_mask_from_inference_mode,
+        wrappers.mask_refilled,
+        wrappers.constants_from_inference_mode,
         wrappers.output_changed_in_place,
+        wrappers.parameter_added_in_place,
+        wrappers.switched_off_before_backward(wrappers.plain),
+        wrappers.switched_off_before_backward(wrappers.checkpointed),
+        wrappers.switched_off_before_backward(wrappers.reentrant_checkpoint),
     ],
 )
 def test_eager_programs(device, program):

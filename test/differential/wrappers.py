@@ -5,6 +5,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import sdpa_memeff
 from support.compare import switched_off
 
 
@@ -49,18 +50,35 @@ def flops_counted(attend, *tensors):
         return attend(*tensors)
 
 
-def bool_mask_refilled(attend, q, k, v, mask):
+def _is_constant(tensor):
+    return tensor is not None and not tensor.requires_grad
+
+
+def mask_refilled(attend, q, k, v, mask):
     out = attend(q, k, v, mask)
-    if mask is not None and mask.dtype == torch.bool:
-        mask.fill_(True)
+    if _is_constant(mask):
+        mask.fill_(1)
     return out
 
 
-def bool_mask_from_inference_mode(attend, q, k, v, mask):
-    if mask is not None and mask.dtype == torch.bool:
-        with torch.inference_mode():
-            mask = mask.clone()
-    return attend(q, k, v, mask)
+def constants_from_inference_mode(attend, *tensors):
+    with torch.inference_mode():
+        tensors = [tensor.clone() if _is_constant(tensor) else tensor for tensor in tensors]
+    return attend(*tensors)
+
+
+def switched_off_before_backward(program):
+    def switching(attend, *tensors):
+        out = program(attend, *tensors)
+        sdpa_memeff.disable()
+        return out
+
+    return switching
+
+
+def parameter_added_in_place(attend, *tensors):
+    out = no_grad(attend, *tensors)
+    return out.add_(out.new_ones((), requires_grad=True))
 
 
 def output_changed_in_place(attend, *tensors):
@@ -102,6 +120,5 @@ class _Layer(torch.nn.Module):
 
 def data_parallel_twice(attend, q, k, v, mask):
     """DDP rewrites a model's buffers before each forward pass. Needs a process group."""
-    is_bool = mask is not None and mask.dtype == torch.bool
-    model = DistributedDataParallel(_Layer(attend, q, mask if is_bool else None))
+    model = DistributedDataParallel(_Layer(attend, q, mask if _is_constant(mask) else None))
     return model(q, k, v, mask) + model(q, k, v, mask)

@@ -76,7 +76,15 @@ COPIED = {  # With the number of elements in the copy.
 def test_these_masks_are_read_in_place_without_a_warning(make, device, layout):
     tensors = *make.qkv(2, 3, 20, 27, 8), IN_PLACE[layout](lambda *shape: torch.zeros(shape, device=device))
     assert warnings_of(lambda: sdpa(*tensors)) == [] and _ops.explain(*tensors).copies == []
-    assert layout == "bool" or saved_mask(*tensors).data_ptr() == tensors[3].data_ptr()  # That one is saved as bits.
+
+
+@pytest.mark.parametrize("layout", IN_PLACE)
+def test_for_the_backward_pass_they_are_copied_small_where_pytorch_would_copy_them(make, device, layout):
+    tensors = *make.qkv(2, 3, 20, 27, 8), IN_PLACE[layout](lambda *shape: torch.zeros(shape, device=device))
+    saved, mask = saved_mask(*tensors), tensors[3]
+    assert (saved.data_ptr() == mask.data_ptr()) == (layout == "aligned")
+    assert saved.untyped_storage().nbytes() <= mask.untyped_storage().nbytes() + 8 * mask.element_size()
+    assert warnings_of(lambda: sdpa(*tensors)) == []
 
 
 @pytest.mark.parametrize("layout", COPIED)

@@ -150,6 +150,22 @@ def test_a_mask_may_be_refilled_before_a_pullback(make, attend):
     assert_close(pull_back(out)[0], want[0])
 
 
+@pytest.mark.parametrize("shape", [(30, 40), (3, 1, 40), (30, 1), (40,), ()], ids=str)
+@pytest.mark.parametrize("way", ["autograd", "vjp"])
+def test_so_may_an_additive_one_where_pytorch_would_use_math(make, shape, way):
+    """No fused backend takes five dimensions."""
+    (q, k, v), mask = (t.detach()[None] for t in leaves(make)), torch.randn(shape, device=make.device)
+    want = torch.func.vjp(lambda q: exact(q, k, v, mask.clone()), q)[1]
+    with our_kernels():
+        if way == "vjp":
+            out, pull_back = torch.func.vjp(lambda q: sdpa(q, k, v, mask.expand(3, 30, 40) if shape else mask), q)
+        else:
+            out = sdpa(q.requires_grad_(), k, v, mask)
+            pull_back = functools.partial(torch.autograd.grad, out, q)
+    mask.data.fill_(-torch.inf)
+    assert_close(pull_back(out.detach())[0], want(out.detach().double())[0].double())
+
+
 @each_way_in
 @pytest.mark.parametrize("kind", ["expanded", "keys only"])
 def test_second_derivatives_and_a_mapped_backward_pass_read_the_bits(make, attend, kind):

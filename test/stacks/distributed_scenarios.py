@@ -112,7 +112,7 @@ def dtensor_compiled(mesh):
     compare_sharded(mesh, Shard(1), torch.randn(1, 4, 21, 21, requires_grad=True), Shard(1), attend=compiled)
 
 
-def ring(mesh, length, *, is_causal=True, balanced=True, dropout_p=0.0):
+def ring(mesh, length, *, is_causal=True, balanced=True, dropout_p=0.0, between=lambda: None):
     """`length` is each rank's. V is narrower than Q, so that the default rules give us the call on the CPU too."""
     *tensors, grad = (torch.randn(2, 2, length * mesh.size(), width) for width in (16, 16, 8, 8))
     exact = [tensor.double().requires_grad_() for tensor in tensors]
@@ -122,6 +122,7 @@ def ring(mesh, length, *, is_causal=True, balanced=True, dropout_p=0.0):
     with context_parallel(mesh, buffers=buffers, buffer_seq_dims=[2] * 4, no_restore_buffers=set(buffers)):
         tensors = [tensor.requires_grad_() for tensor in tensors]
         out = torch.nn.functional.scaled_dot_product_attention(*tensors, dropout_p=dropout_p, is_causal=is_causal)
+        between()
         out.backward(grad)
         results = context_parallel_unshard(mesh, [out, *(tensor.grad for tensor in tensors)], [2] * 4)
     for got, expected in zip(results, [want, *(tensor.grad for tensor in exact)], strict=True):
@@ -140,10 +141,12 @@ def context_parallel_with_any_length(mesh):
 
 
 def context_parallel_refuses_the_gradients_of_dropout(mesh):
-    ring(mesh, 20)
-    if mesh.size() > 1:
-        with pytest.raises(RuntimeError, match="with dropout would give wrong gradients"):
-            ring(mesh, 20, dropout_p=0.5)
+    for between in (sdpa_memeff.enable, sdpa_memeff.disable):
+        with sdpa_memeff.enabled():
+            ring(mesh, 20, between=between)
+        if mesh.size() > 1:
+            with sdpa_memeff.enabled(), pytest.raises(RuntimeError, match="with dropout would give wrong gradients"):
+                ring(mesh, 20, dropout_p=0.5, between=between)
 
 
 FORCED = [

@@ -1,5 +1,9 @@
 """FlopCounterMode counts our calls as it counts the same products written out."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -38,6 +42,20 @@ def test_every_way_in_is_counted_under_default_flags(make, way, key_heads):
     tensors = make.qkv(2, 8, 20, 24, 32, FP32, key_heads=key_heads, value_dim=16)
     with sdpa_memeff.enabled():
         assert flops_of_both_passes(attend, tensors) == products(2 * 8 * 20 * 24, 32, 16)
+
+
+def test_a_counter_that_was_made_before_the_first_enable():
+    script = f"""
+import sys
+sys.path.insert(0, {str(Path(sdpa_memeff.__file__).parents[1])!r})
+import sdpa_memeff, torch
+from torch.utils.flop_counter import FlopCounterMode
+q, k = torch.ones(2, 8, 20, 32), torch.ones(2, 2, 24, 32)
+with FlopCounterMode(display=False) as counter, sdpa_memeff.enabled():
+    torch.nn.functional.scaled_dot_product_attention(q, k, k, dropout_p=0.1, enable_gqa=True)
+print(counter.get_total_flops())
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) == products(2 * 8 * 20 * 24, 32, 32)[0]
 
 
 def test_packed_sequences_count_only_their_own_scores(make):

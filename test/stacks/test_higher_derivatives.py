@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import sdpa_memeff
 from support import BF16, FP32, assert_close, attend, band, dropout_factors, our_kernels, sdpa, textbook, within
 
 pytestmark = [pytest.mark.usefixtures("efficient"), pytest.mark.one_family]
@@ -71,7 +72,21 @@ def third_order(function, primals, tangents):
     return backward_twice(all_gradients(function, len(primals)), primals, tangents)
 
 
-FIRST_AND_SECOND = [func_jvp, backward_twice]
+def batched_backward_twice(function, primals, tangents):
+    leaves, directions = leaves_of(primals), [torch.stack([tangent, tangent.flip(-1)]) for tangent in tangents]
+    gradients = torch.autograd.grad(loss(function)(*leaves), leaves, create_graph=True)
+    return torch.autograd.grad(gradients, leaves, directions, is_grads_batched=True)
+
+
+def vectorized_forward_mode(function, primals, tangents):
+    def along_the_tangents(steps):
+        return function(*(primal + step * tangent for primal, step, tangent in zip(primals, steps, tangents)))
+
+    steps = primals[0].new_zeros(len(primals))
+    return torch.autograd.functional.jacobian(along_the_tangents, steps, vectorize=True, strategy="forward-mode")
+
+
+FIRST_AND_SECOND = [func_jvp, backward_twice, batched_backward_twice, vectorized_forward_mode]
 EVERY_WAY = [
     *FIRST_AND_SECOND,
     *(dual_tensors, dual_tensors_through_backward, backward_through_jvp, grad_of_grad, jvp_of_grad, jvp_of_jvp),
@@ -161,6 +176,15 @@ def test_packed_sequences_through_the_low_level_op(make, device, derive, window)
         return forward(*packed, None, starts, starts, 13, 13, 0.0, 1, True, window_size=window)[0].transpose(1, 2)
 
     compare(derive, ours, functools.partial(textbook, visible=visible), make.qkv(1, 2, 22, 22, 8, FP32))
+
+
+def test_a_second_derivative_after_the_switch_has_moved(make):
+    def then_switched_off(*tensors):
+        out = sdpa(*tensors)
+        sdpa_memeff.disable()
+        return out
+
+    compare(backward_twice, then_switched_off, textbook, make.qkv(1, 2, 19, 23, 8, FP32))
 
 
 def test_hessian(make):

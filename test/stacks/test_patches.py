@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import sdpa_memeff
-from sdpa_memeff import _devices, _switch
+from sdpa_memeff import _devices, _ops, _switch
 from sdpa_memeff._torch import compiler, context_parallel, dtensor, flops, patches
 
 
 @pytest.fixture(autouse=True)
 def failures_are_forgotten(monkeypatch):
-    with sdpa_memeff.enabled():  # So that the real patches are on record.
+    with sdpa_memeff.batch_invariant():  # So that the real patches are on record.
         pass
     monkeypatch.setattr(patches, "_failures", dict(patches._failures))
     yield
@@ -38,6 +38,9 @@ NAMES = {
     "rand_ops": compiler.DROPOUT[0],
     "choose_saved_values_set": compiler.DROPOUT[1],
     "must_recompute": compiler.DROPOUT[1],
+    "GuardBuilder": compiler.RECOMPUTATION[0],
+    "reset_code_caches": compiler.RECOMPUTATION[1],
+    "AOTAutogradCacheDetails": compiler.RECOMPUTATION[2],
     "FallbackKernel": compiler.CPP_WRAPPER,
     "_templated_ring_attention": context_parallel.RING,
     "_select_min_cost_strategy": dtensor.PROPAGATION,
@@ -53,6 +56,12 @@ def test_a_name_that_has_gone_stops_enable(monkeypatch, name):
     assert_cannot_be_enabled(name)
 
 
+def test_so_does_an_attribute_that_inductor_no_longer_reads(monkeypatch):
+    monkeypatch.setattr("torch._inductor.ir.FallbackKernel.codegen", lambda kernel, wrapper: None)
+    del patches._failures[compiler.CPP_WRAPPER]
+    assert_cannot_be_enabled("use_runtime_dispatch")
+
+
 def test_so_does_the_cache_tags(monkeypatch):
     with monkeypatch.context() as without_it:
         without_it.delitem(torch.compiler.config._config, "cache_key_tag")
@@ -64,6 +73,13 @@ def test_so_does_the_cache_tags(monkeypatch):
 def test_so_does_a_module_that_has_gone(monkeypatch):
     monkeypatch.setattr(_switch, "_PATCHES", [patches.Patch("torch._functorch.renamed", print)])
     assert_cannot_be_enabled("torch._functorch.renamed.*has gone")
+
+
+def test_a_name_that_has_gone_stops_batch_invariance(monkeypatch):
+    remove(monkeypatch, compiler.INVARIANCE[0], "GuardBuilder.GLOBAL_STATE")
+    with pytest.raises(patches.PatchError, match="GLOBAL_STATE"), sdpa_memeff.batch_invariant():
+        pass
+    assert not sdpa_memeff.is_enabled() and not _ops.is_batch_invariant()
 
 
 def test_attention_is_not_compiled_without_the_patches_for_its_dropout(monkeypatch):

@@ -101,11 +101,10 @@ def test_a_replayed_graph_sees_new_inputs(make, kind):
     assert_close(out, textbook(q.double(), k.double(), v.double(), mask))
 
 
-def training_step(q, k, v, between=lambda: None):
+def training_step(q, k, v):
     """The output is linear in V, so <dV, V> is the loss only if both passes dropped the same scores."""
     v = v.detach().requires_grad_()
     total = sdpa(q, k, v, dropout_p=0.5).sum()
-    between()
     return (torch.autograd.grad(total, v)[0] * v.detach()).sum(), total.detach()
 
 
@@ -124,12 +123,17 @@ def test_each_replay_draws_the_dropout_that_an_eager_step_would(make):
 
 
 @pytest.mark.gpu
-def test_a_captured_backward_pass_that_follows_pytorchs_forward_pass_gives_nan(make):
+def test_our_captured_backward_op_gives_nan_for_the_dropout_of_pytorchs_forward_op(make):
+    """Called by hand, it has no node to say whose forward pass it follows, and the host cannot read the offset."""
+
     def step():
         sdpa_memeff.disable()
-        return training_step(*tensors, between=sdpa_memeff.enable)
+        out, *saved = torch.ops.aten._scaled_dot_product_efficient_attention(*tensors, None, True, 0.5)
+        sdpa_memeff.enable()
+        backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward
+        return backward(out, *tensors, None, out, *saved, 0.5, [True, True, True, False])[2]
 
     tensors = make.qkv(2, 2, 64, 64, 16, FP32)
-    graph, (slope, _) = captured(step)
+    graph, grad_value = captured(step)
     graph.replay()
-    assert slope.isnan()
+    assert grad_value.sum().isnan()

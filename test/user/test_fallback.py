@@ -1,15 +1,18 @@
 """Where we have no kernels, PyTorch takes the calls, with one warning. Any device can pose as such a one."""
 
+import contextlib
 import ctypes
 import types
 import warnings
 
 import pytest
 import torch
+from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl
+from torch.nn.attention.varlen import varlen_attn
 
 import sdpa_memeff
 from sdpa_memeff import _devices, _library, _ops, attention, flash_attn, masks, xformers
-from support import BF16, FP32, assert_close, differentiate, sdpa
+from support import BF16, FP32, assert_close, differentiate, sdpa, textbook
 
 pytestmark = [pytest.mark.one_family, pytest.mark.filterwarnings("ignore:.*align", "ignore:.*use PyTorch's attention")]
 
@@ -115,6 +118,20 @@ def test_prepared_masks_and_pages_are_read_and_the_rest_is_refused(make, lose_ke
         flash_attn.flash_attn_func(tokens, tokens, tokens, deterministic=True)
     with sdpa_memeff.batch_invariant(), pytest.raises(NotImplementedError, match="batch_invariant"):
         attention(q, k, v)
+
+
+def test_varlen_attn_is_left_to_pytorch(make, lose_kernels):
+    lose_kernels()
+    q, offsets, before = make.randn(20, 2, 16, dtype=BF16).contiguous(), make.int32([0, 7, 20]), _ops.launches()
+    no_cpu_kernel = pytest.raises(NotImplementedError, match="_flash_attention_forward")
+    activate_flash_attention_impl("sdpa_memeff")
+    try:
+        with pytest.warns(UserWarning, match="it is a T4"), no_cpu_kernel if q.is_cpu else contextlib.nullcontext():
+            out = varlen_attn(q, q, q, offsets, offsets, 13, 13)
+            assert_close(out[:7].transpose(0, 1), textbook(*[q[:7].transpose(0, 1).double()] * 3))
+    finally:
+        restore_flash_attention_impl()
+    assert _ops.launches() == before
 
 
 def test_it_warns_once_and_still_checks_and_drops_and_casts(make, lose_kernels):

@@ -79,7 +79,7 @@ def explain(
     scores = {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
     scores = {name: given for name, given in scores.items() if given is not None}
     is_attention, is_object = bool(scores) or bias is not None, isinstance(attn_mask, Structure)
-    if is_object and not is_attention and must_materialize(query):
+    if is_object and not is_attention and must_materialize(query, dropout_p):
         dense, is_object = structure.materialize(query.size(-2), key.size(-2), query.device), False
     if is_attention or is_object:
         _check_types(dense, bias, scores)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_memeff._ops import DIFFERENTIABLE, Call, ops
+from sdpa_memeff._ops import DIFFERENTIABLE, Call, define, ops
 from sdpa_memeff._torch.single_level import Derivatives
 from sdpa_memeff._torch.tangents import gradient_tangents, result_tangents
 
@@ -75,3 +75,4 @@ def _attention_backward(results: Sequence[Any], *arguments: Any) -> Any:
 def register(library: torch.library.Library) -> None:
     library.impl("derive_attention", _attention, "CompositeImplicitAutograd")
     library.impl("derive_attention_backward", _attention_backward, "CompositeImplicitAutograd")
+    define(library, "unwrapped(Tensor tensor) -> Tensor", torch._C._functorch.get_unwrapped)

@@ -2,13 +2,16 @@
 caches depend on us."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 
 from sdpa_memeff import _library
-from sdpa_memeff._ops import Call, is_batch_invariant, ops
+from sdpa_memeff._ops import Call, define, is_batch_invariant, ops, unobserved
 from sdpa_memeff._torch.patches import Patch, private_names_of, wrap
 
 aten = torch.ops.aten
@@ -58,28 +61,65 @@ def _call_through_the_dispatcher(ir: Any) -> None:
     wrap(ir.FallbackKernel, "codegen", codegen)
 
 
-def _guard_on_invariance(guards: Any) -> None:
-    """The shim chooses a backend at trace time, so a function needs one graph inside batch_invariant() and another
-    outside."""
+# Dynamo has a context for each frame that it compiles.
+_switch_of_traced_dropout: weakref.WeakKeyDictionary[CompileContext, bool] = weakref.WeakKeyDictionary()
+
+
+def _note_traced_dropout(enabled: bool) -> None:
+    if context := CompileContext.try_get():
+        _switch_of_traced_dropout[context] = enabled
+
+
+def _traced_dropout() -> bool | None:
+    """Whether the frame that is being compiled found us enabled for its dropout. None if it has none."""
+    context = CompileContext.try_get()
+    return _switch_of_traced_dropout.get(context) if context else None
+
+
+def _key_graphs_by_what_the_shim_sees(autograd_cache: Any) -> None:
+    """The caches' tag follows the switches as they stand, but a recomputation is traced under them as they stood."""
+
+    def describe(initialize: Callable[..., None], details: Any, *arguments: Any, **options: Any) -> None:
+        initialize(details, *arguments, **options)
+        switches = unobserved(ops.was_enabled), _traced_dropout(), is_batch_invariant()
+        if any(switches):
+            details.sdpa_memeff = switches, _library.fingerprint()
+
+    wrap(autograd_cache.AOTAutogradCacheDetails, "__init__", describe)
+
+
+def _guard_on(what: str, as_traced: Callable[[], bool | None], as_now: Callable[[], bool], guards: Any) -> None:
+    """The shim chooses a backend at trace time, so a function needs a graph for each state of what it went by."""
 
     def with_our_state(guard_global_state: Callable[..., None], builder: Any, guard: Any) -> None:
         guard_global_state(builder, guard)
-        traced = is_batch_invariant()
-        text = [f"sdpa_memeff.batch_invariant() is {'on' if traced else 'off'}"]
-        builder.guard_manager.root.add_lambda_guard(lambda _: is_batch_invariant() == traced, text, guard.user_stack)
+        if (traced := as_traced()) is not None:
+            text = [f"{what} is {'on' if traced else 'off'}"]
+            builder.guard_manager.root.add_lambda_guard(lambda _: as_now() == traced, text, guard.user_stack)
 
     wrap(guards.GuardBuilder, "GLOBAL_STATE", with_our_state)
+
+
+def _guarded_on(what: str, as_traced: Callable[[], bool | None], as_now: Callable[[], bool]) -> list[Patch]:
+    return [
+        Patch("torch._dynamo.guards", partial(_guard_on, what, as_traced, as_now)),
+        Patch(
+            "torch._dynamo", lambda dynamo: dynamo.reset_code_caches()
+        ),  # What it has compiled so far lacks the guard.
+    ]
 
 
 DROPOUT = [
     Patch("torch._functorch.compile_utils", _never_merge_calls),
     Patch("torch._functorch.partitioners", _never_redraw_dropout),
 ]
-CPP_WRAPPER = Patch("torch._inductor.ir", _call_through_the_dispatcher)
-INVARIANCE = [
-    Patch("torch._dynamo.guards", _guard_on_invariance),
-    Patch("torch._dynamo", lambda dynamo: dynamo.reset_code_caches()),  # What it has compiled so far lacks that guard.
+# The two passes of a checkpoint may run different graphs, or a graph and eager code, and must drop the same scores.
+RECOMPUTATION = [
+    *_guarded_on("for dropout, sdpa_memeff", _traced_dropout, lambda: unobserved(ops.switch_for_dropout)),
+    Patch("torch._functorch._aot_autograd.autograd_cache", _key_graphs_by_what_the_shim_sees),
 ]
+CPP_WRAPPER = Patch("torch._inductor.ir", _call_through_the_dispatcher)
+INVARIANCE = _guarded_on("sdpa_memeff.batch_invariant()", is_batch_invariant, is_batch_invariant)
 
 
 @contextlib.contextmanager
@@ -100,3 +140,7 @@ def separate_caches(batch_invariant: bool) -> Iterator[None]:
         entry.env_value_default = fallback
         if suffix in config.cache_key_tag:
             config.cache_key_tag = config.cache_key_tag.replace(suffix, "")
+
+
+def register(library: torch.library.Library) -> None:
+    define(library, "traced_dropout(bool enabled) -> ()", _note_traced_dropout)

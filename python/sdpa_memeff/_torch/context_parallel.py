@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdpa_memeff._ops import LOGSUMEXP_PADDING, ops
+from sdpa_memeff._ops import LOGSUMEXP_PADDING, ops, unobserved
 from sdpa_memeff._torch.patches import Patch, wrap
 
 _FORWARD = torch.ops.aten._scaled_dot_product_efficient_attention
@@ -39,7 +39,7 @@ def _forward(ring: Callable[..., Any], group: Any, dim: int, op: Any, *arguments
 
 def _backward(ring: Callable[..., Any], group: Any, dim: int, op: Any, *arguments: Any, **options: Any) -> Any:
     if _is(op, _BACKWARD):
-        if options["dropout_p"] and group.size() > 1 and ops.is_enabled():
+        if options["dropout_p"] and group.size() > 1 and unobserved(ops.is_our_offset, options["philox_offset"], True):
             raise RuntimeError(
                 "sdpa_memeff: context parallel attention with dropout would give wrong gradients, because PyTorch's "
                 "ring keeps the random state of only one of its steps. Pass dropout_p=0."

@@ -1,4 +1,7 @@
-"""Any call as plain padded batches in float32, with differentiable conversions in both directions."""
+"""Any call as plain padded batches in float32, with differentiable conversions in both directions.
+
+They use reshape() for flatten() and the like, which the older vmap behind `is_grads_batched=True` lacks.
+"""
 
 import collections
 from collections.abc import Sequence
@@ -35,11 +38,12 @@ class _Rows:
         if self.index is None:
             return padded
         zeros = padded.new_zeros(padded.size(1), self.total + 1, padded.size(3))
-        return zeros.index_add(1, self.index.flatten(), padded.transpose(0, 1).flatten(1, 2))[None, :, :-1]
+        rows = padded.transpose(0, 1).reshape(padded.size(1), self.index.numel(), padded.size(3))
+        return zeros.index_add(1, self.index.flatten(), rows)[None, :, :-1]
 
 
 def _four_dims(scores: Tensor) -> Tensor:
-    return scores[(None,) * (4 - scores.dim())]
+    return scores.reshape(*(1,) * (4 - scores.dim()), *scores.shape)
 
 
 def _with_true_bound(call: Call) -> Call:
@@ -104,7 +108,7 @@ class Dense:
         return self._keys.gather(rows.float()).repeat_interleave(self._group, 1)
 
     def from_keys(self, rows: Tensor) -> Tensor:
-        grouped = rows.unflatten(1, (self.call.key.size(1), self._group))
+        grouped = rows.reshape(rows.size(0), self.call.key.size(1), self._group, *rows.shape[2:])
         return self._keys.scatter(grouped.sum(2)).to(self.call.key.dtype)
 
     def to_stats(self, stats: Tensor) -> Tensor:

@@ -216,6 +216,7 @@ def gradient_tangents(call: Call, direction: Sequence[Tensor | None]) -> list[An
 
 def register(library: torch.library.Library) -> None:
     name = library.define(_CHUNK_SCHEMA)
-    library.impl(name, _compose, "CompositeExplicitAutograd")
-    library.impl(name, _compose, "FuncTorchBatchedDecomposition")
+    # "Batched" is the older vmap, which serves `vectorize=True` and `is_grads_batched=True`.
+    for key in ("CompositeExplicitAutograd", "FuncTorchBatchedDecomposition", "Batched"):
+        library.impl(name, _compose, key)
     library.impl(name, _chunk_autograd, "Autograd")
