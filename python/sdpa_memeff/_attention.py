@@ -116,8 +116,8 @@ def sdpa_with_structured_mask(
 ) -> Tensor:
     separate(attn_mask, is_causal)
     keeps_structure = not must_materialize(query, dropout_p)
-    if dropout_p and not torch.compiler.is_compiling():  # A checkpoint's recomputation follows its forward pass.
-        _library.require()
+    # A checkpoint's recomputation follows its forward pass. A materialized call works without the library.
+    if dropout_p and not torch.compiler.is_compiling() and _library.load() is None:
         keeps_structure = unobserved(ops.keeps_structure, query, key, keeps_structure)
     if not keeps_structure:
         dense = attn_mask.materialize(query.size(-2), key.size(-2), query.device)

@@ -232,3 +232,14 @@ def test_a_library_that_does_not_fit_is_explained_with_the_command_that_rebuilds
     with pytest.raises(_library.LibraryError, match=f"{complaint}.*pip install"):
         sdpa_memeff.enable()
     assert not sdpa_memeff.is_enabled()
+
+
+def test_a_mask_object_that_is_left_to_pytorch_needs_no_library(monkeypatch):
+    monkeypatch.setattr(_library, "load", lambda: "It is missing.")
+    q, mask, outputs = torch.randn(1, 2, 8, 8, dtype=torch.float64), sdpa_memeff.masks.causal(), []
+    for form in (mask, mask.materialize(8, 8)):
+        torch.manual_seed(0)
+        outputs.append(sdpa(q, q, q, form, 0.5))
+    assert torch.equal(*outputs)
+    with pytest.raises(_library.LibraryError, match="It is missing"):
+        sdpa(*[q.float()] * 3, mask, 0.5)
