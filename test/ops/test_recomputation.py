@@ -37,6 +37,10 @@ def drop_with_a_mask_object(q, v):
     return sdpa(q, q, v, sdpa_memeff.masks.causal(), dropout_p=0.4)
 
 
+def traced(function):
+    return torch.compile(function, backend="aot_eager")
+
+
 def inputs(device):
     """V is the identity, so the output shows the dropped weights, from which V's gradient follows."""
     q = torch.randn(1, 2, 32, 32, device=device, requires_grad=True)
@@ -151,13 +155,9 @@ def test_a_mask_object_that_was_materialized_for_the_forward_pass_alone():
 def test_a_compiled_function_under_a_checkpoint(device, reentrant, first):
     torch._dynamo.reset()
     with switched(first):
-        step = Step(device, reentrant, torch.compile(drop, backend="aot_eager"))
+        step = Step(device, reentrant, traced(drop))
     with switched(not first):
         step.check_backward()
-
-
-def traced(function, **options):
-    return torch.compile(function, backend="aot_eager", **options)
 
 
 class OwnCheckpoint(torch.autograd.Function):

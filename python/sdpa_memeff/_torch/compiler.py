@@ -101,11 +101,10 @@ def _guard_on(what: str, as_traced: Callable[[], bool | None], as_now: Callable[
 
 
 def _guarded_on(what: str, as_traced: Callable[[], bool | None], as_now: Callable[[], bool]) -> list[Patch]:
+    """Adds the guard, and drops what has been compiled without it."""
     return [
         Patch("torch._dynamo.guards", partial(_guard_on, what, as_traced, as_now)),
-        Patch(
-            "torch._dynamo", lambda dynamo: dynamo.reset_code_caches()
-        ),  # What it has compiled so far lacks the guard.
+        Patch("torch._dynamo", lambda dynamo: dynamo.reset_code_caches()),
     ]
 
 
